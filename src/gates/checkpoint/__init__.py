@@ -1,0 +1,1 @@
+"""Files on disk -> a model description and named tensors."""

@@ -1,0 +1,53 @@
+"""What every source of weights offers. Opening one checks it, but reads no weights."""
+
+from abc import ABC, abstractmethod
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from gates.checkpoint.spec import ModelSpec
+from gates.formats import Weight
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+
+class Model(ABC):
+    """What a run must know of a model, whichever engine runs it."""
+
+    name: str
+    """The hub id, path or preset, as the user gave it."""
+    vocab_size: int
+    layer_count: int
+    context: int
+    """The most positions that the model was made for."""
+    end_tokens: frozenset[int]
+    random: bool = False
+    notes: tuple[str, ...] = ()
+    """Sentences that a report puts beside the verdict."""
+
+    @abstractmethod
+    def fingerprint(self) -> str:
+        """A hash of all weights and of the config, computed once."""
+
+    @abstractmethod
+    def tokenizer(self) -> "PreTrainedTokenizerBase | None":
+        """Loaded once. None where the model comes without one."""
+
+
+class Checkpoint(Model):
+    """A model of a family that the project's own decoder runs. Tensors go by their Hugging Face names.
+
+    Both readers raise `InputError` on a value that is not finite.
+    """
+
+    spec: ModelSpec
+
+    @abstractmethod
+    def matrix(self, module: str, device: torch.device) -> Weight:
+        """The weight of a module such as `model.layers.0.mlp.up_proj`, in the format it is stored in."""
+
+    @abstractmethod
+    def vector(self, name: str, device: torch.device) -> Tensor:
+        """A norm's weight or a bias, such as `model.norm.weight`, in fp32."""

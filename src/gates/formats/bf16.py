@@ -1,0 +1,41 @@
+"""`bf16`: 16 bits a weight, with no scale."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from gates.formats.base import Weight, matrix_shape
+
+
+@dataclass(frozen=True, eq=False)
+class Bf16(Weight):
+    name = "bf16"
+    bits = 16
+
+    values: Tensor  # [out, in] bf16
+
+    @classmethod
+    def quantize(cls, weight: Tensor) -> Self:
+        return cls(weight.to(torch.bfloat16))
+
+    def dequantize(self) -> Tensor:
+        return self.values.float()
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return matrix_shape(self.values)
+
+
+@dataclass(frozen=True, eq=False)
+class Dequantized(Bf16):
+    """A checkpoint's format that no kernel reads, widened to bf16."""
+
+    source: str = "unknown"
+    """The stored format, such as `gguf_q4_k`."""
+    stored_bytes: int = 0
+
+    @property
+    def label(self) -> str:
+        return self.source

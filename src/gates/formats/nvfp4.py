@@ -1,0 +1,62 @@
+"""`nvfp4`: E2M1, with an E4M3 scale for each 16 weights and an fp32 scale for the tensor."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from gates.formats.base import (
+    E4M3_MAX,
+    Weight,
+    block_amax,
+    pack_nibbles,
+    scale_for,
+    spread,
+    to_e4m3,
+    unpack_nibbles,
+)
+
+GROUP = 16
+E2M1_VALUES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+E2M1_MAX = E2M1_VALUES[-1]
+
+
+def _to_e2m1(values: Tensor) -> Tensor:
+    """Round to the nearest code, and to the even one on a tie."""
+    size = values.abs()
+    codes = (values < 0).to(torch.uint8) << 3
+    for below in range(len(E2M1_VALUES) - 1):
+        middle = (E2M1_VALUES[below] + E2M1_VALUES[below + 1]) / 2
+        codes += size >= middle if below % 2 else size > middle
+    return codes
+
+
+@dataclass(frozen=True, eq=False)
+class Nvfp4(Weight):
+    name = "nvfp4"
+    bits = 4.5
+
+    codes: Tensor  # [out, ceil(in / 2)] uint8, the even column in the low nibble
+    scales: Tensor  # [out, ceil(in / 16)] E4M3
+    tensor_scale: Tensor  # [] fp32, a multiplier
+    columns: int
+
+    @classmethod
+    def quantize(cls, weight: Tensor) -> Self:
+        columns = weight.shape[1]
+        amax = block_amax(weight, GROUP)
+        tensor_scale = scale_for(amax.max(), E2M1_MAX * E4M3_MAX)
+        scales = to_e4m3(amax / (E2M1_MAX * tensor_scale))
+        scales = torch.where(scales.float() > 0, scales.float(), 1.0).to(scales.dtype)
+        steps = spread(scales.float() * tensor_scale, columns, GROUP)
+        return cls(pack_nibbles(_to_e2m1(weight / steps)), scales, tensor_scale, columns)
+
+    def dequantize(self) -> Tensor:
+        sizes = torch.tensor(E2M1_VALUES, device=self.codes.device)
+        values = torch.cat((sizes, -sizes))[unpack_nibbles(self.codes, self.columns).int()]
+        return values * spread(self.scales.float() * self.tensor_scale, self.columns, GROUP)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.codes.shape[0], self.columns

@@ -1,0 +1,1 @@
+"""Typed settings, one file for each section of the config. Nothing here imports torch or Hydra."""

@@ -1,0 +1,64 @@
+"""How one side of a comparison stores and multiplies its weights."""
+
+from dataclasses import dataclass, field
+
+from gates.errors import InputError, require_one_of
+
+ROLES = ("qkv", "attn_out", "gate_up", "down")
+WEIGHT_FORMATS = ("bf16", "row_fp8", "block_fp8", "fp8_int4", "lossless12", "tile_fp8", "nvfp4")
+HEAD_FORMATS = (*WEIGHT_FORMATS, "w8a8_fp8", "refined_fp8", "certified_fp8")
+
+
+@dataclass
+class RoleFormats:
+    """The format of each role, in every layer that `Policy.layers` does not except."""
+
+    qkv: str = "bf16"
+    attn_out: str = "bf16"
+    gate_up: str = "bf16"
+    down: str = "bf16"
+
+
+@dataclass
+class Policy:
+    name: str = "bf16"
+    """The label in reports."""
+    weights: RoleFormats = field(default_factory=RoleFormats)
+    layers: dict[int, dict[str, str]] = field(default_factory=dict)
+    """Exceptions to `weights`: layer index -> role -> format."""
+    head: str = "bf16"
+    """The output head's format. A tied embedding is never changed by it."""
+    kernels: str = "invariant"
+    """`invariant` for the project's kernels, `vendor` for torch's own matrix product."""
+    prefill: str = "same"
+    """`bf16` keeps the checkpoint's weights for prefill, so that only decode is quantized."""
+    checkpoint: str | None = None
+    """Another checkpoint of the same model to take this side's weights from."""
+    device: str | None = None
+    """This side's device, where it is not the run's."""
+
+    def format_of(self, role: str, layer: int) -> str:
+        return self.layers.get(layer, {}).get(role, getattr(self.weights, role))
+
+    def validate(self, side: str) -> None:
+        """`side` is the config key, `policy` or `baseline`, so that messages name a real override."""
+        for role in ROLES:
+            require_one_of(f"{side}.weights.{role}", getattr(self.weights, role), WEIGHT_FORMATS)
+        for layer, formats in self.layers.items():
+            for role, name in formats.items():
+                if role not in ROLES:
+                    raise InputError(
+                        f"{side}.layers.{layer} names the role '{role}'. Choose from: {', '.join(ROLES)}."
+                    )
+                require_one_of(f"{side}.layers.{layer}.{role}", name, WEIGHT_FORMATS)
+        require_one_of(f"{side}.head", self.head, HEAD_FORMATS)
+        require_one_of(f"{side}.kernels", self.kernels, ("invariant", "vendor"))
+        require_one_of(f"{side}.prefill", self.prefill, ("same", "bf16"))
+
+    def validate_layers(self, side: str, layer_count: int) -> None:
+        for layer in self.layers:
+            if not 0 <= layer < layer_count:
+                raise InputError(
+                    f"{side}.layers names layer {layer}, but the model has layers 0 to {layer_count - 1}. "
+                    "Remove that entry, or use the model that the policy was written for."
+                )

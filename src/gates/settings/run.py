@@ -1,0 +1,33 @@
+"""All settings of one run."""
+
+from dataclasses import dataclass, field
+
+from gates.errors import require_one_of
+from gates.settings.gate import GateSettings
+from gates.settings.generation import GenerationSettings
+from gates.settings.model import ModelSettings
+from gates.settings.policy import Policy
+from gates.settings.prompts import PromptSettings
+from gates.settings.search import SearchSettings
+from gates.settings.trace import TraceSettings
+
+
+@dataclass
+class Settings:
+    mode: str = "gate"
+    device: str = "auto"
+    model: ModelSettings = field(default_factory=ModelSettings)
+    policy: Policy = field(default_factory=Policy)
+    baseline: Policy = field(default_factory=Policy)
+    prompts: PromptSettings = field(default_factory=PromptSettings)
+    generation: GenerationSettings = field(default_factory=GenerationSettings)
+    gate: GateSettings = field(default_factory=GateSettings)
+    trace: TraceSettings = field(default_factory=TraceSettings)
+    search: SearchSettings = field(default_factory=SearchSettings)
+
+    def validate(self) -> None:
+        require_one_of("mode", self.mode, ("gate", "trace", "search"))
+        self.policy.validate("policy")
+        self.baseline.validate("baseline")
+        for section in (self.model, self.prompts, self.generation, self.gate, self.trace, self.search):
+            section.validate()

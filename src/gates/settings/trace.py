@@ -1,0 +1,9 @@
+"""Settings of `mode=trace`."""
+
+from dataclasses import dataclass
+
+
+@dataclass
+class TraceSettings:
+    def validate(self) -> None:
+        pass
