@@ -1,0 +1,128 @@
+"""Prompts -> token ids that the model can run."""
+
+from __future__ import annotations
+
+import zlib
+from dataclasses import dataclass
+from datetime import datetime
+from typing import TYPE_CHECKING
+
+from jinja2 import TemplateError
+
+from gates.errors import InputError
+from gates.prompts.entry import Entry, Message
+from gates.settings.prompts import PromptSettings
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+    from gates.checkpoint.base import Model
+
+# Some chat templates print today's date, which would give a prompt other tokens every day.
+TEMPLATE_DATE = datetime(2024, 7, 26)
+BYTES_PER_HASHED_TOKEN = 4
+
+
+@dataclass(frozen=True)
+class Prompt:
+    tokens: list[int]
+    text: str
+    """For people: the prompt without its chat template."""
+
+
+def encode_prompts(settings: PromptSettings, model: Model, max_new_tokens: int) -> list[Prompt]:
+    """The prompts in their input's order, each checked against the model's vocabulary and context."""
+    prompts = []
+    for entry in _entries(settings):
+        prompt = _encode(entry, model, settings.chat)
+        _require_runnable(prompt.tokens, entry.where, model, max_new_tokens)
+        prompts.append(prompt)
+    return prompts
+
+
+def _entries(settings: PromptSettings) -> list[Entry]:
+    if not settings.texts:
+        raise InputError("There are no prompts. Choose a suite with prompts=NAME, or set prompts.file=PATH.")
+    entries = [Entry(f"prompts.texts[{index}]", text=text) for index, text in enumerate(settings.texts)]
+    for entry in entries:
+        if not entry.text:
+            raise InputError(f"{entry.where} is empty. Give it some text, or remove it.")
+    return entries
+
+
+def _encode(entry: Entry, model: Model, chat: bool) -> Prompt:
+    tokenizer = model.tokenizer()
+    if entry.tokens is not None:
+        _require_in_vocabulary(entry.tokens, entry.where, model)
+        shown = str(tokenizer.decode(entry.tokens)) if tokenizer else " ".join(map(str, entry.tokens))
+        return Prompt(entry.tokens, shown)
+
+    messages = entry.messages or [{"role": "user", "content": entry.text}]
+    one_question = len(messages) == 1 and messages[0]["role"] == "user"
+    text = messages[0]["content"] if one_question else _transcript(messages)
+    if tokenizer is None:
+        if not model.random:
+            raise InputError(
+                f"{model.name} has no tokenizer, so it cannot take the text of {entry.where}. Put the "
+                "tokenizer's files beside the weights, or set prompts.file to a .jsonl file of token ids."
+            )
+        return Prompt(_hashed_tokens(text, model.vocab_size), text)
+    if chat and tokenizer.chat_template:
+        return Prompt(_chat_tokens(messages, tokenizer, entry.where), text)
+    if not one_question:
+        cause = f"{model.name} has no chat template" if chat else "prompts.chat=false turns the template off"
+        remedy = "Use a chat model" if chat else "Set prompts.chat=true"
+        raise InputError(f"{entry.where} is a conversation, but {cause}. {remedy}, or give plain text.")
+    return Prompt(_plain_tokens(text, tokenizer), text)
+
+
+def _transcript(messages: list[Message]) -> str:
+    return "\n".join(f"{message['role']}: {message['content']}" for message in messages)
+
+
+def _chat_tokens(messages: list[Message], tokenizer: PreTrainedTokenizerBase, where: str) -> list[int]:
+    try:
+        rendered = tokenizer.apply_chat_template(
+            messages, add_generation_prompt=True, tokenize=False, strftime_now=TEMPLATE_DATE.strftime
+        )
+    except (TemplateError, TypeError, ValueError) as error:
+        raise InputError(
+            f"The model's chat template refuses {where}: {error}. "
+            "Change the conversation, or set prompts.chat=false and give plain text."
+        ) from error
+    # The template writes its own start token.
+    return tokenizer.encode(str(rendered), add_special_tokens=False, verbose=False)
+
+
+def _plain_tokens(text: str, tokenizer: PreTrainedTokenizerBase) -> list[int]:
+    has_start = bool(tokenizer.bos_token) and text.startswith(tokenizer.bos_token)
+    return tokenizer.encode(text, add_special_tokens=not has_start, verbose=False)
+
+
+def _hashed_tokens(text: str, vocab_size: int) -> list[int]:
+    """For random weights, to which no id means anything: only a prompt's length has to be realistic."""
+    data = text.encode()
+    starts = range(0, len(data), BYTES_PER_HASHED_TOKEN)
+    return [zlib.crc32(data[start : start + BYTES_PER_HASHED_TOKEN]) % vocab_size for start in starts]
+
+
+def _require_in_vocabulary(tokens: list[int], where: str, model: Model) -> None:
+    for token in tokens:
+        if not 0 <= token < model.vocab_size:
+            raise InputError(
+                f"{where} has the token id {token}, but {model.name} has ids 0 to {model.vocab_size - 1}. "
+                "Use this model's own tokenizer."
+            )
+
+
+def _require_runnable(tokens: list[int], where: str, model: Model, max_new_tokens: int) -> None:
+    if not tokens:
+        raise InputError(f"{where} gives zero tokens. Give it some text, or remove it.")
+    _require_in_vocabulary(tokens, where, model)
+    room = model.context - len(tokens)
+    if room < max_new_tokens:
+        shorter = f", or set generation.max_new_tokens={room} or less" if room > 0 else ""
+        raise InputError(
+            f"{where} has {len(tokens):,} tokens, and with {max_new_tokens:,} new ones that is past the "
+            f"model's context of {model.context:,}. Shorten the prompt{shorter}."
+        )
