@@ -1,0 +1,1 @@
+"""Runs two sides op by op, and says where and why they part."""
