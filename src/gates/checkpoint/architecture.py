@@ -1,0 +1,173 @@
+"""The keys of a config.json -> a `ModelSpec`. transformers supplies the defaults and the rope tables."""
+
+import copy
+import math
+from typing import TYPE_CHECKING, Any
+
+from gates.checkpoint.files import first_line
+from gates.checkpoint.spec import (
+    EMBEDDING,
+    FINAL_NORM,
+    HEAD,
+    LAYER_NORMS,
+    ROLE_PARTS,
+    ModelSpec,
+    layer_module,
+)
+from gates.errors import InputError
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
+
+FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
+ROPE_TYPES = ("default", "linear", "llama3")
+OTHER_ENGINE = "Run it with model.engine=transformers."
+_SIZES = (
+    "vocab_size",
+    "hidden_size",
+    "intermediate_size",
+    "num_hidden_layers",
+    "num_attention_heads",
+    "num_key_value_heads",
+    "max_position_embeddings",
+)
+
+
+def require_family(keys: dict[str, Any], source: str) -> None:
+    family = keys.get("model_type")
+    if family not in FAMILIES:
+        raise InputError(
+            f"{source} has model_type={family}, and the gates engine runs only {', '.join(FAMILIES)}. "
+            f"{OTHER_ENGINE}"
+        )
+
+
+def describe(keys: dict[str, Any], source: str) -> tuple[ModelSpec, int]:
+    """The architecture and the context length. Refuses whatever the decoder would compute wrongly."""
+    require_family(keys, source)
+    if unsupported := _unsupported(keys):
+        raise InputError(f"{source} has {unsupported}, which the gates engine does not run. {OTHER_ENGINE}")
+    try:
+        config = _parse(keys)
+        return _spec(config), config.max_position_embeddings
+    except Exception as error:  # transformers' validation raises types of many kinds.
+        raise InputError(f"The config of {source} is not valid ({first_line(error)}). Repair it.") from error
+
+
+def _unsupported(keys: dict[str, Any]) -> str | None:
+    rope = keys.get("rope_scaling") or keys.get("rope_parameters") or {}
+    if not isinstance(rope, dict) or any(isinstance(value, dict) for value in rope.values()):
+        return f"rope_parameters={rope}"
+    if (rope_type := rope.get("rope_type", rope.get("type", "default"))) not in ROPE_TYPES:
+        return f"rope_type={rope_type}"
+    accepted: dict[str, tuple[object, ...]] = {
+        "hidden_act": ("silu", "swish"),
+        "partial_rotary_factor": (1,),
+        "rope_interleaved": (False,),
+        "is_causal": (True,),
+    }
+    for key, values in accepted.items():
+        if (value := rope.get(key, keys.get(key))) is not None and value not in values:
+            return f"{key}={value}"
+    if keys.get("layer_types") and not keys["model_type"].startswith("qwen"):
+        return f"layer_types in a {keys['model_type']} model"
+    return None
+
+
+def _parse(keys: dict[str, Any]) -> "PreTrainedConfig":
+    from transformers import CONFIG_MAPPING
+
+    for key in (*_SIZES, "head_dim"):
+        if keys.get(key) is not None and not (type(keys[key]) is int and keys[key] > 0):
+            raise ValueError(f"{key}={keys[key]!r} is not a positive whole number")
+    plain = {key: value for key, value in keys.items() if key != "quantization_config"}
+    return CONFIG_MAPPING[keys["model_type"]].from_dict(copy.deepcopy(plain))
+
+
+def _spec(config: "PreTrainedConfig") -> ModelSpec:
+    heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
+    head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
+    if heads % kv_heads:
+        raise ValueError(f"num_attention_heads={heads} is no multiple of num_key_value_heads={kv_heads}")
+    if head_dim % 2:
+        raise ValueError(f"head_dim={head_dim} is odd")
+    if not 0 <= config.rms_norm_eps < math.inf:
+        raise ValueError(f"rms_norm_eps={config.rms_norm_eps} is negative or not finite")
+    return ModelSpec(
+        family=config.model_type,
+        vocab_size=config.vocab_size,
+        hidden_size=config.hidden_size,
+        intermediate_size=config.intermediate_size,
+        layers=config.num_hidden_layers,
+        heads=heads,
+        kv_heads=kv_heads,
+        head_dim=head_dim,
+        norm_eps=config.rms_norm_eps,
+        rope_frequencies=_rope_frequencies(config),
+        windows=_windows(config),
+        tied_head=config.tie_word_embeddings,
+        biased_roles=_biased_roles(config),
+        qk_norm=config.model_type == "qwen3",
+    )
+
+
+def _rope_frequencies(config: Any) -> tuple[float, ...]:
+    from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+    if config.rope_parameters["rope_type"] == "default":
+        # Linear scaling by 1 is plain rope. The plain function lives with the models, which import slowly.
+        config = copy.deepcopy(config)
+        config.rope_parameters.update(rope_type="linear", factor=1.0)
+    frequencies, _ = ROPE_INIT_FUNCTIONS[config.rope_parameters["rope_type"]](config, "cpu")
+    if not (frequencies.isfinite() & (frequencies > 0)).all():
+        raise ValueError("rope_theta and the rope's factors must be positive")
+    return tuple(frequencies.tolist())
+
+
+def _windows(config: "PreTrainedConfig") -> tuple[int | None, ...]:
+    layers = config.num_hidden_layers
+    if config.model_type == "llama" or (config.model_type == "mistral" and config.sliding_window is None):
+        return (None,) * layers
+    kinds = ["sliding_attention"] * layers if config.model_type == "mistral" else config.layer_types
+    window = config.sliding_window
+    if "sliding_attention" in kinds and (window is None or window < 1):
+        raise ValueError(f"a layer has sliding attention, but the window is {window}")
+    if unknown := set(kinds) - {"sliding_attention", "full_attention"}:
+        raise ValueError(f"layer_types holds {unknown.pop()}")
+    # A window as long as the context never cuts anything off.
+    cuts = window is not None and window < config.max_position_embeddings
+    return tuple(window if cuts and kind == "sliding_attention" else None for kind in kinds)
+
+
+def _biased_roles(config: "PreTrainedConfig") -> frozenset[str]:
+    roles = {"qkv"} if config.model_type == "qwen2" else set()
+    if config.model_type in ("llama", "qwen3") and config.attention_bias:
+        roles |= {"qkv", "attn_out"}
+    if config.model_type == "llama" and config.mlp_bias:
+        roles |= {"gate_up", "down"}
+    return frozenset(roles)
+
+
+def matrix_shapes(spec: ModelSpec) -> dict[str, tuple[int, int]]:
+    """Module -> [out, in]. A tied head is not listed."""
+    shapes = {EMBEDDING: (spec.vocab_size, spec.hidden_size)}
+    for layer in range(spec.layers):
+        for role, parts in ROLE_PARTS.items():
+            for part, shape in zip(parts, spec.part_shapes(role), strict=True):
+                shapes[layer_module(layer, part)] = shape
+    return shapes if spec.tied_head else shapes | {HEAD: shapes[EMBEDDING]}
+
+
+def vector_sizes(spec: ModelSpec) -> dict[str, int]:
+    """Tensor -> length, for the norms' weights and the biases."""
+    norms = {"attn_norm": spec.hidden_size, "mlp_norm": spec.hidden_size}
+    if spec.qk_norm:
+        norms |= {"q_norm": spec.head_dim, "k_norm": spec.head_dim}
+    sizes = {f"{FINAL_NORM}.weight": spec.hidden_size}
+    for layer in range(spec.layers):
+        for norm, size in norms.items():
+            sizes[layer_module(layer, f"{LAYER_NORMS[norm]}.weight")] = size
+        for role in sorted(spec.biased_roles):
+            for part, (rows, _) in zip(ROLE_PARTS[role], spec.part_shapes(role), strict=True):
+                sizes[layer_module(layer, f"{part}.bias")] = rows
+    return sizes

@@ -1,0 +1,54 @@
+"""Small files of a checkpoint, and what a file is by its first bytes."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from gates.errors import InputError
+
+_UNPICKLE = "which is never loaded, since that can run code. Convert it to safetensors."
+_REFUSED = {
+    b"version https://git-lfs": "is a Git LFS pointer, not the file itself. Run `git lfs pull` there.",
+    b"APR": "is an APR file, which is not supported. Export the model as safetensors or GGUF.",
+    b"PK\x03\x04": f"is a zip archive or a PyTorch pickle, {_UNPICKLE}",
+}
+
+
+def first_bytes(path: Path) -> bytes:
+    try:
+        with path.open("rb") as file:
+            return file.read(64)
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}. Check the path and its rights.") from error
+
+
+def is_gguf(path: Path) -> bool:
+    return path.is_file() and first_bytes(path).startswith(b"GGUF")
+
+
+def refuse_foreign(path: Path) -> None:
+    """Name the kinds of file that turn up in place of a checkpoint's own."""
+    start = first_bytes(path)
+    for magic, message in _REFUSED.items():
+        if start.startswith(magic):
+            raise InputError(f"{path} {message}")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    refuse_foreign(path)
+    try:
+        content = json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not valid JSON ({error}). Repair it or download it again.") from error
+    if not isinstance(content, dict):
+        raise InputError(f"{path} must hold a JSON object. Repair it or download it again.")
+    return content
+
+
+def read_optional_json(path: Path) -> dict[str, Any]:
+    return read_json(path) if path.exists() else {}
+
+
+def first_line(error: BaseException) -> str:
+    """A library's error, short enough to quote."""
+    return " ".join(str(error).split())[:300].rstrip(".") or type(error).__name__

@@ -1,0 +1,81 @@
+"""Downloads from the Hugging Face hub: configs, the tokenizer and safetensors, and never code or pickles."""
+
+import glob
+import sys
+from collections.abc import Callable
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
+
+import httpx
+import huggingface_hub
+from huggingface_hub import errors, utils
+
+from gates.checkpoint.files import first_line, read_json
+from gates.checkpoint.shards import INDEX, SINGLE, indexed_files
+from gates.errors import InputError
+
+SMALL_FILES = [
+    "config.json",
+    "generation_config.json",
+    "hf_quant_config.json",
+    INDEX,
+    "tokenizer.json",
+    "tokenizer.model",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+    "vocab.txt",
+    "merges.txt",
+    "chat_template.jinja",
+    "chat_template.json",
+]
+
+
+def download(repo: str, revision: str | None, check_config: Callable[[dict[str, Any]], None] | None) -> Path:
+    """The snapshot's folder. Without a network, a complete copy in the hub's cache serves."""
+    folder = _snapshot(repo, revision, SMALL_FILES)
+    if not (folder / "config.json").exists():
+        raise InputError(
+            f"{repo} has no config.json. If it holds GGUF files, download one and give its path."
+        )
+    if check_config:
+        check_config(read_json(folder / "config.json"))
+    weights = {SINGLE, *indexed_files(folder).values()} if (folder / INDEX).exists() else {SINGLE}
+    # The folder is named after its commit, so a branch that moves meanwhile cannot mix two versions.
+    if not any((folder / name).exists() for name in weights) or (folder / INDEX).exists():
+        _snapshot(repo, folder.name, [glob.escape(name) for name in sorted(weights)])
+    return folder
+
+
+def _snapshot(repo: str, revision: str | None, files: list[str]) -> Path:
+    try:
+        with nullcontext() if sys.stderr.isatty() else utils.disable_progress_bars():
+            return Path(huggingface_hub.snapshot_download(repo, revision=revision, allow_patterns=files))
+    except (httpx.HTTPError, errors.LocalEntryNotFoundError, errors.HFValidationError) as error:
+        raise InputError(_explain(error, repo, revision)) from error
+
+
+def _explain(error: Exception, repo: str, revision: str | None) -> str:
+    log_in = "log in with `hf auth login` or set HF_TOKEN"
+    if isinstance(error, errors.GatedRepoError):
+        return f"{repo} is gated. Accept its licence on its hub page, then {log_in}."
+    if isinstance(error, errors.RevisionNotFoundError):
+        return f"{repo} has no revision '{revision}'. Set model.revision to a branch, tag or commit of it."
+    if isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError):
+        return (
+            f"{repo} is neither a path on this machine nor a model on the hub. Check the spelling; "
+            f"for a private model, {log_in}."
+        )
+    cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else error
+    if isinstance(cause, errors.HfHubHTTPError):
+        status = cause.response.status_code
+        remedy = f"Check the id, and {log_in}" if status in (401, 403, 404) else "Try again later"
+        return f"The hub answered HTTP {status} for {repo}. {remedy}, or give a local folder."
+    if isinstance(cause, errors.OfflineModeIsEnabled):
+        return f"{repo} is not in the cache, and HF_HUB_OFFLINE is set. Unset it, or give a local folder."
+    return (
+        f"{repo} is not in the cache, and the hub cannot be reached ({first_line(cause or error)}). "
+        "Check the network, or give a local folder."
+    )

@@ -1,0 +1,50 @@
+"""A path or a hub id -> a folder or a file on this machine."""
+
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from gates.checkpoint.files import is_gguf, read_json, refuse_foreign
+from gates.checkpoint.hub import download
+from gates.errors import InputError
+from gates.settings.model import ModelSettings
+
+_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+
+
+def locate(model: ModelSettings, check_config: Callable[[dict[str, Any]], None] | None = None) -> Path:
+    """A folder that holds a config.json, or a GGUF file.
+
+    `check_config` sees a hub model's config.json before its weights are downloaded, and may refuse it.
+    """
+    if not model.path:
+        raise InputError(
+            f"The model '{model.name}' has no files. Set model.path to a hub id, a folder or a GGUF file."
+        )
+    path = Path(model.path).expanduser()
+    if path.exists():
+        if model.revision is not None:
+            raise InputError(f"{path} is on disk, so model.revision cannot apply. Set model.revision=null.")
+        return _check_folder(path) if path.is_dir() else _check_file(path)
+    if not _HUB_ID.fullmatch(model.path) or path.suffix.lower() in (".gguf", ".safetensors"):
+        raise InputError(f"{path} does not exist. Give a folder, a GGUF file or a hub id (owner/name).")
+    return download(model.path, model.revision, check_config)
+
+
+def _check_folder(folder: Path) -> Path:
+    if (folder / "config.json").exists():
+        read_json(folder / "config.json")
+        return folder
+    if found := sorted(file for file in folder.iterdir() if is_gguf(file)):
+        raise InputError(f"{folder} has no config.json. To run a GGUF file, name it, such as {found[0]}.")
+    raise InputError(f"{folder} has no config.json. Give the folder that holds it and the weights.")
+
+
+def _check_file(path: Path) -> Path:
+    if is_gguf(path):
+        return path
+    refuse_foreign(path)
+    raise InputError(
+        f"{path} is not a GGUF file. For safetensors, give the folder that holds them and config.json."
+    )

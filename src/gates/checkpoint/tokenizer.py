@@ -1,0 +1,42 @@
+"""A folder's tokenizer and end tokens."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from gates.checkpoint.files import first_line, read_optional_json, refuse_foreign
+from gates.errors import InputError
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
+
+
+def load_tokenizer(folder: Path) -> "PreTrainedTokenizerBase | None":
+    """None where the folder has no vocabulary, for which transformers would make up an empty one."""
+    from transformers import AutoTokenizer
+
+    vocabulary = next((folder / name for name in _VOCABULARIES if (folder / name).exists()), None)
+    if vocabulary is None:
+        return None
+    refuse_foreign(vocabulary)
+    try:
+        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
+    except Exception as error:  # The tokenizers library raises the base class.
+        raise InputError(
+            f"Cannot load the tokenizer in {folder} ({first_line(error)}). "
+            "It needs an intact tokenizer.json; a checkpoint's own code is never run."
+        ) from error
+
+
+def read_end_tokens(folder: Path) -> frozenset[int]:
+    """Every `eos_token_id` of config.json and generation_config.json."""
+    paths = (folder / "config.json", folder / "generation_config.json")
+    return frozenset().union(*(token_ids(read_optional_json(p).get("eos_token_id"), str(p)) for p in paths))
+
+
+def token_ids(value: object, source: str) -> frozenset[int]:
+    ids = [] if value is None else value if isinstance(value, list) else [value]
+    if not all(type(token) is int for token in ids):
+        raise InputError(f"{source} has eos_token_id={value!r}. It must be a token id or a list of them.")
+    return frozenset(ids)
