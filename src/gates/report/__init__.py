@@ -1,5 +1,27 @@
 """Results -> terminal, JSON, CSV, JUnit, Markdown and HTML. Nothing here imports torch."""
 
+from gates.report.files import write_atomically
+from gates.report.job import Job
+from gates.report.output import (
+    RUN_FILES,
+    SUMMARY_FILES,
+    print_run,
+    print_summary,
+    print_trace,
+    write_run,
+    write_summary,
+)
 from gates.report.progress import progress
 
-__all__ = ["progress"]
+__all__ = [
+    "RUN_FILES",
+    "SUMMARY_FILES",
+    "Job",
+    "print_run",
+    "print_summary",
+    "print_trace",
+    "progress",
+    "write_atomically",
+    "write_run",
+    "write_summary",
+]

@@ -1,0 +1,88 @@
+"""throughput.csv and summary.csv."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from gates.report import outcome
+from gates.report.job import Job
+from gates.report.text import one_line
+from gates.results import Result, Timing, quality_of
+
+# Where a spreadsheet would start a formula. In many countries it splits cells at semicolons.
+_FORMULA = re.compile(r"""(^|;)(?=[\s"]*[-+=@])""")
+
+
+def throughput_csv(result: Result) -> str:
+    """A row for each timing. With timing off, a row for each side, which holds only its memory."""
+    check = result["gates"]["throughput"]
+    untimed = [dict.fromkeys(Timing.__annotations__) | {"side": side} for side in ("baseline", "candidate")]
+    timings: Sequence[Any] = check["timings"] or untimed
+    rows = []
+    for timing in timings:
+        side = timing["side"]
+        ran, memory = (
+            (result["baseline"], check["baseline"])
+            if side == "baseline"
+            else (result["candidate"], check["candidate"])
+        )
+        rows.append(
+            {
+                "side": side,
+                "policy": ran["policy"],
+                **timing,
+                **memory,
+                "model": outcome.model_name(result),
+                "random_weights": outcome.has_random_weights(result),
+                "fingerprint": ran["fingerprint"],
+                "device": ran["device_name"],
+                "versions": ", ".join(f"{name} {each}" for name, each in result["versions"].items()),
+            }
+        )
+    return _to_csv(rows)
+
+
+def summary_csv(jobs: Sequence[Job]) -> str:
+    return _to_csv([_summary_row(job) for job in jobs])
+
+
+def _summary_row(job: Job) -> dict[str, Any]:
+    result = job.result
+    tokens, throughput = result["gates"].get("tokens"), result["gates"].get("throughput")
+    divergence, quality = tokens["first_divergence"] if tokens else None, quality_of(result)
+    return {
+        "job": job.name,
+        "mode": result["mode"],
+        "verdict": outcome.verdict_word(result),
+        "expect": result["config"].get("expect", "promote"),
+        "exit_code": outcome.job_exit_code(result),
+        "policy": outcome.policy_name(result),
+        "baseline": outcome.baseline_name(result),
+        "model": outcome.model_name(result),
+        "gate": outcome.setting(result, "gate", "name"),
+        "device": result.get("device"),
+        "control": result.get("control"),
+        "random_weights": result["model"]["random"] if "model" in result else None,
+        "tokens_compared": result.get("tokens_compared"),
+        "divergence_prompt": divergence["prompt"] if divergence else None,
+        "divergence_step": divergence["step"] if divergence else None,
+        "mean_kl": quality["mean_kl"] if quality else None,
+        "speedup": throughput["speedup"] if throughput else None,
+        "weight_bytes_held": throughput["candidate"]["weight_bytes_held"] if throughput else None,
+        "peak_bytes": throughput["candidate"]["peak_bytes"] if throughput else None,
+        "seconds": result.get("seconds"),
+        "summary": result["summary"],
+        "folder": str(job.folder),
+    }
+
+
+def _to_csv(rows: list[dict[str, Any]]) -> str:
+    import pandas  # slow to import, and a run that ends in bad input never needs it
+
+    cells = [{key: _cell(value) for key, value in row.items()} for row in rows]
+    # As objects, a column of whole numbers with a gap does not turn into floats.
+    return pandas.DataFrame(cells, dtype=object).to_csv(index=False, lineterminator="\n")
+
+
+def _cell(value: object) -> object:
+    return _FORMULA.sub(r"\1'", one_line(value)) if isinstance(value, str) else value

@@ -1,0 +1,102 @@
+"""What a report says, apart from its format.
+
+Every string here is raw text. Each renderer (terminal, Markdown, HTML) escapes it in its own way, so the
+code that describes a result never has to.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+from gates.results import PromptResult
+
+Style = Literal["plain", "good", "bad", "warn", "info", "dim", "code"]
+
+
+@dataclass(frozen=True)
+class Span:
+    text: str
+    style: Style = "plain"
+    """`code` is for prompts and model output."""
+    link: str | None = None
+    """A relative URL, which only HTML follows."""
+
+
+Line = str | Span | Sequence[str | Span]
+
+
+def spans(line: Line) -> list[Span]:
+    parts = [line] if isinstance(line, str | Span) else line
+    return [Span(part) if isinstance(part, str) else part for part in parts]
+
+
+@dataclass(frozen=True)
+class Paragraph:
+    line: Line
+
+
+@dataclass(frozen=True)
+class Table:
+    columns: Sequence[str]
+    """Empty for a table with no header."""
+    rows: Sequence[Sequence[Line]]
+    align: str
+    """`l` or `r` for each column."""
+
+
+@dataclass(frozen=True)
+class Command:
+    purpose: str
+    text: str
+
+
+@dataclass(frozen=True)
+class Point:
+    x: float
+    y: float
+    label: str = ""
+    style: Style = "plain"
+
+
+@dataclass(frozen=True)
+class Chart:
+    """Only HTML shows it."""
+
+    x_label: str
+    y_label: str
+    lines: dict[str, list[Point]] = field(default_factory=dict)
+    """By their name in the legend. Their x is a whole number, such as a step or a layer."""
+    points: list[Point] = field(default_factory=list)
+    log_x: bool = False
+    log_y: bool = False
+    """A logarithmic axis turns linear near 0, so that an exact match still shows."""
+    y_limit: tuple[str, float] | None = None
+    """A named level, drawn as a dashed line."""
+
+
+@dataclass(frozen=True)
+class SideBySide:
+    """Each prompt's two generations. Only HTML shows it."""
+
+    prompts: list[PromptResult]
+
+
+Block = Paragraph | Table | Command | Chart | SideBySide
+
+
+@dataclass(frozen=True)
+class Section:
+    title: str
+    """The terminal has no room for it, so the blocks must make sense without it."""
+    blocks: Sequence[Block]
+
+
+@dataclass(frozen=True)
+class Document:
+    title: str
+    outcome: Span
+    headline: str
+    """What follows the outcome on the verdict line."""
+    summary: str
+    notes: Sequence[str]
+    sections: Sequence[Section]

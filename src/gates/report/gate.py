@@ -1,0 +1,107 @@
+"""The sections of a gate run: its checks, where the tokens part, and what to do next."""
+
+from gates.report.document import Block, Command, Line, Paragraph, Section, SideBySide, Span, Table
+from gates.report.quality import flip_kind, noise_section, quality_section
+from gates.report.text import MISSING, number, quoted, tail
+from gates.report.throughput import throughput_section
+from gates.results import Check, Divergence, Result, SideName, checks_of
+
+LISTED_ON_SCREEN = 64
+CONTEXT_ON_SCREEN = 50
+
+
+def gate_sections(result: Result, brief: bool) -> list[Section]:
+    return [
+        _checks_section(result),
+        _divergence_section(result, brief),
+        quality_section(result, brief),
+        noise_section(result),
+        throughput_section(result, brief),
+        _next_section(result),
+        *([] if brief else _prompt_sections(result)),
+    ]
+
+
+def _checks_section(result: Result) -> Section:
+    rows = [[name, _status(check), check["summary"]] for name, check in checks_of(result).items()]
+    return Section("Checks", [Table([], rows, "lll")])
+
+
+def _status(check: Check) -> Span:
+    if not check["decides"]:
+        return Span("info", "dim")
+    return Span("pass", "good") if check["passed"] else Span("FAIL", "bad")
+
+
+def _divergence_section(result: Result, brief: bool) -> Section:
+    blocks: list[Block] = []
+    # The stored tokens come first: where they are given, they are the baseline that the user cares about.
+    for check in (result["gates"].get("stored_tokens"), result["gates"].get("tokens")):
+        if check and check["first_divergence"] and (check["decides"] or not brief):
+            blocks += _first_divergence(check["first_divergence"], brief)
+            if brief:
+                blocks += _diverged_prompts(result)
+            break
+    if "explanation" in result:
+        blocks.append(Paragraph(result["explanation"]["sentence"]))
+    return Section("Where the tokens part", blocks)
+
+
+def _first_divergence(divergence: Divergence, brief: bool) -> list[Block]:
+    place = f"First divergence: prompt {divergence['prompt']}, step {divergence['step']}"
+    if divergence["margin"] is not None:
+        place += f", baseline's margin {number(divergence['margin'])}"
+    if divergence["kind"]:
+        place += f" ({flip_kind(divergence['kind']).text})"
+    context = tail(divergence["context"], CONTEXT_ON_SCREEN) if brief else divergence["context"]
+    rows: list[list[Line]] = [
+        [Span("after", "dim"), Span(quoted(context), "code")],
+        [Span("baseline", "dim"), _token(divergence, "baseline")],
+        [Span("candidate", "dim"), _token(divergence, "candidate")],
+    ]
+    return [Paragraph(place), Table([], rows, "ll")]
+
+
+def _token(divergence: Divergence, side: SideName) -> Line:
+    if side == "baseline":
+        token, text = divergence["baseline_token"], divergence["baseline_text"]
+    else:
+        token, text = divergence["candidate_token"], divergence["candidate_text"]
+    if token is None:
+        return "no token: logits not finite" if divergence["reason"] == "not_finite" else "had ended"
+    return [Span(quoted(text or ""), "code"), Span(f" id {token}", "dim")]
+
+
+def _diverged_prompts(result: Result) -> list[Block]:
+    found = [prompt["divergence"] for prompt in result["prompts"] if prompt["divergence"]]
+    if len(found) < 2:
+        return []
+    places = " ".join(f"{each['prompt']}:{each['step']}" for each in found[:LISTED_ON_SCREEN])
+    rest = f" and {len(found) - LISTED_ON_SCREEN:,} more" if len(found) > LISTED_ON_SCREEN else ""
+    return [Paragraph([Span("Diverged (prompt:step) ", "dim"), places + rest])]
+
+
+def _next_section(result: Result) -> Section:
+    steps = result["explanation"]["next_steps"] if "explanation" in result else []
+    return Section("To look further", [Command(step["purpose"], step["command"]) for step in steps])
+
+
+def _prompt_sections(result: Result) -> list[Section]:
+    rows: list[list[Line]] = [
+        [
+            Span(str(found["prompt"]), link=f"#prompt-{found['prompt']}"),
+            str(found["step"]),
+            Span(quoted(tail(found["context"], CONTEXT_ON_SCREEN)), "code"),
+            _token(found, "baseline"),
+            _token(found, "candidate"),
+            number(found["margin"]),
+            flip_kind(found["kind"]) if found["kind"] else MISSING,
+        ]
+        for prompt in result["prompts"]
+        if (found := prompt["divergence"])
+    ]
+    columns = ["prompt", "step", "after", "baseline", "candidate", "margin", "kind"]
+    return [
+        Section("Prompts that diverge", [Table(columns, rows, "rrlllrl")] if rows else []),
+        Section("Both texts", [SideBySide(result["prompts"])] if result["prompts"] else []),
+    ]

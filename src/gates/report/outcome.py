@@ -1,0 +1,88 @@
+"""The words for a result's outcome, which every report shares. A trace never reads as a passed gate."""
+
+from gates.report.document import Span, Style
+from gates.report.text import counted
+from gates.results import Result, exit_code
+
+STYLES: dict[str, Style] = {
+    "promote": "good",
+    "reject": "bad",
+    "aligned": "info",
+    "diverged": "bad",
+    "error": "warn",
+}
+
+
+def verdict_word(result: Result) -> str:
+    if result["mode"] == "trace":
+        return {"promote": "aligned", "reject": "diverged", "error": "error"}[result["verdict"]]
+    return result["verdict"]
+
+
+def outcome(result: Result) -> Span:
+    word = verdict_word(result)
+    label = word.upper()
+    if word == "error":
+        label = "BAD INPUT" if exit_code(result) == 2 else "FAULT"
+    elif result["mode"] == "trace":
+        label = f"TRACE {label}"
+    elif result.get("control"):
+        label += " (control)"
+    if word != "error" and expects_rejection(result):
+        met = meets_expectation(result)
+        return Span(label + (" (expected)" if met else " (unexpected)"), "info" if met else "bad")
+    return Span(label, STYLES[word])
+
+
+def expects_rejection(result: Result) -> bool:
+    return result["config"].get("expect") == "reject"
+
+
+def meets_expectation(result: Result) -> bool:
+    return result["verdict"] == ("reject" if expects_rejection(result) else "promote")
+
+
+def job_exit_code(result: Result) -> int:
+    return exit_code(result) if result["verdict"] == "error" else int(not meets_expectation(result))
+
+
+def setting(result: Result, section: str, key: str) -> str | None:
+    """An error result has only its config to go by, and may lack that too."""
+    values = result["config"].get(section)
+    value = values.get(key) if isinstance(values, dict) else None
+    return None if value is None else str(value)
+
+
+def policy_name(result: Result) -> str | None:
+    return result["candidate"]["policy"] if "candidate" in result else setting(result, "policy", "name")
+
+
+def baseline_name(result: Result) -> str | None:
+    return result["baseline"]["policy"] if "baseline" in result else setting(result, "baseline", "name")
+
+
+def model_name(result: Result) -> str | None:
+    if "model" in result:
+        return result["model"]["name"]
+    return setting(result, "model", "path") or setting(result, "model", "name")
+
+
+def has_random_weights(result: Result) -> bool:
+    return "model" in result and result["model"]["random"]
+
+
+def title(result: Result) -> str:
+    policy, baseline, model = policy_name(result), baseline_name(result), model_name(result)
+    if not (policy and baseline and model):
+        return "gates"
+    subject = "search" if result["mode"] == "search" else policy
+    return f"{subject} against {baseline} on {model}" + (" (random weights)" * has_random_weights(result))
+
+
+def headline(result: Result) -> str:
+    if result["verdict"] == "error":
+        return f"no verdict (exit {exit_code(result)})"
+    device = result.get("device", "an unknown device")
+    if result["mode"] == "trace":
+        return f"on {device}; a trace is not a gate"
+    return f"{counted(result.get('tokens_compared', 0), 'token')} compared on {device}"

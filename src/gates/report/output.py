@@ -1,0 +1,66 @@
+"""The files and the screen of a run, and of a sweep."""
+
+import json
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from gates.report.csv_files import summary_csv, throughput_csv
+from gates.report.files import write_together
+from gates.report.html import to_html
+from gates.report.job import Job
+from gates.report.junit import to_junit
+from gates.report.markdown import to_markdown
+from gates.report.run import run_document, trace_document
+from gates.report.summary import summary_document
+from gates.report.terminal import print_document
+from gates.results import Result
+from gates.trace.results import Trace
+
+RUN_FILES = ("result.json", "junit.xml", "summary.md", "report.html", "throughput.csv")
+SUMMARY_FILES = ("junit.xml", "summary.csv", "summary.md", "report.html")
+
+
+def write_run(result: Result, folder: Path) -> None:
+    """result.json comes last: where it is there, so are the other files, and they are of the same run."""
+    for name in RUN_FILES:
+        (folder / name).unlink(missing_ok=True)
+    document = run_document(result)
+    texts = {"throughput.csv": throughput_csv(result)} if "throughput" in result["gates"] else {}
+    texts |= {
+        "report.html": to_html(document),
+        "summary.md": to_markdown(document),
+        "junit.xml": to_junit([Job(document.title, folder, result)]),
+        "result.json": _to_json(result),
+    }
+    write_together(folder, texts)
+
+
+def print_run(result: Result, folder: Path | None = None) -> None:
+    print_document(run_document(result, brief=True), folder)
+
+
+def print_trace(trace: Trace) -> None:
+    print_document(trace_document(trace))
+
+
+def write_summary(jobs: Sequence[Job], folder: Path) -> None:
+    """`jobs` holds at least one."""
+    document = summary_document(jobs, folder)
+    texts = {
+        "report.html": to_html(document),
+        "summary.md": to_markdown(document),
+        "summary.csv": summary_csv(jobs),
+        "junit.xml": to_junit(jobs),
+    }
+    write_together(folder, texts)
+
+
+def print_summary(jobs: Sequence[Job], folder: Path | None = None) -> None:
+    print_document(summary_document(jobs, brief=True), folder)
+
+
+def _to_json(result: Result) -> str:
+    """Indented, but with each list of numbers on one line. No JSON string holds a raw line break."""
+    text = json.dumps(result, indent=2, allow_nan=False)
+    return re.sub(r"\[\n([-+.,\deE\s]+)\]", lambda match: f"[{' '.join(match[1].split())}]", text) + "\n"

@@ -1,0 +1,97 @@
+"""The sections for the quality gate and the noise floor."""
+
+from collections.abc import Callable
+
+from gates.report.document import Block, Chart, Line, Paragraph, Point, Section, Span, Table
+from gates.report.text import MISSING, counted, number, percent, quoted, tail
+from gates.results import SIDES, ComparedStep, FlipKind, Metric, QualityCheck, Result, quality_of
+
+SHARES = ("top1_agreement", "top10_overlap")
+WORST_ON_SCREEN = 3
+
+
+def flip_kind(kind: FlipKind) -> Span:
+    return Span("near-tie", "info") if kind == "near_tie" else Span("damage", "bad")
+
+
+def quality_section(result: Result, brief: bool) -> Section:
+    quality = quality_of(result)
+    if quality is None or (brief and not quality["decides"]):
+        return Section("Quality", [])
+    columns = [f"over {counted(quality['steps'], 'step')}", "value", "95% interval", "limit", ""]
+    rows = [_metric_row(metric, quality["decides"]) for metric in quality["metrics"]]
+    blocks: list[Block] = [Table(columns, rows, "lrrrl"), Paragraph(_spread(quality))]
+    if quality["max_kl"]:
+        worst = quality["worst_steps"][:WORST_ON_SCREEN] if brief else quality["worst_steps"]
+        blocks += [_kl_chart(quality), _worst_table(worst, context=16 if brief else 50)]
+    return Section("Quality" if quality["decides"] else "Quality (for information)", blocks)
+
+
+def _metric_row(metric: Metric, decides: bool) -> list[Line]:
+    show: Callable[[float | None], str] = percent if metric["name"] in SHARES else number
+    interval = " to ".join(map(show, metric["interval"])) if metric["interval"] else MISSING
+    row: list[Line] = [metric["label"], show(metric["value"]), interval]
+    if metric["limit"] is None:
+        return [*row, MISSING, ""]
+    if decides:
+        status = Span("pass", "good") if metric["passed"] else Span("FAIL", "bad")
+    else:
+        status = Span("within", "dim") if metric["passed"] else Span("past", "warn")
+    return [*row, f"{'≥' if metric['bound'] == 'min' else '≤'} {show(metric['limit'])}", status]
+
+
+def _spread(quality: QualityCheck) -> str:
+    text = (
+        f"KL median {number(quality['median_kl'])}, p99 {number(quality['p99_kl'])}, "
+        f"max {number(quality['max_kl'])}. Change in the chosen token's probability: "
+        f"mean {number(quality['mean_probability_change'])}, rms {number(quality['rms_probability_change'])}."
+    )
+    if quality["not_finite_steps"]:
+        text += f" Left out: {counted(quality['not_finite_steps'], 'step')} whose logits were not finite."
+    return text
+
+
+def _kl_chart(quality: QualityCheck) -> Chart:
+    points = [Point(step, kl) for step, kl in enumerate(quality["kl_by_step"]) if kl is not None]
+    limit = next((metric["limit"] for metric in quality["metrics"] if metric["name"] == "mean_kl"), None)
+    return Chart(
+        "step",
+        "KL (nats)",
+        lines={"mean over prompts": points},
+        log_y=True,
+        y_limit=None if limit is None else ("limit on the mean of all steps", limit),
+    )
+
+
+def _worst_table(steps: list[ComparedStep], context: int) -> Table:
+    rows: list[list[Line]] = [
+        [
+            number(step["kl"]),
+            f"{step['prompt']}:{step['step']}",
+            Span(quoted(tail(step["context"], context)), "code"),
+            Span(quoted(step["baseline_text"]), "code"),
+            Span("same", "dim")
+            if step["baseline_token"] == step["candidate_token"]
+            else Span(quoted(step["candidate_text"]), "code"),
+        ]
+        for step in steps
+    ]
+    return Table(["worst KL", "prompt:step", "after", "baseline", "candidate"], rows, "lllll")
+
+
+def noise_section(result: Result) -> Section:
+    if "noise_floor" not in result:
+        return Section("Noise floor", [])
+    floor = result["noise_floor"]
+    rows = [
+        [
+            side,
+            f"{floor[side]['flips']:,} of {floor['steps']:,}",
+            number(floor[side]["mean_kl"]),
+            number(floor[side]["relative_l2"]),
+            number(floor[side]["max_abs_error"]),
+        ]
+        for side in SIDES
+    ]
+    columns = ["distance from fp32", "flips", "mean KL", "relative L2", "max error"]
+    return Section("Noise floor", [Table(columns, rows, "lrrrr")])

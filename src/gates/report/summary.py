@@ -1,0 +1,126 @@
+"""The jobs of a sweep or a merge -> one document."""
+
+import os
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from urllib.parse import quote
+
+from gates.report import outcome
+from gates.report.document import Block, Chart, Document, Line, Point, Section, Span, Table
+from gates.report.job import Job
+from gates.report.text import MISSING, counted, number, size, times
+from gates.results import Result, quality_of
+
+COUNTED_AS = {
+    "promote": "promoted",
+    "reject": "rejected",
+    "aligned": "traced and aligned",
+    "diverged": "traced and diverged",
+    "error": "with an error",
+}
+
+
+def summary_document(jobs: Sequence[Job], folder: Path | None = None, brief: bool = False) -> Document:
+    """Links to the jobs' own reports are relative to `folder`."""
+    shared, labels = _split_names([job.name for job in jobs])
+    rows = [
+        [Span(label, link=_link(job, folder)), *_cells(job.result)]
+        for job, label in zip(jobs, labels, strict=True)
+    ]
+    reasons: list[list[Line]] = [
+        [label, job.result["summary"]]
+        for job, label in zip(jobs, labels, strict=True)
+        if job.result["verdict"] == "error" or (job.result["verdict"] == "reject" and not brief)
+    ]
+    columns = ["job", "verdict", "diverges", "mean KL", "speed-up", "weights", "peak"]
+    sections = [
+        Section("Jobs", [Table(columns, rows, "lllrrrr")]),
+        Section("Speed-up against KL", _chart(jobs, labels)),
+        Section("Rejections and errors", [Table([], reasons, "ll")] if reasons else []),
+    ]
+    words = Counter(outcome.verdict_word(job.result) for job in jobs)
+    devices = dict.fromkeys(job.result["device"] for job in jobs if "device" in job.result)
+    return Document(
+        title=counted(len(jobs), "job") + (f" with {shared}" if shared else ""),
+        outcome=_worst(jobs),
+        headline=counted(len(jobs), "job") + (f" on {', '.join(devices)}" if devices else ""),
+        summary=", ".join(f"{words[word]} {phrase}" for word, phrase in COUNTED_AS.items() if words[word]),
+        notes=_notes(jobs, labels, brief),
+        sections=[section for section in sections if section.blocks],
+    )
+
+
+def _split_names(names: list[str]) -> tuple[str, list[str]]:
+    """The overrides that all jobs share, and what is left of each name."""
+    words = [name.split(" ") for name in names]
+    shared = [word for word in words[0] if "=" in word and all(word in each for each in words)]
+    labels = [" ".join(word for word in each if word not in shared) for each in words]
+    return (" ".join(shared), labels) if all(labels) else ("", names)
+
+
+def _link(job: Job, folder: Path | None) -> str | None:
+    report = job.folder / "report.html"
+    if folder is None or not report.is_file():
+        return None
+    return "./" + quote(os.fsencode(Path(os.path.relpath(report, folder)).as_posix()))
+
+
+def _cells(result: Result) -> list[Line]:
+    quality, throughput = quality_of(result), result["gates"].get("throughput")
+    return [
+        outcome.outcome(result),
+        _first_divergence(result),
+        number(quality["mean_kl"] if quality else None),
+        times(throughput["speedup"] if throughput else None),
+        size(throughput["candidate"]["weight_bytes_held"] if throughput else None),
+        size(throughput["candidate"]["peak_bytes"] if throughput else None),
+    ]
+
+
+def _first_divergence(result: Result) -> str:
+    if failure := result.get("trace", {}).get("first_failure"):
+        return failure["op"] if failure["layer"] is None else f"layer {failure['layer']} {failure['op']}"
+    if "tokens" not in result["gates"]:
+        return MISSING
+    found = result["gates"]["tokens"]["first_divergence"]
+    return f"prompt {found['prompt']} step {found['step']}" if found else "never"
+
+
+def _worst(jobs: Sequence[Job]) -> Span:
+    """The outcome behind the exit code. It is a promotion only if every job is a promoted gate."""
+    results = [job.result for job in jobs]
+    worst = max(results, key=lambda each: (outcome.job_exit_code(each), each["mode"] == "trace"))
+    if outcome.job_exit_code(worst) == 0 and any(map(outcome.expects_rejection, results)):
+        return Span("AS EXPECTED", "info")
+    label = outcome.outcome(worst)
+    if all(job.result.get("control") for job in jobs):
+        return label
+    return Span(label.text.replace(" (control)", ""), label.style)
+
+
+def _notes(jobs: Sequence[Job], labels: list[str], brief: bool) -> list[str]:
+    holders: dict[str, list[str]] = {}
+    for job, label in zip(jobs, labels, strict=True):
+        result = job.result
+        throughput = result["gates"].get("throughput")
+        notes = [] if brief else list(result["notes"])
+        if outcome.has_random_weights(result) and not any("random" in note for note in notes):
+            notes.append("The weights are random, so the verdict says nothing about a trained model.")
+        for note in dict.fromkeys(notes + (throughput["notes"] if throughput else [])):
+            holders.setdefault(note, []).append(label)
+    finished = sum(job.result["verdict"] != "error" for job in jobs)
+    return [
+        note if len(names) >= finished else f"{note} ({'; '.join(names)})" for note, names in holders.items()
+    ]
+
+
+def _chart(jobs: Sequence[Job], labels: list[str]) -> list[Block]:
+    points = []
+    for job, label in zip(jobs, labels, strict=True):
+        quality, throughput = quality_of(job.result), job.result["gates"].get("throughput")
+        if quality and quality["mean_kl"] is not None and throughput and throughput["speedup"] is not None:
+            style = outcome.STYLES[job.result["verdict"]]
+            points.append(Point(quality["mean_kl"], throughput["speedup"], label, style))
+    axes = ("mean KL (nats)", "decode speed-up at batch 1")
+    return [Chart(*axes, points=points, log_x=True, y_limit=("baseline", 1.0))] if points else []

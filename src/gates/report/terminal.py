@@ -1,0 +1,91 @@
+"""A document -> the terminal. Text goes to rich as `Text`, so it is never read as markup."""
+
+import os
+import sys
+from pathlib import Path
+
+from rich.console import Console
+from rich.table import Table as RichTable
+from rich.text import Text
+
+from gates.report.document import Block, Command, Document, Line, Paragraph, Span, Table, spans
+from gates.report.text import visible
+
+STYLES = {
+    "plain": "",
+    "good": "bold green",
+    "bad": "bold red",
+    "warn": "bold yellow",
+    "info": "bold blue",
+    "dim": "dim",
+    "code": "cyan",
+}
+ASCII = {"×": "x", "±": "+-", "…": "...", "≥": ">=", "≤": "<=", "µ": "u", "‖": "||"}
+PIPED_WIDTH = 100
+SHORT_COLUMN = 20
+MANY_COLUMNS = 7
+
+
+def print_document(document: Document, folder: Path | None = None) -> None:
+    """The verdict comes last, where a terminal and the end of a CI log both show it."""
+    console = Console(markup=False, emoji=False, highlight=False)
+    if not sys.stdout.isatty():
+        console.width = console.width if "COLUMNS" in os.environ else PIPED_WIDTH
+    if document.sections:
+        console.print(_text(document.title, console), style="bold")
+    for section in document.sections:
+        for block in section.blocks:
+            _print_block(block, console)
+        console.print()
+    for note in document.notes:
+        console.print(_text([Span("Note: ", "warn"), note], console))
+    if folder is not None:
+        _print_unwrapped([Span("Reports: ", "dim"), str(folder)], console)
+    _print_unwrapped([document.outcome, f": {document.headline}"], console)
+    _print_unwrapped(document.summary, console)
+
+
+def _print_block(block: Block, console: Console) -> None:
+    match block:
+        case Paragraph():
+            console.print(_text(block.line, console))
+        case Command():
+            console.print(_text(Span(f"{block.purpose.rstrip('.:')}:", "dim"), console))
+            _print_unwrapped(f"  {block.text}", console)
+        case Table():
+            console.print(_table(block, console))
+
+
+def _print_unwrapped(line: Line, console: Console) -> None:
+    """With no line break of ours, a command can be copied, and a message found with grep."""
+    console.print(_text(line, console), soft_wrap=True)
+
+
+def _table(table: Table, console: Console) -> RichTable:
+    grid = RichTable(box=None, show_header=bool(table.columns), pad_edge=False, header_style="dim")
+    grid.collapse_padding = len(table.align) > MANY_COLUMNS
+    rows = [[_text(cell, console) for cell in row] for row in table.rows]
+    for index, align in enumerate(table.align):
+        # Where the screen is too narrow, the long columns wrap, and numbers and verdicts stay whole.
+        short = all(row[index].cell_len <= SHORT_COLUMN for row in rows)
+        grid.add_column(
+            _text(table.columns[index] if table.columns else "", console),
+            justify="right" if align == "r" else "left",
+            overflow="fold",
+            no_wrap=short,
+        )
+    for row in rows:
+        grid.add_row(*row)
+    return grid
+
+
+def _text(line: Line, console: Console) -> Text:
+    parts = [(_encodable(visible(span.text), console.encoding), STYLES[span.style]) for span in spans(line)]
+    return Text.assemble(*parts, overflow="fold")
+
+
+def _encodable(text: str, encoding: str) -> str:
+    for sign, plain in ASCII.items():
+        if not sign.encode(encoding, "ignore"):
+            text = text.replace(sign, plain)
+    return text.encode(encoding, "backslashreplace").decode(encoding)
