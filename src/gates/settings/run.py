@@ -15,7 +15,13 @@ from gates.settings.trace import TraceSettings
 @dataclass
 class Settings:
     mode: str = "gate"
+    """`gate`, `trace` or `search`."""
     device: str = "auto"
+    """`auto`, `cpu`, `cuda` or `cuda:N`."""
+    expect: str = "promote"
+    """The verdict on which the process exits 0. It never changes the verdict, nor an error's exit code."""
+    resume: bool = False
+    """Keep the folder's earlier result, if its config, code, checkpoint and prompts still match."""
     model: ModelSettings = field(default_factory=ModelSettings)
     policy: Policy = field(default_factory=Policy)
     baseline: Policy = field(default_factory=Policy)
@@ -27,6 +33,7 @@ class Settings:
 
     def validate(self) -> None:
         require_one_of("mode", self.mode, ("gate", "trace", "search"))
+        require_one_of("expect", self.expect, ("promote", "reject"))
         self.policy.validate("policy")
         self.baseline.validate("baseline")
         for section in (self.model, self.prompts, self.generation, self.gate, self.trace, self.search):

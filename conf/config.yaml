@@ -1,0 +1,22 @@
+# Every setting and its default is in src/gates/settings/. `gates --cfg job` prints them all.
+defaults:
+  - settings
+  - model: smollm2_135m
+  - prompts: default
+  - gate: strict
+  - policy: lossless
+  - baseline: bf16
+  - override hydra/hydra_logging: none
+  - override hydra/job_logging: none
+  - _self_
+
+generation:
+  max_new_tokens: ${prompts.max_new_tokens}
+
+hydra:
+  job:
+    name: gates
+  run:
+    dir: outputs/${now:%Y-%m-%d}/${now:%H-%M-%S}-${unique:}
+  sweep:
+    dir: outputs/${now:%Y-%m-%d}/${now:%H-%M-%S}-${unique:}-sweep

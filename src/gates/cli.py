@@ -1,0 +1,136 @@
+"""The command line, and its exit code: 0 promote, 1 reject, 2 bad input or config, 3 a fault."""
+
+import argparse
+import sys
+import textwrap
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from gates import __version__
+from gates.config.app import App
+from gates.errors import InputError
+from gates.launch import folders
+from gates.launch.drive import drive
+from gates.launch.faults import describe
+from gates.launch.merge import merge
+from gates.launch.outcome import conclude_error
+from gates.launch.signals import stopping_on_signals
+from gates.results import error_result
+from gates.settings.policy import HEAD_FORMATS, ROLES, WEIGHT_FORMATS
+
+EXAMPLES = """\
+examples:
+  gates                                     the lossless policy against bf16
+  gates policy=block_fp8_all gate=quality   judge by the logits, not by equal tokens
+  gates policy=bf16 policy.weights.down=row_fp8 policy.layers.3.down=bf16
+  gates model.path=ORG/MODEL prompts.file=prompts.txt device=cuda
+  gates policy=block_fp8_all mode=trace     find the layer and op that diverge
+  gates -m 'policy=glob(*)'                 a sweep over every policy
+  gates merge cells/* --output merged       one report from the cells of a CI matrix
+  gates --cfg job                           print every setting
+
+exit codes: 0 promote, 1 reject, 2 bad input or config, 3 a fault"""
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    arguments = list(sys.argv[1:] if arguments is None else arguments)
+    with stopping_on_signals():
+        try:
+            return _merge(arguments[1:]) if arguments[:1] == ["merge"] else _gate(arguments)
+        except (Exception, KeyboardInterrupt) as exception:
+            # Python's own exit code for an exception is 1, which would read as a rejection.
+            return conclude_error(describe(exception))
+
+
+def _gate(arguments: list[str]) -> int:
+    parser = _parser()
+    options = parser.parse_intermixed_args(arguments)
+    if options.help or options.cfg or options.info:
+        _inform(parser, options)
+        return 0
+    try:
+        app = App(options.config_dir, options.config_name)
+        plan = app.plan(options.overrides, options.multirun)
+    except (Exception, KeyboardInterrupt) as exception:
+        _replace_stale_result(options, exception)
+        raise
+    return drive(plan, app.launch)
+
+
+def _replace_stale_result(options: argparse.Namespace, exception: BaseException) -> None:
+    """A CI job reads the folder that it named, also after a run that never started."""
+    if folder := App().named_folder(options.overrides, options.multirun):
+        with suppress(InputError), folders.claimed(folder):
+            folders.clear(folder)
+            folders.record(error_result(describe(exception)), folder)
+
+
+def _inform(parser: argparse.ArgumentParser, options: argparse.Namespace) -> None:
+    app = App(options.config_dir, options.config_name)
+    if options.help:
+        choices = {
+            "policy=, baseline=": app.choices("policy"),
+            "model=": app.choices("model"),
+            "prompts=": app.choices("prompts"),
+            "gate=": app.choices("gate"),
+            "mode=": ("gate", "trace", "search"),
+            "device=": ("auto", "cuda", "cuda:N", "cpu"),
+            "policy.weights.ROLE=": WEIGHT_FORMATS,
+            "  where ROLE is": ROLES,
+            "policy.head=": HEAD_FORMATS,
+        }
+        lines = [
+            textwrap.fill(", ".join(names), 100, initial_indent=f"  {key:22}", subsequent_indent=" " * 24)
+            for key, names in choices.items()
+        ]
+        print(parser.format_help(), "choices:", *lines, "", EXAMPLES, sep="\n")
+    elif options.cfg:
+        app.show(options.overrides, options.cfg, options.package, options.resolve)
+    else:
+        app.show_info(options.overrides, options.info)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        "gates",
+        usage="gates [options] [KEY=VALUE ...]\n       gates merge FOLDER ... --output FOLDER",
+        description="Decides whether a cheaper way to store or multiply an LLM's weights may ship.",
+        add_help=False,
+        allow_abbrev=False,
+    )
+    add = parser.add_argument
+    add("overrides", nargs="*", metavar="KEY=VALUE", help="a Hydra override")
+    add("-h", "--help", action="store_true", help="show this help")
+    add("--version", action="version", version=f"gates {__version__}", help="show the version")
+    add("-m", "--multirun", action="store_true", help="sweep over values such as policy=a,b")
+    add(
+        "-cd",
+        "--config-dir",
+        action="append",
+        default=[],
+        type=Path,
+        metavar="DIR",
+        help="your own configs, such as DIR/policy/NAME.yaml",
+    )
+    add("-cn", "--config-name", default="config", metavar="NAME", help="start from DIR/NAME.yaml")
+    add("-c", "--cfg", choices=("job", "hydra", "all"), help="print the config, and run nothing")
+    add("-p", "--package", metavar="KEY", help="with --cfg: only this section")
+    add("--resolve", action="store_true", help="with --cfg: resolve interpolations")
+    topics = ("all", "config", "defaults", "defaults-tree", "plugins", "searchpath")
+    add("-i", "--info", nargs="?", const="all", choices=topics, metavar="TOPIC", help="Hydra's diagnostics")
+    return parser
+
+
+def _merge(arguments: list[str]) -> int:
+    parser = argparse.ArgumentParser(
+        "gates merge",
+        description="Merge the folders of runs and sweeps into one summary, and exit with the highest code.",
+        allow_abbrev=False,
+    )
+    add = parser.add_argument
+    add("cells", nargs="+", type=Path, metavar="FOLDER", help="a missing or damaged one is a fault")
+    add("-o", "--output", required=True, type=Path, metavar="FOLDER", help="where the summary goes")
+    add("--count", type=int, metavar="N", help="how many folders there must be, where a wildcard names them")
+    options = parser.parse_intermixed_args(arguments)
+    return merge(options.cells, options.output, options.count)

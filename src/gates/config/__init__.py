@@ -1,0 +1,1 @@
+"""Files and overrides -> typed settings. Hydra and OmegaConf go no deeper than this package."""

@@ -1,0 +1,204 @@
+"""Hydra, set up for one command line.
+
+`hydra.main` reads `sys.argv`, exits 1 on a bad config, and tells nobody which jobs a sweep has. So this
+module drives the object behind it, which is why pyproject.toml holds Hydra to one minor version.
+"""
+
+import secrets
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict
+from pathlib import Path
+
+from hydra import version
+from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
+from hydra._internal.hydra import Hydra
+from hydra._internal.utils import create_config_search_path
+from hydra.core.config_search_path import SearchPathQuery
+from hydra.core.config_store import ConfigStore
+from hydra.core.hydra_config import HydraConfig
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.plugins import Plugins
+from hydra.core.utils import setup_globals
+from hydra.errors import HydraException, MissingConfigException
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf, open_dict
+from omegaconf.errors import OmegaConfBaseException
+
+from gates.config.files import SUFFIXES, ConfigFolder, check_folders, shipped_folder
+from gates.config.literal import escape
+from gates.config.overrides import as_typed, for_hydra, is_hydras, key_of, labelled, quoted
+from gates.config.schema import to_settings, unknown_name
+from gates.errors import InputError
+from gates.launch.plan import Launcher, Plan, Task
+from gates.settings.run import Settings
+
+LAUNCHERS: dict[str, Launcher] = {
+    "BasicLauncher": "basic",
+    "JoblibLauncher": "joblib",
+    "LocalLauncher": "submitit_local",
+    "SlurmLauncher": "slurm",
+}
+EXTRAS = {"joblib": "joblib", "submitit_slurm": "slurm", "submitit_local": "slurm"}
+
+
+class App:
+    def __init__(self, config_dirs: Sequence[Path] = (), config_name: str = "config") -> None:
+        folders = list(dict.fromkeys([shipped_folder(), *(folder.resolve() for folder in config_dirs)]))
+        check_folders(folders)
+        self.config_name = config_name
+        self.flags = [word for folder in config_dirs for word in ("--config-dir", str(folder))]
+        if config_name != "config":
+            self.flags += ["--config-name", config_name]
+
+        version.setbase("1.3")
+        setup_globals()
+        OmegaConf.register_new_resolver("unique", lambda: secrets.token_hex(4), use_cache=True, replace=True)
+        # Untyped while Hydra composes, since a dotted override can't name an integer key. See `to_settings`.
+        ConfigStore.instance().store("settings", asdict(Settings()), provider="gates")
+        Plugins.instance().register(ConfigFolder)
+        search_path = create_config_search_path(None)
+        for folder in folders:
+            search_path.prepend("gates", f"gates://{folder}", anchor=SearchPathQuery(provider="schema"))
+        self.hydra = Hydra("gates", ConfigLoaderImpl(search_path))
+
+    def choices(self, group: str) -> list[str]:
+        return self.hydra.config_loader.get_group_options(group)
+
+    def show(self, overrides: Sequence[str], part: str, package: str | None, resolve: bool) -> None:
+        with self._as_input_error():
+            self.hydra.show_cfg(self.config_name, list(map(for_hydra, overrides)), part, package, resolve)
+
+    def show_info(self, overrides: Sequence[str], topic: str) -> None:
+        with self._as_input_error():
+            self.hydra.show_info(topic, self.config_name, list(map(for_hydra, overrides)))
+
+    def plan(self, overrides: Sequence[str], multirun: bool) -> Plan:
+        """Compose every job, so that a config that can't be composed stops all before any starts."""
+        with self._as_input_error():
+            given = list(map(for_hydra, overrides))
+            config = self._compose(given, RunMode.MULTIRUN)
+            if multirun or config.hydra.mode == RunMode.MULTIRUN:
+                return self._plan_sweep(config, given)
+            if any(item.is_sweep_override() for item in OverridesParser.create().parse_overrides(given)):
+                self._compose(given, RunMode.RUN)  # raises Hydra's advice to add --multirun
+            if _launcher(config) != "basic":
+                raise InputError("hydra/launcher applies only to a sweep. Add --multirun.")
+            with _running(config):
+                folder = Path(config.hydra.run.dir).absolute()
+                task = self._task(config, [item for item in given if not is_hydras(item)], folder)
+            return Plan(folder, [task], given)
+
+    def launch(self, plan: Plan, job: Callable[[Task], object], workers: int = 1) -> None:
+        """Have Hydra call `job` on each task, wherever its launcher runs them."""
+
+        def task_function(_: DictConfig) -> None:
+            job(plan.tasks[HydraConfig.get().job.num if plan.is_sweep else 0])
+
+        folder = quoted(escape(str(plan.folder)))
+        if not plan.is_sweep:
+            self.hydra.run(self.config_name, task_function, [*plan.overrides, f"hydra.run.dir={folder}"])
+            return
+        overrides = [*plan.overrides, "hydra.mode=MULTIRUN", f"hydra.sweep.dir={folder}"]
+        if plan.launcher == "joblib":
+            overrides.append(f"hydra.launcher.n_jobs={workers}")
+        self.hydra.multirun(self.config_name, task_function, overrides)
+
+    def _compose(self, overrides: list[str], mode: RunMode) -> DictConfig:
+        return self.hydra.config_loader.load_configuration(self.config_name, overrides, mode)
+
+    def _plan_sweep(self, config: DictConfig, given: list[str]) -> Plan:
+        loader = self.hydra.config_loader
+        if not config.hydra.sweeper._target_.endswith(".BasicSweeper"):
+            raise InputError("A verdict is nothing to optimize. Use hydra/sweeper=basic.")
+        swept = [f"{key}={values}" for key, values in (config.hydra.sweeper.params or {}).items()]
+        swept += [item for item in given if not is_hydras(item)]
+        (jobs,) = BasicSweeper.split_arguments(OverridesParser.create(loader).parse_overrides(swept), None)
+        if not jobs:
+            raise InputError(
+                f"The sweep {' '.join(swept)} has no jobs, because a glob or a range matches nothing. "
+                "`gates --help` lists the names."
+            )
+        with _running(config):
+            root = Path(config.hydra.sweep.dir).absolute()
+        shared = set.intersection(*map(set, jobs)) if len(jobs) > 1 else set()
+        tasks = []
+        for number, overrides in enumerate(jobs):
+            job = loader.load_sweep_config(config, overrides)
+            with open_dict(job):
+                job.hydra.job.num = job.hydra.job.id = number
+            name = " ".join(as_typed(item) for item in overrides if item not in shared)
+            with _running(job):
+                tasks.append(self._task(job, overrides, root / str(job.hydra.sweep.subdir), name))
+        if len({root, *(task.folder for task in tasks)}) <= len(tasks):
+            raise InputError(
+                "The sweep's jobs would share a folder. Put ${hydra.job.num} in hydra.sweep.subdir."
+            )
+        workers = config.hydra.launcher.get("n_jobs", -1)
+        return Plan(root, tasks, given, _launcher(config), workers if workers > 0 else None)
+
+    def _task(self, config: DictConfig, overrides: list[str], folder: Path, name: str = "") -> Task:
+        typed = list(map(as_typed, overrides))
+        settings = labelled(to_settings(config), typed)
+        arguments = [*self.flags, *(item for item in typed if key_of(item) not in ("expect", "resume"))]
+        return Task(name or f"policy={settings.policy.name}", settings, folder, arguments)
+
+    def named_folder(self, overrides: Sequence[str], multirun: bool) -> Path | None:
+        """The folder that the command line names, where that can be told despite a bad config."""
+        key = "hydra.sweep.dir" if multirun else "hydra.run.dir"
+        if not (named := [item for item in overrides if key_of(item) == key]):
+            return None
+        try:
+            config = self._compose(list(map(for_hydra, named)), RunMode.RUN)
+            return Path(str(OmegaConf.select(config, key))).absolute()
+        except (HydraException, OmegaConfBaseException, InputError):
+            return None
+
+    @contextmanager
+    def _as_input_error(self) -> Iterator[None]:
+        try:
+            yield
+        except MissingConfigException as error:
+            raise self._missing(error.missing_cfg_file or "") from None
+        except (HydraException, OmegaConfBaseException, ValueError) as error:
+            causes = [str(cause).strip() for cause in (error, error.__cause__) if cause is not None]
+            message = "\n".join(filter(None, causes)).partition("\n    full_key:")[0]
+            raise InputError(f"The config cannot be composed. {message}") from None
+
+    def _missing(self, path: str) -> InputError:
+        group = "hydra/launcher" if path.startswith("hydra/launcher/") else path.partition("/")[0]
+        name = path.removeprefix(f"{group}/")
+        if group == "hydra/launcher" and name in EXTRAS:
+            return InputError(
+                f"This launcher needs the `{EXTRAS[name]}` extra. "
+                f"In the checkout, run: pip install '.[{EXTRAS[name]}]'"
+            )
+        if name.endswith(SUFFIXES):
+            return InputError(f"There is no file {name}. Check the path, or give a name from `gates --help`.")
+        if name == path or not self.choices(group):
+            return InputError(
+                f"There is no config {path}.yaml. Add the folder that holds it with --config-dir."
+            )
+        error = unknown_name(f"{group}={name} is not known.", name, self.choices(group))
+        hints = {
+            "model": "A hub id or a path goes in model.path=.",
+            "prompts": "A file goes in prompts.file=.",
+        }
+        folder = "policy" if group == "baseline" else group
+        hint = hints.get(group, f"A file of your own goes in DIR/{folder}/, with --config-dir DIR.")
+        return InputError(f"{error} {hint}")
+
+
+def _launcher(config: DictConfig) -> Launcher:
+    return LAUNCHERS.get(config.hydra.launcher._target_.rpartition(".")[2], "other")
+
+
+@contextmanager
+def _running(config: DictConfig) -> Iterator[None]:
+    """Let `${hydra:...}` resolve, as it does inside a job."""
+    HydraConfig.instance().set_config(config)
+    try:
+        yield
+    finally:
+        HydraConfig.instance().cfg = None

@@ -1,0 +1,100 @@
+"""How Hydra reads the shipped config files and the user's."""
+
+import os
+from pathlib import Path
+from typing import cast
+
+import yaml
+from hydra.core.object_type import ObjectType
+from hydra.plugins.config_source import ConfigResult, ConfigSource
+from omegaconf import OmegaConf
+from omegaconf._utils import get_yaml_loader
+
+from gates.config.literal import escape_prompts
+from gates.errors import InputError
+
+SUFFIXES = (".yaml", ".yml")
+LABELLED_GROUPS = ("policy", "baseline", "model", "prompts")
+
+
+def shipped_folder() -> Path:
+    """A wheel holds conf/ inside the package, and a checkout at its top."""
+    package = Path(__file__).resolve().parent.parent
+    return package / "conf" if (package / "conf").is_dir() else package.parent.parent / "conf"
+
+
+def check_folders(folders: list[Path]) -> None:
+    """Of two files with one name, Hydra would take the first and say nothing."""
+    for index, folder in enumerate(folders):
+        if not folder.is_dir():
+            raise InputError(f"--config-dir {folder} is not a folder. Give the one that holds policy/.")
+        for earlier in folders[:index]:
+            for taken in _config_files(earlier):
+                for suffix in SUFFIXES:
+                    if (twin := folder / taken.relative_to(earlier).with_suffix(suffix)).is_file():
+                        raise InputError(f"{twin} has the same name as {taken}. Rename it.")
+
+
+def _config_files(folder: Path) -> list[Path]:
+    groups = ("", "policy", "model", "prompts", "gate", "hydra/launcher")
+    return [file for group in groups for suffix in SUFFIXES for file in (folder / group).glob(f"*{suffix}")]
+
+
+class ConfigFolder(ConfigSource):
+    """Hydra's file source, with these changes.
+
+    The group `baseline` is the group `policy` under another name. A file is labelled by its own name,
+    may end in `.yml`, and may be given by its path. Its prompts are literal text.
+    """
+
+    @staticmethod
+    def scheme() -> str:
+        return "gates"
+
+    def available(self) -> bool:
+        return Path(self.path).is_dir()
+
+    def is_group(self, config_path: str) -> bool:
+        return self._locate(config_path).is_dir()
+
+    def is_config(self, config_path: str) -> bool:
+        return bool(self._files(config_path))
+
+    def load_config(self, config_path: str) -> ConfigResult:
+        file, *twins = self._files(config_path)
+        if twins:
+            raise InputError(f"{twins[0]} has the same name as {file}. Rename or remove one of them.")
+        try:
+            content = yaml.load(file.read_bytes(), Loader=get_yaml_loader())
+        except (OSError, yaml.YAMLError, RecursionError) as error:
+            raise InputError(f"{file} cannot be read as YAML. Correct it: {error}") from None
+        if not isinstance(content, dict):
+            raise InputError(f"{file} holds no settings. Write them as lines of `key: value`.")
+        header = self._get_header_dict(file.read_text("utf-8-sig", errors="replace"))
+        if config_path.partition("/")[0] in LABELLED_GROUPS and header["package"] is None:
+            content.setdefault("name", file.stem)
+        config = OmegaConf.create(cast(dict, escape_prompts(content)))
+        return ConfigResult(provider=self.provider, path=self.full_path(), config=config, header=header)
+
+    def _locate(self, config_path: str) -> Path:
+        group, _, rest = config_path.partition("/")
+        return Path(self.path, "policy" if group == "baseline" else group, rest)
+
+    def _files(self, config_path: str) -> list[Path]:
+        group, _, name = config_path.partition("/")
+        if group in LABELLED_GROUPS and name.endswith(SUFFIXES) and os.path.isfile(name):  # noqa: PTH113
+            return [Path(name)]
+        path = self._locate(config_path)
+        names = [path] if path.suffix in SUFFIXES else [Path(f"{path}{suffix}") for suffix in SUFFIXES]
+        return [name for name in names if os.path.isfile(name)]  # noqa: PTH113 (a long name must not raise)
+
+    def list(self, config_path: str, results_filter: ObjectType | None) -> list[str]:
+        names = set()
+        for entry in self._locate(config_path).iterdir():
+            if entry.name.startswith("."):
+                continue
+            if entry.is_dir() and results_filter != ObjectType.CONFIG:
+                names.add(entry.name)
+            elif entry.suffix in SUFFIXES and results_filter != ObjectType.GROUP:
+                names.add(entry.stem)
+        return sorted(names)

@@ -1,0 +1,94 @@
+"""The dataclasses of `gates.settings` as the config's schema."""
+
+import difflib
+from collections.abc import Collection
+from dataclasses import is_dataclass
+from types import UnionType
+from typing import Any, cast, get_args, get_origin, get_type_hints
+
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from gates.config.literal import unescape
+from gates.errors import InputError
+from gates.settings.run import Settings
+
+
+def unknown_name(problem: str, name: object, valid: Collection[str]) -> InputError:
+    close = difflib.get_close_matches(str(name), valid, n=1)
+    guess = f" Did you mean {close[0]}?" if close else ""
+    return InputError(f"{problem}{guess} Choose from: {', '.join(valid)}.")
+
+
+def type_of(path: list[str]) -> Any:
+    """The type of the setting at `path`, and `dict` for what lies inside a mapping with free keys."""
+    kind: Any = Settings
+    for depth, name in enumerate(path):
+        if kind is dict:
+            return kind
+        key, parent = ".".join(path[: depth + 1]), ".".join(path[:depth])
+        if not is_dataclass(kind):
+            raise InputError(f"There is no setting {key}. Give {parent} a single value.")
+        hints = get_type_hints(kind)
+        if name not in hints:
+            raise unknown_name(f"There is no setting {key}.", name, list(hints))
+        kind = _plain(hints[name])
+    return kind
+
+
+def _plain(hint: Any) -> Any:
+    """`dict[str, Any] | None` -> `dict`."""
+    if isinstance(hint, UnionType):
+        hint = get_args(hint)[0]
+    return get_origin(hint) or hint
+
+
+def check_names(value: object, path: list[str]) -> None:
+    kind = type_of(path)
+    key = ".".join(path)
+    if is_dataclass(kind) and isinstance(value, dict):
+        for name, child in value.items():
+            check_names(child, [*path, str(name)])
+    elif is_dataclass(kind):
+        raise InputError(
+            f"{key} is a section. Set {key}.NAME, with one of: {', '.join(get_type_hints(kind))}."
+        )
+    elif kind is list and not isinstance(value, list | None) and not str(value).startswith("${"):
+        raise InputError(f"{key} takes a list. Write it in brackets, as in '{key}=[a,b]'.")
+
+
+def to_settings(config: DictConfig) -> Settings:
+    """Check names and types. Whether the values make sense is for `Settings.validate`."""
+    plain = cast(dict[str, Any], OmegaConf.to_container(config, resolve=False))
+    del plain["hydra"]
+    check_names(plain, [])
+    for side in ("policy", "baseline"):
+        if side not in plain:
+            raise InputError(f"The config has no {side}. Start its defaults list with `- config`.")
+        plain[side]["layers"] = _numbered(plain[side].get("layers") or {}, side)
+    texts = plain.get("prompts", {}).pop("texts", [])
+    if not isinstance(texts, list) or not all(isinstance(text, str) for text in texts):
+        raise InputError("prompts.texts holds something other than text. Put each prompt in quotes.")
+    try:
+        settings = cast(Settings, OmegaConf.to_object(OmegaConf.merge(Settings, plain)))
+    except (OmegaConfBaseException, TypeError) as error:
+        key = getattr(error, "full_key", None) or "The config"
+        raise InputError(f"{key} is not valid: {str(error).splitlines()[0]}") from None
+    settings.prompts.texts = list(map(unescape, texts))
+    return settings
+
+
+def _numbered(layers: object, side: str) -> dict[int, dict[str, str]]:
+    """YAML gives a layer's index as a number, and a dotted override as text. The later entry wins."""
+    problem = InputError(
+        f"{side}.layers must map layer indices to roles and formats, but is {layers}. "
+        f"Write `layers: {{3: {{down: bf16}}}}` in a file, or the override {side}.layers.3.down=bf16."
+    )
+    if not isinstance(layers, dict):
+        raise problem
+    numbered: dict[int, dict[str, str]] = {}
+    for index, formats in layers.items():
+        if not (str(index).isdecimal() and isinstance(formats, dict)):
+            raise problem
+        numbered.setdefault(int(index), {}).update(formats)
+    return numbered

@@ -1,0 +1,53 @@
+"""Any exception -> the error of a result."""
+
+import errno
+import traceback
+from collections.abc import Iterator
+
+from gates.errors import InputError
+from gates.results import Error
+
+# Libraries written in C++ and Rust give only these words, in exceptions of many types.
+NO_MEMORY = ("out of memory", "can't allocate memory", "cannot allocate memory", "alloc_failed")
+NO_SPACE = ("no space left on device", "disk quota exceeded")
+
+MEMORY_REMEDY = (
+    "Lower generation.batch_size or generation.max_new_tokens, use shorter prompts or a smaller model, "
+    "or put one side on another device with policy.device."
+)
+SPACE_REMEDY = (
+    "Free some space, or move the results with hydra.run.dir (hydra.sweep.dir in a sweep), "
+    "the cache with GATES_CACHE_DIR, and downloads with HF_HOME."
+)
+
+
+def fault(message: str) -> Error:
+    return {"kind": "fault", "message": message}
+
+
+def describe(exception: BaseException) -> Error:
+    if isinstance(exception, KeyboardInterrupt):
+        return fault(f"Stopped by {exception or 'SIGINT'} before it finished.")
+    for cause in _chain(exception):
+        words = str(cause).lower()
+        if isinstance(cause, OSError) and cause.errno in (errno.ENOSPC, errno.EDQUOT):
+            where = f" at {cause.filename}" if cause.filename else ""
+            return fault(f"The disk is full{where}. {SPACE_REMEDY}")
+        if isinstance(cause, InputError):
+            continue  # its message may quote a prompt
+        if any(phrase in words for phrase in NO_SPACE):
+            return fault(f"The disk is full. {SPACE_REMEDY}")
+        if isinstance(cause, MemoryError) or any(phrase in words for phrase in NO_MEMORY):
+            detail = ". ".join(str(cause).partition("\n")[0].split(". ")[:2]).rstrip(".")
+            return fault(f"Out of memory{f' ({detail})' if detail else ''}. {MEMORY_REMEDY}")
+    if isinstance(exception, InputError):
+        return {"kind": "input", "message": str(exception)}
+    error = fault(f"Crashed with {type(exception).__name__}: {exception}")
+    error["traceback"] = "".join(traceback.format_exception(exception))
+    return error
+
+
+def _chain(exception: BaseException | None) -> Iterator[BaseException]:
+    while exception is not None:
+        yield exception
+        exception = exception.__cause__

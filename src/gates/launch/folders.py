@@ -1,0 +1,131 @@
+"""A run's folder. Once it is claimed and cleared, a result.json in it can only be this run's."""
+
+import json
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import cast
+
+from filelock import FileLock, Timeout
+
+from gates import report
+from gates.errors import InputError
+from gates.launch.faults import describe
+from gates.results import SCHEMA_VERSION, Result, checks_of, error_result
+
+RESULT = "result.json"
+JOB_LOG = "job.log"
+MANIFEST = "sweep.json"
+MANIFEST_VERSION = 1
+
+
+class UnusableResult(Exception):
+    """The message says what is wrong with the file."""
+
+
+@contextmanager
+def claimed(folder: Path) -> Iterator[None]:
+    """Make the folder, and keep other runs out of it."""
+    with ExitStack() as stack:
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(FileLock(folder / ".lock", blocking=False))
+        except Timeout:
+            raise InputError(f"Another run is writing to {folder}. Wait for it, or choose another.") from None
+        except OSError as error:
+            raise InputError(
+                f"Cannot write to {folder}: {error.strerror}. "
+                "Choose another folder with hydra.run.dir (hydra.sweep.dir in a sweep)."
+            ) from error
+        yield
+
+
+def clear(folder: Path) -> None:
+    """Remove the reports of an earlier run or sweep, and nothing else."""
+    with suppress(UnusableResult):
+        for job in (read_manifest(folder) or {}).values():
+            if job.resolve().is_relative_to(folder.resolve()):
+                _remove_reports(job)
+    _remove_reports(folder)
+
+
+def _remove_reports(folder: Path) -> None:
+    if folder.is_dir():
+        for name in (RESULT, *report.RUN_FILES, *report.SUMMARY_FILES, MANIFEST):
+            (folder / name).unlink(missing_ok=True)
+
+
+def record(result: Result, folder: Path) -> Result:
+    """Write all of a result's files. If that fails, the run is a fault, and this returns the fault."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        report.write_run(result, folder)
+        return result
+    except Exception as exception:
+        if result["verdict"] != "error":
+            result = error_result(describe(exception), result["mode"], result["config"])
+    for write in (report.write_run, _write_json):
+        _remove_reports(folder)
+        with suppress(Exception):
+            write(result, folder)
+            break
+    return result
+
+
+def _write_json(result: Result, folder: Path) -> None:
+    report.write_atomically(folder / RESULT, json.dumps(result))
+
+
+def read_result(folder: Path) -> Result:
+    content = _read_json(folder / RESULT)
+    try:
+        result = cast(Result, content)
+        if result["schema_version"] != SCHEMA_VERSION:
+            raise UnusableResult(f"{folder / RESULT} has another schema_version than {SCHEMA_VERSION}.")
+        whole = Result.__required_keys__ <= result.keys() and _is_coherent(result)
+    except (AttributeError, KeyError, TypeError):
+        whole = False
+    if not whole:
+        raise UnusableResult(f"{folder / RESULT} is damaged: its content does not bear out a verdict.")
+    return result
+
+
+def _is_coherent(result: Result) -> bool:
+    if not isinstance(result["config"], dict):
+        return False
+    if result["verdict"] == "error":
+        return result["error"]["kind"] in ("input", "fault")
+    if result["verdict"] == "promote" and result["mode"] == "gate":
+        deciding = [check["passed"] for check in checks_of(result).values() if check["decides"]]
+        return bool(deciding) and all(passed is True for passed in deciding) and result["tokens_compared"] > 0
+    return result["verdict"] in ("promote", "reject")
+
+
+def write_manifest(folder: Path, jobs: list[tuple[str, Path]]) -> None:
+    """List a sweep's jobs before they start, so that a merge can tell which never finished."""
+    entries = [
+        {"name": name, "folder": str(job.relative_to(folder) if job.is_relative_to(folder) else job)}
+        for name, job in jobs
+    ]
+    manifest = {"schema_version": MANIFEST_VERSION, "jobs": entries}
+    report.write_atomically(folder / MANIFEST, json.dumps(manifest, indent=1))
+
+
+def read_manifest(folder: Path) -> dict[str, Path] | None:
+    """The jobs' folders by number and name. None where the folder holds no sweep."""
+    if not (folder / MANIFEST).exists():
+        return None
+    manifest = cast(dict, _read_json(folder / MANIFEST))
+    with suppress(KeyError, TypeError):
+        if manifest["schema_version"] == MANIFEST_VERSION and manifest["jobs"]:
+            return {f"{job['folder']} {job['name']}": folder / job["folder"] for job in manifest["jobs"]}
+    raise UnusableResult(f"{folder / MANIFEST} is damaged, or from another version.")
+
+
+def _read_json(path: Path) -> object:
+    try:
+        return json.loads(path.read_bytes())
+    except OSError as error:
+        raise UnusableResult(f"{path} cannot be read: {error.strerror}.") from None
+    except (ValueError, RecursionError) as error:
+        raise UnusableResult(f"{path} is damaged: {error}.") from None

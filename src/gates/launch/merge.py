@@ -1,0 +1,58 @@
+"""`gates merge`: the folders of CI cells and sweeps -> one summary and one exit code."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from gates import report
+from gates.errors import InputError
+from gates.launch import folders
+from gates.launch.faults import fault
+from gates.launch.outcome import conclude_many
+from gates.results import Result, error_result
+
+
+def merge(cells: Sequence[Path], output: Path, count: int | None = None) -> int:
+    cells = list({cell.resolve(): cell for cell in cells}.values())
+    if output.resolve() in {cell.resolve() for cell in cells} or any(
+        (output / name).exists() for name in (folders.RESULT, folders.MANIFEST)
+    ):
+        raise InputError(f"--output {output} is a cell, or holds a run. Give a folder of its own.")
+    with folders.claimed(output):
+        folders.clear(output)
+        if count is not None and len(cells) > count:
+            raise InputError(f"--count is {count}, but {len(cells)} folders were given. Correct one of them.")
+        distinct = len({cell.name for cell in cells}) == len(cells)
+        jobs = [
+            job for cell in cells for job in _jobs(cell.name if distinct and cell.name else str(cell), cell)
+        ]
+        for number in range(len(cells), count or 0):
+            message = f"Only {len(cells)} of {count} cells left a folder. See which CI job did not finish."
+            jobs.append(
+                report.Job(f"missing cell {number + 1}", output.absolute(), error_result(fault(message)))
+            )
+        return conclude_many(jobs, output.absolute())
+
+
+def _jobs(name: str, cell: Path) -> list[report.Job]:
+    cell = Path(os.path.abspath(cell))  # noqa: PTH100 (removes `..` without following links)
+    try:
+        sweep = folders.read_manifest(cell)
+    except folders.UnusableResult as problem:
+        return [report.Job(name, cell, error_result(fault(str(problem))))]
+    if sweep is None:
+        return [report.Job(name, cell, _gate_result(cell))]
+    return [report.Job(f"{name}/{job}", folder, _gate_result(folder)) for job, folder in sweep.items()]
+
+
+def _gate_result(folder: Path) -> Result:
+    try:
+        result = folders.read_result(folder)
+    except folders.UnusableResult as problem:
+        return error_result(fault(f"{problem} Run this cell again."))
+    if result["mode"] != "gate" and result["verdict"] != "error":
+        message = (
+            f"{folder} holds a {result['mode']}, which is no gate. Leave it out, or run it with mode=gate."
+        )
+        return error_result({"kind": "input", "message": message}, result["mode"])
+    return result

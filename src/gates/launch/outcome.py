@@ -1,0 +1,48 @@
+"""Results -> the terminal and the exit code."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from gates import report
+from gates.results import Error, Result, exit_code
+
+
+def status(result: Result) -> int:
+    """The exit code, with 0 and 1 swapped for a run that expects a rejection."""
+    code = exit_code(result)
+    return 1 - code if code < 2 and result["config"].get("expect") == "reject" else code
+
+
+def say(message: str) -> None:
+    """To stderr. A message may quote a file, whose control characters must not reach the terminal."""
+    text = "".join(char if char.isprintable() or char in "\n\t" else ascii(char)[1:-1] for char in message)
+    with suppress(OSError):
+        print(text, file=sys.stderr, flush=True)
+
+
+def conclude_error(error: Error) -> int:
+    """For an error that belongs to no job."""
+    say(error.get("traceback", "") + f"Error: {error['message']}")
+    return 2 if error["kind"] == "input" else 3
+
+
+def conclude_run(result: Result, folder: Path) -> int:
+    with _despite_closed_pipe():
+        report.print_run(result, folder)
+    return status(result)
+
+
+def conclude_many(jobs: list[report.Job], folder: Path) -> int:
+    report.write_summary(jobs, folder)
+    with _despite_closed_pipe():
+        report.print_summary(jobs, folder)
+    return max(status(job.result) for job in jobs)
+
+
+@contextmanager
+def _despite_closed_pipe() -> Iterator[None]:
+    """After `| head`, rich exits with 1, which would read as a rejection."""
+    with suppress(BrokenPipeError, SystemExit):
+        yield

@@ -1,0 +1,41 @@
+"""What one command line asks for."""
+
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Literal
+
+from gates.results import Error, Result, error_result
+from gates.settings.run import Settings
+
+Launcher = Literal["basic", "joblib", "submitit_local", "slurm", "other"]
+
+
+@dataclass(frozen=True)
+class Task:
+    """One job."""
+
+    name: str
+    """In a sweep, the overrides that set it apart from the others."""
+    settings: Settings
+    folder: Path
+    arguments: list[str]
+    """What follows `gates` to repeat it alone."""
+
+    def failed(self, error: Error) -> Result:
+        return error_result(error, self.settings.mode, asdict(self.settings))
+
+
+@dataclass(frozen=True)
+class Plan:
+    folder: Path
+    tasks: list[Task]
+    overrides: list[str]
+    """In Hydra's form."""
+    launcher: Launcher | None = None
+    """None for a single run."""
+    workers: int | None = None
+    """How many jobs joblib may run at once, where the user chose."""
+
+    @property
+    def is_sweep(self) -> bool:
+        return self.launcher is not None
