@@ -4,8 +4,10 @@ Indices start at 0. Step 0 is the token that prefill chooses, and each later ste
 Prompts, tokens as text, notes and messages may hold anything: a report must escape them.
 """
 
+import json
 from collections.abc import Mapping
-from typing import Any, Literal, NotRequired, TypedDict, cast
+from pathlib import Path
+from typing import Any, Literal, NotRequired, TypedDict, cast, get_args
 
 SCHEMA_VERSION = 1
 
@@ -213,8 +215,6 @@ class Gates(TypedDict, total=False):
     throughput: ThroughputCheck
     top_k: TopKCheck
     prefill: PrefillCheck
-    stored_tokens: TokensCheck
-    """The candidate against the tokens in a file, which stand as the baseline's."""
 
 
 class Distance(TypedDict):
@@ -235,6 +235,12 @@ class NoiseFloor(TypedDict):
     """How far the baseline's own rounding moves a margin. A flip within it is a near-tie."""
 
 
+class NextStep(TypedDict):
+    purpose: str
+    command: str
+    """A whole command line, quoted for a POSIX shell."""
+
+
 class Explanation(TypedDict):
     kind: Literal["near_tie", "damage", "not_finite", "unknown"]
     sentence: str
@@ -242,13 +248,7 @@ class Explanation(TypedDict):
     """The margin up to which a flip was classed as a near-tie."""
     measured: bool
     """`tie_margin` comes from a noise floor, and not from a setting."""
-    next_steps: list["NextStep"]
-
-
-class NextStep(TypedDict):
-    purpose: str
-    command: str
-    """A whole command line, quoted for a POSIX shell."""
+    next_steps: list[NextStep]
 
 
 class PromptResult(TypedDict):
@@ -331,11 +331,11 @@ class Result(TypedDict):
     """By the check that decides."""
     versions: NotRequired[dict[str, str]]
     fingerprints: NotRequired[dict[str, str]]
-    """Hashes of `code`, `checkpoint` and `prompts`."""
+    """Hashes of `code`, `checkpoint` and `prompts`, and of `baseline_tokens` where that file is read."""
     seconds: NotRequired[float]
     noise_floor: NotRequired[NoiseFloor]
     explanation: NotRequired[Explanation]
-    """There wherever the tokens differ, or the logits were not finite."""
+    """For a rejection in which tokens differ, or logits were not finite."""
     trace: NotRequired[Mapping[str, Any]]
     search: NotRequired[Mapping[str, Any]]
 
@@ -352,6 +352,32 @@ def error_result(error: Error, mode: str = "gate", config: dict[str, Any] | None
         "config": config or {},
         "error": error,
     }
+
+
+def read_result(path: Path) -> Result:
+    """Raises OSError if the file cannot be read, and ValueError if it is not a whole result."""
+    result = json.loads(path.read_text(encoding="utf-8"))
+    if not isinstance(result, dict) or result.get("schema_version") != SCHEMA_VERSION:
+        raise ValueError(f"it is not a result with schema_version {SCHEMA_VERSION}")
+    kinds = {"mode": str, "summary": str, "gates": dict, "prompts": list, "notes": list, "config": dict}
+    for key, kind in kinds.items():
+        if not isinstance(result.get(key), kind):
+            raise ValueError(f"its '{key}' is missing or damaged")
+    if result.get("verdict") not in get_args(Verdict):
+        raise ValueError("it holds no verdict")
+    if not all(isinstance(check, dict) and "passed" in check for check in result["gates"].values()):
+        raise ValueError("its 'gates' is damaged")
+    if result["mode"] == "gate" and result["verdict"] == "promote" and not promotes(result["gates"]):
+        raise ValueError("it says promote, but its checks do not")
+    return cast(Result, result)
+
+
+def promotes(gates: Gates) -> bool:
+    """The batch check and one of tokens and quality decide, and every check that decides has passed."""
+    checks = cast(dict[str, Check], gates)
+    deciding = {name: check["passed"] for name, check in checks.items() if check.get("decides")}
+    complete = "batch" in deciding and ("tokens" in deciding or "quality" in deciding)
+    return complete and all(passed is True for passed in deciding.values())
 
 
 def exit_code(result: Result) -> int:

@@ -1,14 +1,111 @@
 """What decides the verdict."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, field
 
-from gates.errors import require_one_of
+from gates.errors import InputError, require_one_of
+
+
+@dataclass
+class QualityLimits:
+    """Each is held against a mean over steps, but for `max_abs_error`, which holds for every step."""
+
+    min_top1_agreement: float = 0.97
+    min_top10_overlap: float = 0.95
+    max_relative_l2: float = 0.03
+    max_abs_error: float = 2.5
+    max_mean_kl: float = 0.003
+
+    def validate(self) -> None:
+        for name, value in vars(self).items():
+            _require_range(f"gate.quality.{name}", value, 0, 1 if name.startswith("min_") else math.inf)
+
+
+@dataclass
+class TopKSettings:
+    k: int | None = None
+    """Also require the k best ids of every step, in the same order."""
+    max_score_error: float = 0.1
+    """How far their logits may be off."""
+
+    def validate(self) -> None:
+        _require_range("gate.top_k.k", self.k, 1)
+        _require_range("gate.top_k.max_score_error", self.max_score_error, 0)
+
+
+@dataclass
+class PrefillSettings:
+    enabled: bool = False
+    """Also require the candidate's prefill to agree with its own token-by-token decode."""
+    max_relative_l2: float = 0.03
+
+    def validate(self) -> None:
+        _require_range("gate.prefill.max_relative_l2", self.max_relative_l2, 0)
+
+
+@dataclass
+class ThroughputSettings:
+    enabled: bool = True
+    """Time both sides. Memory is reported either way."""
+    min_speedup: float | None = None
+    """Reject a candidate whose decode at batch 1 is not this many times as fast as the baseline's."""
+    max_memory_gib: float | None = None
+    """Reject a candidate whose peak memory is higher."""
+    context: int | None = None
+    """Tokens in each timed prompt. This and the next two have one default on a GPU and one on the CPU."""
+    steps: int | None = None
+    repeats: int | None = None
+
+    def validate(self) -> None:
+        for name in ("min_speedup", "max_memory_gib"):
+            _require_range(f"gate.throughput.{name}", getattr(self, name), 0)
+        for name in ("context", "steps", "repeats"):
+            _require_range(f"gate.throughput.{name}", getattr(self, name), 1)
+        if self.min_speedup is not None and not self.enabled:
+            raise InputError(
+                "gate.throughput.min_speedup needs timings, but gate.throughput.enabled=false. "
+                "Remove one of the two."
+            )
 
 
 @dataclass
 class GateSettings:
     name: str = "strict"
     """`strict` decides by tokens and batch, `quality` by quality and batch."""
+    quality: QualityLimits = field(default_factory=QualityLimits)
+    top_k: TopKSettings = field(default_factory=TopKSettings)
+    prefill: PrefillSettings = field(default_factory=PrefillSettings)
+    throughput: ThroughputSettings = field(default_factory=ThroughputSettings)
+    measure_quality: bool = False
+    """Report the quality figures under `strict` too, where they decide nothing."""
+    noise_floor: bool = False
+    """Run an fp32 reference too, and class flips by the baseline's own distance from it."""
+    tie_margin: float = 0.1
+    """Without a noise floor, a flip counts as a near-tie up to this margin between the two logits."""
+    cache_baseline: bool = True
+    baseline_tokens: str | None = None
+    """A file of tokens that stand in for the baseline's generation."""
+    save_baseline_tokens: str | None = None
+    """Write such a file."""
 
     def validate(self) -> None:
         require_one_of("gate.name", self.name, ("strict", "quality"))
+        for section in (self.quality, self.top_k, self.prefill, self.throughput):
+            section.validate()
+        _require_range("gate.tie_margin", self.tie_margin, 0)
+        if self.baseline_tokens is not None and self.name == "quality":
+            raise InputError(
+                "gate.baseline_tokens holds tokens, but gate=quality compares logits, so the file would "
+                "decide nothing. Use gate=strict, or remove gate.baseline_tokens."
+            )
+        if self.baseline_tokens is not None and self.save_baseline_tokens is not None:
+            raise InputError(
+                "With gate.baseline_tokens the baseline generates nothing for gate.save_baseline_tokens "
+                "to write. Remove one of the two."
+            )
+
+
+def _require_range(setting: str, value: float | None, low: float, high: float = math.inf) -> None:
+    if value is not None and not (math.isfinite(value) and low <= value <= high):
+        valid = f"a finite number, {low} or more" if high == math.inf else f"a share from {low} to {high}"
+        raise InputError(f"{setting}={value} is not valid. Set it to {valid}.")

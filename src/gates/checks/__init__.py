@@ -1,0 +1,1 @@
+"""The checks behind a verdict: engines and recorded runs in, entries of result.json out."""

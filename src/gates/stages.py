@@ -1,0 +1,142 @@
+"""The long stages of a gate run, each under its progress bar."""
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import pandas as pd
+
+from gates.baseline_cache import baseline_generation
+from gates.baseline_tokens import StoredTokens, save_tokens
+from gates.checks import batch
+from gates.checks.comparison import compare_pairs
+from gates.checks.flips import Texts
+from gates.checks.noise import noise_floor
+from gates.checks.peak import measuring_peak, rehearse, slot_lengths
+from gates.checks.prefill import prefill_check
+from gates.checks.throughput import throughput_check
+from gates.checks.timing import Plan, plan_timing, time_sides
+from gates.checks.tokens import add_margins, margins_from_comparison
+from gates.engine.generation import Generated, generate
+from gates.engine.interface import Engine
+from gates.job import Engines, Job, Side
+from gates.report import progress
+from gates.results import BatchCheck, Divergence, Memory, NoiseFloor, PrefillCheck, ThroughputCheck
+from gates.settings.policy import Policy
+
+
+@dataclass(frozen=True)
+class Generation:
+    sequences: list[Generated]
+    memory: Memory
+    generated: bool
+    """False where the tokens were recorded by an earlier run."""
+
+
+def load(job: Job) -> tuple[Engines, Engine | None]:
+    """Both sides, and the fp32 reference if the noise floor is asked for."""
+    sessions = [slot_lengths(job.prompt_tokens, job.settings.generation)]
+    sessions += [[len(row) + batch.STEPS for row in _batch_rows(job, side)] for side in job.sides]
+    if job.settings.gate.throughput.enabled:
+        plan = _timing_plan(job)
+        sessions.append([plan.length] * max(plan.batches))
+    lengths = max(sessions, key=sum)
+    if not job.settings.gate.noise_floor:
+        return job.load(lengths), None
+
+    from gates.checkpoint.transformers_model import as_transformers
+
+    reference = dataclasses.replace(job.baseline, policy=Policy(), model=as_transformers(job.baseline.model))
+    job.require_memory([*job.sides, reference], lengths)
+    return job.load(lengths), job.loader.engine(reference.model, Policy(), reference.device, "fp32 reference")
+
+
+def generate_sides(job: Job, engines: Engines, stored: StoredTokens | None) -> tuple[Generation, Generation]:
+    prompts, settings = job.prompt_tokens, job.settings.generation
+    lengths, total = slot_lengths(prompts, settings), len(prompts) * settings.max_new_tokens
+    with (
+        progress("Generating with the baseline", total) as advance,
+        measuring_peak(engines.baseline, lengths) as memory,
+    ):
+        sequences, recorded = (
+            (stored.sequences, True) if stored else baseline_generation(job, engines.baseline, advance)
+        )
+        if recorded:
+            rehearse(engines.baseline, prompts, settings)
+    baseline = Generation(sequences, memory, not recorded)
+    with (
+        progress("Generating with the candidate", total) as advance,
+        measuring_peak(engines.candidate, lengths) as memory,
+    ):
+        sequences = generate(engines.candidate, prompts, settings, job.model.end_tokens, advance)
+    return baseline, Generation(sequences, memory, True)
+
+
+def save_baseline(job: Job, name: str, sequences: Sequence[Generated]) -> str:
+    """Returns a note that says what became of the file."""
+    if not all(each.finite for each in sequences):
+        return f"{name} was not written, as the baseline's logits were not finite."
+    save_tokens(job, name, sequences)
+    return f"The baseline's tokens were written to {name}."
+
+
+def compare_sides(
+    job: Job, engines: Engines, reference: Engine | None, texts: Texts
+) -> tuple[pd.DataFrame, NoiseFloor | None]:
+    pairs = [(engines.baseline, engines.candidate)]
+    if reference:
+        pairs += [(reference, engine) for engine in engines]
+    batch_size, top_k = job.settings.generation.batch_size, job.settings.gate.top_k.k or 1
+    with progress("Comparing logits", sum(map(len, texts.sequences))) as advance:
+        sides, *from_fp32 = compare_pairs(pairs, texts.prompts, texts.sequences, batch_size, top_k, advance)
+    return sides, noise_floor(*from_fp32) if from_fp32 else None
+
+
+def read_margins(
+    job: Job,
+    engines: Engines,
+    flips: Sequence[Divergence],
+    texts: Texts,
+    comparison: pd.DataFrame | None,
+    tie_margin: float,
+) -> None:
+    """Complete each of `flips`, replaying only those that `comparison` does not hold."""
+    if comparison is not None:
+        margins_from_comparison(flips, comparison, tie_margin)
+    if unread := [flip for flip in flips if flip["margin"] is None]:
+        with progress("Reading the margins", sum(flip["step"] + 1 for flip in unread)) as advance:
+            add_margins(unread, engines, texts, job.settings.generation.batch_size, tie_margin, advance)
+
+
+def check_batch(job: Job, engines: Engines) -> BatchCheck:
+    with progress("Checking batch invariance"):
+        sides = [
+            batch.batch_side(engine, _batch_rows(job, side), job.model.context)
+            for side, engine in zip(job.sides, engines, strict=True)
+        ]
+    return batch.batch_check(*sides)
+
+
+def check_prefill(job: Job, engine: Engine) -> PrefillCheck:
+    prompts, limit = job.prompt_tokens, job.settings.gate.prefill.max_relative_l2
+    with progress("Comparing prefill with decode", sum(map(len, prompts))) as advance:
+        return prefill_check(engine, prompts, job.settings.generation.batch_size, limit, advance)
+
+
+def check_throughput(job: Job, engines: Engines, memories: Sequence[Memory]) -> ThroughputCheck:
+    settings, timings = job.settings.gate.throughput, []
+    if settings.enabled:
+        plan = _timing_plan(job)
+        with progress("Timing", plan.rounds) as advance:
+            timings = time_sides(engines, job.prompt_tokens, plan, advance)
+    return throughput_check(engines, timings, memories, settings)
+
+
+def _batch_rows(job: Job, side: Side) -> list[list[int]]:
+    batch_size, model = job.settings.generation.batch_size, job.model
+    return batch.batch_rows(job.prompt_tokens, batch_size, model.context, model.vocab_size, side.device)
+
+
+def _timing_plan(job: Job) -> Plan:
+    settings, on_cpu = job.settings, any(side.device.type == "cpu" for side in job.sides)
+    return plan_timing(settings.gate.throughput, settings.generation.batch_size, job.model.context, on_cpu)
