@@ -10,6 +10,7 @@ from torch import Tensor
 
 BLOCK = 128
 E4M3_MAX = 448.0
+SLAB_WEIGHTS = 1 << 25
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,6 +24,11 @@ class Weight(ABC):
     @classmethod
     @abstractmethod
     def quantize(cls, weight: Tensor) -> Self: ...
+
+    @classmethod
+    def quantize_slabs(cls, weight: Tensor) -> list[Self]:
+        """The same codes as `quantize`, in slabs of rows, so that temporaries stay small."""
+        return [cls.quantize(slab) for slab in slabs(weight)]
 
     @abstractmethod
     def dequantize(self) -> Tensor:
@@ -48,6 +54,11 @@ def matrix_shape(matrix: Tensor) -> tuple[int, int]:
     return rows, columns
 
 
+def slabs(matrix: Tensor) -> tuple[Tensor, ...]:
+    """Views of about SLAB_WEIGHTS weights each, cut between tiles."""
+    return matrix.split(max(1, SLAB_WEIGHTS // (BLOCK * matrix.shape[1])) * BLOCK)
+
+
 def pad(matrix: Tensor, rows: int = 1, columns: int = 1) -> Tensor:
     """Add zeros up to a multiple of `rows` and of `columns`. A matrix that fits is returned as it is."""
     below, right = -matrix.shape[0] % rows, -matrix.shape[1] % columns
@@ -66,7 +77,7 @@ def spread(scales: Tensor, columns: int, block: int = BLOCK) -> Tensor:
 
 def scale_for(amax: Tensor, largest_code: float) -> Tensor:
     # A tensor divisor: given a Python number, CUDA multiplies by its reciprocal and gets other bits.
-    scale = amax.float() / torch.tensor(largest_code, device=amax.device)
+    scale = amax.float() / torch.full((), largest_code, device=amax.device)
     return torch.where(scale > 0, scale, 1.0)
 
 

@@ -12,6 +12,7 @@ from gates.formats.base import (
     block_amax,
     pack_nibbles,
     scale_for,
+    slabs,
     spread,
     to_e4m3,
     unpack_nibbles,
@@ -44,9 +45,18 @@ class Nvfp4(Weight):
 
     @classmethod
     def quantize(cls, weight: Tensor) -> Self:
+        return cls._quantize(weight, weight.abs().max())
+
+    @classmethod
+    def quantize_slabs(cls, weight: Tensor) -> list[Self]:
+        tensor_amax = torch.stack([slab.abs().max() for slab in slabs(weight)]).max()
+        return [cls._quantize(slab, tensor_amax) for slab in slabs(weight)]
+
+    @classmethod
+    def _quantize(cls, weight: Tensor, tensor_amax: Tensor) -> Self:
         columns = weight.shape[1]
         amax = block_amax(weight, GROUP)
-        tensor_scale = scale_for(amax.max(), E2M1_MAX * E4M3_MAX)
+        tensor_scale = scale_for(tensor_amax, E2M1_MAX * E4M3_MAX)
         scales = to_e4m3(amax / (E2M1_MAX * tensor_scale))
         scales = torch.where(scales.float() > 0, scales.float(), 1.0).to(scales.dtype)
         steps = spread(scales.float() * tensor_scale, columns, GROUP)

@@ -6,7 +6,8 @@ from gates.errors import InputError, require_one_of
 
 ROLES = ("qkv", "attn_out", "gate_up", "down")
 WEIGHT_FORMATS = ("bf16", "row_fp8", "block_fp8", "fp8_int4", "lossless12", "tile_fp8", "nvfp4")
-HEAD_FORMATS = (*WEIGHT_FORMATS, "w8a8_fp8", "refined_fp8", "certified_fp8")
+HEAD_ONLY_FORMATS = ("w8a8_fp8", "refined_fp8", "certified_fp8")
+HEAD_FORMATS = (*WEIGHT_FORMATS, *HEAD_ONLY_FORMATS)
 
 
 @dataclass
@@ -54,6 +55,11 @@ class Policy:
         require_one_of(f"{side}.head", self.head, HEAD_FORMATS)
         require_one_of(f"{side}.kernels", self.kernels, ("invariant", "vendor"))
         require_one_of(f"{side}.prefill", self.prefill, ("same", "bf16"))
+        if self.kernels == "vendor" and self.head in HEAD_ONLY_FORMATS:
+            raise InputError(
+                f"{side}.head={self.head} exists only in the project's kernels. "
+                f"Set {side}.kernels=invariant, or choose another head."
+            )
 
     def validate_layers(self, side: str, layer_count: int) -> None:
         for layer in self.layers:

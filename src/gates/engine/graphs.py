@@ -1,0 +1,45 @@
+"""Capturing CUDA graphs."""
+
+import functools
+import gc
+from collections.abc import Callable
+from typing import TypeVar
+
+import torch
+
+Output = TypeVar("Output")
+
+
+@functools.cache
+def _capture_stream(device: torch.device) -> torch.cuda.Stream:
+    """One for each device, since cuBLAS keeps a workspace for every stream that it has seen."""
+    stream = torch.cuda.Stream(device)
+    with torch.cuda.stream(stream):
+        ones = torch.ones(16, 16, dtype=torch.bfloat16, device=device)
+        torch.mm(ones, ones, out_dtype=torch.float32)  # allocates that workspace outside any graph
+    stream.synchronize()
+    return stream
+
+
+class GraphPool:
+    """Graphs that share their scratch memory. Replaying one may overwrite the outputs of another."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._stream = _capture_stream(device)
+        self._pool = torch.cuda.graph_pool_handle()
+
+    def capture(self, work: Callable[[], Output]) -> tuple[torch.cuda.CUDAGraph, Output]:
+        """Record `work` without running it. Unlike `torch.cuda.graph`, this neither waits nor drops caches."""
+        graph = torch.cuda.CUDAGraph()
+        collecting = gc.isenabled()
+        gc.disable()  # freeing an old graph in the middle of a capture would void it
+        try:
+            with torch.cuda.stream(self._stream):
+                graph.capture_begin(self._pool, capture_error_mode="thread_local")
+                try:
+                    return graph, work()
+                finally:
+                    graph.capture_end()
+        finally:
+            if collecting:
+                gc.enable()

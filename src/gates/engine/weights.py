@@ -1,0 +1,134 @@
+"""A checkpoint's weights on one device, quantized and packed on demand, and shared between policies."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from gates.checkpoint.base import Checkpoint
+from gates.checkpoint.spec import EMBEDDING, HEAD, ROLE_PARTS, layer_module
+from gates.engine.dense import DenseMatrix
+from gates.engine.devices import activate, synchronize
+from gates.engine.heads import score_slack
+from gates.engine.linear import Matrix
+from gates.formats import FORMATS, Bf16, Dequantized, Lossless12, Weight
+from gates.kernels.packing import UNIT, can_fuse
+
+AS_STORED = "bf16"
+"""The format that leaves a checkpoint's weights as they are, a quantized one's codes included."""
+
+
+@dataclass(frozen=True, eq=False)
+class Stored:
+    """One role of one layer, or the head, in one format."""
+
+    pieces: list[Matrix]
+    format: str
+    note: str | None
+    dequantized: bool
+
+    @property
+    def nbytes(self) -> int:
+        return sum(piece.nbytes for piece in self.pieces)
+
+
+def _values(weight: Weight) -> Tensor:
+    return weight.values if isinstance(weight, Bf16) else weight.dequantize()
+
+
+def _label(weights: Sequence[Weight]) -> str:
+    return "+".join(dict.fromkeys(weight.label for weight in weights))
+
+
+def _convert(sources: list[Weight], format: str) -> tuple[list[list[Weight]], str | None]:
+    """Each source as slabs in `format`, and why that is not quite what the policy says, if it is not."""
+    stored = _label(sources)
+    if format == AS_STORED:
+        kept = f"runs as the checkpoint stores it, in {stored}"
+        return [[source] for source in sources], None if stored == format else kept
+    parts = [
+        [source] if source.label == format else FORMATS[format].quantize_slabs(_values(source))
+        for source in sources
+    ]
+    if stored not in (AS_STORED, format):
+        return parts, f"dequantized from the checkpoint's {stored}, and quantized again"
+    packed_bytes = sum(slab.nbytes for part in parts for slab in part)
+    if format == Lossless12.name and packed_bytes >= sum(source.nbytes for source in sources):
+        return [[source] for source in sources], "stays bf16, as lossless12 would make it larger"
+    return parts, None
+
+
+class WeightStore:
+    def __init__(self, checkpoint: Checkpoint, device: torch.device) -> None:
+        self.checkpoint, self.spec, self.device = checkpoint, checkpoint.spec, device
+        self._matrices: dict[tuple[str, int | None, str], Stored] = {}
+        self._vectors: dict[str, Tensor] = {}
+        self._embedding: tuple[Weight, Tensor] | None = None
+        self._slack: Tensor | None = None
+
+    def vector(self, name: str) -> Tensor:
+        if name not in self._vectors:
+            self._vectors[name] = self.checkpoint.vector(name, self.device)
+        return self._vectors[name]
+
+    def embedding(self) -> Tensor:
+        """[vocab, hidden] bf16."""
+        return self._read_embedding()[1]
+
+    def is_embedding(self, stored: Stored) -> bool:
+        """Whether this matrix is a tied head that takes no memory of its own."""
+        in_place = self.device.type == "cpu" or self.spec.hidden_size % UNIT == 0
+        tied = self.spec.tied_head and stored is self._matrices.get(("head", None, AS_STORED))
+        return tied and in_place and isinstance(self._read_embedding()[0], Bf16)
+
+    def matrix(self, role: str, layer: int | None, format: str) -> Stored:
+        """`role` is `head`, with no layer, or one of the four of a layer."""
+        key = (role, layer, format)
+        if key not in self._matrices:
+            with activate(self.device):
+                self._matrices[key] = self._build(role, layer, format)
+            synchronize(self.device)  # kernels read weights without waiting for the kernel before them
+        return self._matrices[key]
+
+    def head_slack(self) -> Tensor:
+        """`score_slack` of the stored head."""
+        if self._slack is None:
+            (head,) = self._sources("head", None)
+            self._slack = score_slack(_values(head))
+        return self._slack
+
+    def _read_embedding(self) -> tuple[Weight, Tensor]:
+        if self._embedding is None:
+            weight = self.checkpoint.matrix(EMBEDDING, self.device)
+            self._embedding = weight, _values(weight).bfloat16().contiguous()
+        return self._embedding
+
+    def _sources(self, role: str, layer: int | None) -> list[Weight]:
+        if layer is None and self.spec.tied_head:
+            return [self._read_embedding()[0]]
+        loaded = self._matrices.get((role, layer, AS_STORED))
+        if loaded and loaded.format == Bf16.name:
+            rows = self.spec.vocab_size if layer is None else [out for out, _ in self.spec.part_shapes(role)]
+            return [Bf16(part) for part in loaded.pieces[0].to_bf16().split(rows)]
+        modules = [HEAD] if layer is None else [layer_module(layer, part) for part in ROLE_PARTS[role]]
+        return [self.checkpoint.matrix(module, self.device) for module in modules]
+
+    def _build(self, role: str, layer: int | None, format: str) -> Stored:
+        parts, note = _convert(self._sources(role, layer), format)
+        biases = []
+        if layer is not None and role in self.spec.biased_roles:
+            biases = [self.vector(f"{layer_module(layer, part)}.bias") for part in ROLE_PARTS[role]]
+        if can_fuse(parts):
+            pieces = [self._place(parts, torch.cat(biases) if biases else None, gated=role == "gate_up")]
+        else:
+            pieces = [self._place([part], biases[i] if biases else None) for i, part in enumerate(parts)]
+        weights = [part[0] for part in parts]
+        return Stored(pieces, _label(weights), note, any(isinstance(w, Dequantized) for w in weights))
+
+    def _place(self, parts: list[list[Weight]], bias: Tensor | None, gated: bool = False) -> Matrix:
+        if self.device.type == "cpu":
+            return DenseMatrix([slab for part in parts for slab in part], bias)
+        from gates.kernels.linear import PackedMatrix
+
+        return PackedMatrix(parts, bias, gated)

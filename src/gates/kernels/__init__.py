@@ -1,0 +1,1 @@
+"""Batch-invariant GPU kernels, each beside its launcher. Only `layout` and `packing` import on any machine."""

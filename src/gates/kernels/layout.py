@@ -1,0 +1,39 @@
+"""What the kernels and their plain-torch twins agree on."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+PAGE = 16
+SMALLEST_FACTOR = 2.0**-50
+LARGEST_FACTOR = 2.0**50
+
+
+class Batch(NamedTuple):
+    """The rows of one pass: the next token of several sequences, or consecutive tokens of one."""
+
+    tokens: Tensor  # [rows] int64
+    positions: Tensor  # [rows] int32
+    tables: Tensor  # int32 page numbers: [rows, pages] in decode, [1, pages] in prefill
+    prefill: bool
+
+
+class LayerCache(NamedTuple):
+    keys: Tensor  # [pages, kv_heads, PAGE, head_dim] bf16
+    values: Tensor
+
+
+class Rotation(NamedTuple):
+    """What happens to queries and keys between their projection and the attention."""
+
+    cos: Tensor  # [positions, head_dim / 2] fp32
+    sin: Tensor
+    q_norm: Tensor | None  # [head_dim] fp32
+    k_norm: Tensor | None
+    eps: float
+
+
+def guard_factor(factor: Tensor) -> Tensor:
+    """Raise a factor of an error bound to cover underflow, and to infinity where a sum might overflow."""
+    return torch.where(factor < LARGEST_FACTOR, factor + SMALLEST_FACTOR, torch.inf)
