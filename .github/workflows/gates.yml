@@ -1,0 +1,90 @@
+# One cell for each policy and device, then one report from all of them. See docs/ci.md.
+name: gates
+
+on:
+  push:
+    branches: [main]
+  workflow_dispatch:
+
+permissions:
+  contents: read
+
+jobs:
+  gate:
+    name: ${{ matrix.policy }} on ${{ matrix.device }}
+    strategy:
+      fail-fast: false
+      matrix:
+        policy: [lossless, certified_head, lossless_certified, block_fp8_all]
+        # The cuda cells run once the repository variable GPU_RUNNER holds a runner's label.
+        device: ${{ fromJSON(vars.GPU_RUNNER && '["cpu", "cuda"]' || '["cpu"]') }}
+        include:
+          # A gate that can't reject is broken too.
+          - policy: block_fp8_all
+            expect: reject
+    runs-on: ${{ matrix.device == 'cuda' && vars.GPU_RUNNER || 'ubuntu-latest' }}
+    timeout-minutes: 45
+    outputs:
+      count: ${{ steps.cells.outputs.count }}
+    env:
+      CELL: cells/${{ matrix.policy }}-${{ matrix.device }}
+    steps:
+      - id: cells
+        run: echo "count=${{ strategy.job-total }}" >> "$GITHUB_OUTPUT"
+      - uses: actions/checkout@v5
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.12"
+          cache: pip
+      - run: make install
+      - name: Gate
+        # Never device=auto: with a broken driver, a GPU cell would pass on the CPU.
+        run: >-
+          .venv/bin/gates
+          policy=${{ matrix.policy }}
+          device=${{ matrix.device }}
+          expect=${{ matrix.expect || 'promote' }}
+          hydra.run.dir="$CELL"
+      - name: Step summary
+        if: ${{ !cancelled() }}
+        run: cat "$CELL/summary.md" >> "$GITHUB_STEP_SUMMARY"
+      - uses: actions/upload-artifact@v4
+        if: ${{ !cancelled() }}
+        with:
+          name: cell-${{ matrix.policy }}-${{ matrix.device }}
+          path: cells
+          if-no-files-found: error
+          overwrite: true
+
+  merge:
+    needs: gate
+    if: ${{ !cancelled() }}
+    runs-on: ubuntu-latest
+    timeout-minutes: 20
+    steps:
+      - uses: actions/checkout@v5
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.12"
+          cache: pip
+      - run: make install
+      - uses: actions/download-artifact@v5
+        with:
+          pattern: cell-*
+          path: cells
+          merge-multiple: true
+      - name: Merge
+        run: .venv/bin/gates merge cells/* --count "${{ needs.gate.outputs.count }}" --output merged
+      - name: Step summary
+        if: ${{ !cancelled() }}
+        run: cat merged/summary.md >> "$GITHUB_STEP_SUMMARY"
+      - uses: actions/upload-artifact@v4
+        if: ${{ !cancelled() }}
+        with:
+          name: report
+          path: merged
+          overwrite: true
+      - name: Fail with any cell
+        # After a re-run, a cell that died still has the artifact of its earlier attempt.
+        if: ${{ needs.gate.result != 'success' }}
+        run: exit 1

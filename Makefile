@@ -1,0 +1,42 @@
+# make run ARGS="policy=fp8_int4_gate_up"    set up, and run a gate
+# make test                                  set up, and run the tests (ARGS go to pytest)
+# make lint                                  set up, and run ruff and mypy
+
+PYTHON ?= python3
+VENV ?= .venv
+# Installed only where the environment has no torch yet. It may carry pip's options, such as an index.
+TORCH ?= torch==2.13.0
+
+BIN := $(VENV)/bin
+# Naming the installed torch keeps another package from replacing it.
+INSTALL = $(BIN)/python -m pip install \
+	"torch==$$($(BIN)/python -c 'from importlib.metadata import version; print(version("torch"))')"
+
+.PHONY: run test lint install
+
+run: install
+	$(BIN)/python -m gates $(ARGS)
+
+test: $(VENV)/.installed-dev
+	$(BIN)/python -m pytest $(ARGS)
+
+lint: $(VENV)/.installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+install: $(VENV)/.installed
+
+$(VENV)/.installed: pyproject.toml | $(VENV)/.has-torch
+	$(INSTALL) --editable .
+	touch $@
+
+$(VENV)/.installed-dev: pyproject.toml | $(VENV)/.has-torch
+	$(INSTALL) --editable '.[dev]'
+	touch $@ $(VENV)/.installed
+
+$(VENV)/.has-torch:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "gates needs Python 3.11 or later: set PYTHON.")'
+	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip show --quiet torch 2>/dev/null || $(BIN)/python -m pip install $(TORCH)
+	touch $@
