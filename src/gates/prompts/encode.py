@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import re
 import zlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import TYPE_CHECKING
 
@@ -11,6 +12,7 @@ from jinja2 import TemplateError
 
 from gates.errors import InputError
 from gates.prompts.entry import Entry, Message
+from gates.prompts.files import read_file
 from gates.settings.prompts import PromptSettings
 
 if TYPE_CHECKING:
@@ -21,6 +23,7 @@ if TYPE_CHECKING:
 # Some chat templates print today's date, which would give a prompt other tokens every day.
 TEMPLATE_DATE = datetime(2024, 7, 26)
 BYTES_PER_HASHED_TOKEN = 4
+LONGEST_TOKEN = 128  # characters; in common vocabularies it is a run of spaces
 
 
 @dataclass(frozen=True)
@@ -28,38 +31,44 @@ class Prompt:
     tokens: list[int]
     text: str
     """For people: the prompt without its chat template."""
+    notes: tuple[str, ...] = ()
+    """Sentences on what was guessed or left out in reading its file, to stand beside the verdict."""
 
 
 def encode_prompts(settings: PromptSettings, model: Model, max_new_tokens: int) -> list[Prompt]:
     """The prompts in their input's order, each checked against the model's vocabulary and context."""
+    entries, notes = (_suite(settings), []) if settings.file is None else read_file(settings.file, settings)
     prompts = []
-    for entry in _entries(settings):
+    for entry in entries:
         prompt = _encode(entry, model, settings.chat)
         _require_runnable(prompt.tokens, entry.where, model, max_new_tokens)
-        prompts.append(prompt)
+        prompts.append(replace(prompt, notes=tuple(notes)))
     return prompts
 
 
-def _entries(settings: PromptSettings) -> list[Entry]:
+def _suite(settings: PromptSettings) -> list[Entry]:
     if not settings.texts:
         raise InputError("There are no prompts. Choose a suite with prompts=NAME, or set prompts.file=PATH.")
     entries = [Entry(f"prompts.texts[{index}]", text=text) for index, text in enumerate(settings.texts)]
     for entry in entries:
-        if not entry.text:
+        if not (entry.text or "").strip():
             raise InputError(f"{entry.where} is empty. Give it some text, or remove it.")
-    return entries
+    return entries[: settings.limit]
 
 
 def _encode(entry: Entry, model: Model, chat: bool) -> Prompt:
     tokenizer = model.tokenizer()
     if entry.tokens is not None:
         _require_in_vocabulary(entry.tokens, entry.where, model)
-        shown = str(tokenizer.decode(entry.tokens)) if tokenizer else " ".join(map(str, entry.tokens))
+        shown = (
+            str(tokenizer.decode(entry.tokens)) if tokenizer is not None else " ".join(map(str, entry.tokens))
+        )
         return Prompt(entry.tokens, shown)
 
-    messages = entry.messages or [{"role": "user", "content": entry.text}]
+    messages = entry.messages or [{"role": "user", "content": str(entry.text)}]
     one_question = len(messages) == 1 and messages[0]["role"] == "user"
     text = messages[0]["content"] if one_question else _transcript(messages)
+    _require_encodable(text, entry.where, model)
     if tokenizer is None:
         if not model.random:
             raise InputError(
@@ -104,6 +113,20 @@ def _hashed_tokens(text: str, vocab_size: int) -> list[int]:
     data = text.encode()
     starts = range(0, len(data), BYTES_PER_HASHED_TOKEN)
     return [zlib.crc32(data[start : start + BYTES_PER_HASHED_TOKEN]) % vocab_size for start in starts]
+
+
+def _require_encodable(text: str, where: str, model: Model) -> None:
+    if found := re.search(r"[\ud800-\udfff]", text):
+        raise InputError(
+            f"{where} holds {found[0]!a}, which is half of a character, as when text is cut inside an emoji. "
+            "Remove it."
+        )
+    # Tokenizing megabytes would take long, only to end in the same refusal.
+    if len(text) > model.context * LONGEST_TOKEN:
+        raise InputError(
+            f"{where} has {len(text):,} characters, far past the model's context of {model.context:,} "
+            "tokens. Shorten the prompt."
+        )
 
 
 def _require_in_vocabulary(tokens: list[int], where: str, model: Model) -> None:

@@ -57,7 +57,8 @@ def _draw(chart: Chart, axes: Axes) -> None:
         axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     for style in dict.fromkeys(point.style for point in chart.points):
         color, marker, name = MARKS.get(style, OTHER_MARK)
-        xs, ys = zip(*((point.x, point.y) for point in chart.points if point.style == style), strict=True)
+        alike = [point for point in chart.points if point.style == style]
+        xs, ys = [point.x for point in alike], [point.y for point in alike]
         drawn = axes.plot(xs, ys, marker, color=color, markersize=7, label=name, clip_on=False)
         legend += drawn if name else []
 

@@ -23,7 +23,9 @@ def gate_sections(result: Result, brief: bool) -> list[Section]:
 
 
 def _checks_section(result: Result) -> Section:
-    rows = [[name, _status(check), check["summary"]] for name, check in checks_of(result).items()]
+    rows: list[list[Line]] = [
+        [name, _status(check), check["summary"]] for name, check in checks_of(result).items()
+    ]
     return Section("Checks", [Table([], rows, "lll")])
 
 
@@ -35,13 +37,11 @@ def _status(check: Check) -> Span:
 
 def _divergence_section(result: Result, brief: bool) -> Section:
     blocks: list[Block] = []
-    # The stored tokens come first: where they are given, they are the baseline that the user cares about.
-    for check in (result["gates"].get("stored_tokens"), result["gates"].get("tokens")):
-        if check and check["first_divergence"] and (check["decides"] or not brief):
-            blocks += _first_divergence(check["first_divergence"], brief)
-            if brief:
-                blocks += _diverged_prompts(result)
-            break
+    check = result["gates"].get("tokens")
+    if check and check["first_divergence"] and (check["decides"] or not brief):
+        blocks += _first_divergence(check["first_divergence"], brief)
+        if brief:
+            blocks += _diverged_prompts(result)
     if "explanation" in result:
         blocks.append(Paragraph(result["explanation"]["sentence"]))
     return Section("Where the tokens part", blocks)

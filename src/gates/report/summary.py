@@ -23,9 +23,9 @@ COUNTED_AS = {
 
 def summary_document(jobs: Sequence[Job], folder: Path | None = None, brief: bool = False) -> Document:
     """Links to the jobs' own reports are relative to `folder`."""
-    shared, labels = _split_names([job.name for job in jobs])
+    shared, varied, labels = _split_names([job.name for job in jobs])
     rows = [
-        [Span(label, link=_link(job, folder)), *_cells(job.result)]
+        [Span(label, link=_link(job, folder)), *_cells(job.result, brief)]
         for job, label in zip(jobs, labels, strict=True)
     ]
     reasons: list[list[Line]] = [
@@ -33,9 +33,17 @@ def summary_document(jobs: Sequence[Job], folder: Path | None = None, brief: boo
         for job, label in zip(jobs, labels, strict=True)
         if job.result["verdict"] == "error" or (job.result["verdict"] == "reject" and not brief)
     ]
-    columns = ["job", "verdict", "diverges", "mean KL", "speed-up", "weights", "peak"]
+    columns = [
+        varied,
+        "verdict",
+        "prompt:step" if brief else "first divergence",
+        "mean KL",
+        "speed-up",
+        "peak",
+        *([] if brief else ["weights"]),
+    ]
     sections = [
-        Section("Jobs", [Table(columns, rows, "lllrrrr")]),
+        Section("Jobs", [Table(columns, rows, "lllrrrr"[: len(columns)])]),
         Section("Speed-up against KL", _chart(jobs, labels)),
         Section("Rejections and errors", [Table([], reasons, "ll")] if reasons else []),
     ]
@@ -51,12 +59,17 @@ def summary_document(jobs: Sequence[Job], folder: Path | None = None, brief: boo
     )
 
 
-def _split_names(names: list[str]) -> tuple[str, list[str]]:
-    """The overrides that all jobs share, and what is left of each name."""
+def _split_names(names: list[str]) -> tuple[str, str, list[str]]:
+    """The overrides that all jobs share, a heading for what is left of each name, and those remainders."""
     words = [name.split(" ") for name in names]
     shared = [word for word in words[0] if "=" in word and all(word in each for each in words)]
     labels = [" ".join(word for word in each if word not in shared) for each in words]
-    return (" ".join(shared), labels) if all(labels) else ("", names)
+    if not all(labels):
+        return "", "job", names
+    key = labels[0].partition("=")[0]
+    if all(label.startswith(f"{key}=") and label.count("=") == 1 for label in labels):
+        return " ".join(shared), key, [label.partition("=")[2] for label in labels]
+    return " ".join(shared), "job", labels
 
 
 def _link(job: Job, folder: Path | None) -> str | None:
@@ -66,25 +79,27 @@ def _link(job: Job, folder: Path | None) -> str | None:
     return "./" + quote(os.fsencode(Path(os.path.relpath(report, folder)).as_posix()))
 
 
-def _cells(result: Result) -> list[Line]:
+def _cells(result: Result, brief: bool) -> list[Line]:
     quality, throughput = quality_of(result), result["gates"].get("throughput")
     return [
         outcome.outcome(result),
-        _first_divergence(result),
+        _first_divergence(result, brief),
         number(quality["mean_kl"] if quality else None),
         times(throughput["speedup"] if throughput else None),
-        size(throughput["candidate"]["weight_bytes_held"] if throughput else None),
         size(throughput["candidate"]["peak_bytes"] if throughput else None),
+        *([] if brief else [size(throughput["candidate"]["weight_bytes_held"] if throughput else None)]),
     ]
 
 
-def _first_divergence(result: Result) -> str:
+def _first_divergence(result: Result, brief: bool) -> str:
     if failure := result.get("trace", {}).get("first_failure"):
         return failure["op"] if failure["layer"] is None else f"layer {failure['layer']} {failure['op']}"
     if "tokens" not in result["gates"]:
         return MISSING
     found = result["gates"]["tokens"]["first_divergence"]
-    return f"prompt {found['prompt']} step {found['step']}" if found else "never"
+    if found is None:
+        return "never"
+    return ("{prompt}:{step}" if brief else "prompt {prompt}, step {step}").format_map(found)
 
 
 def _worst(jobs: Sequence[Job]) -> Span:

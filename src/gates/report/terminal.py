@@ -22,7 +22,7 @@ STYLES = {
 }
 ASCII = {"×": "x", "±": "+-", "…": "...", "≥": ">=", "≤": "<=", "µ": "u", "‖": "||"}
 PIPED_WIDTH = 100
-SHORT_COLUMN = 20
+SHORT_COLUMN = 12
 MANY_COLUMNS = 7
 
 

@@ -1,6 +1,12 @@
 """Which prompts to run."""
 
+import io
 from dataclasses import dataclass, field
+
+from gates.errors import InputError, require_one_of
+
+FILE_FORMATS = ("txt", "jsonl", "json", "csv", "tsv", "yaml", "parquet")
+DELIMITERS = {"comma": ",", "semicolon": ";", "tab": "\t", "pipe": "|", "none": None}
 
 
 @dataclass
@@ -15,6 +21,38 @@ class PromptSettings:
     """Apply the model's chat template, if it has one."""
     max_new_tokens: int = 64
     """The suite's length, and the default of `generation.max_new_tokens`."""
+    limit: int | None = None
+    """Take only this many prompts, from the start."""
+
+    # The rest settle what a file leaves open.
+    format: str | None = None
+    """One of `FILE_FORMATS`. By default the file's extension decides."""
+    encoding: str | None = None
+    """Python's name for the file's encoding."""
+    column: str | None = None
+    """The column or key that holds the prompts. A table's column may be given by its number, from 1."""
+    delimiter: str | None = None
+    """One of `DELIMITERS`. With `none`, a whole line is one cell."""
+    header: int | None = None
+    """The line that holds a table's header, from 1. With 0 there is none."""
 
     def validate(self) -> None:
-        pass
+        if self.limit is not None and self.limit < 1:
+            raise InputError(f"prompts.limit={self.limit} leaves no prompts. Set it to 1 or more.")
+        if self.header is not None and self.header < 0:
+            raise InputError(f"prompts.header={self.header} is no line. Count from 1, or give 0 for none.")
+        if self.format is not None:
+            require_one_of("prompts.format", self.format, FILE_FORMATS)
+        if self.delimiter is not None:
+            require_one_of("prompts.delimiter", self.delimiter, DELIMITERS)
+        if self.encoding is not None:
+            try:
+                io.TextIOWrapper(io.BytesIO(), self.encoding)
+            except LookupError:
+                raise InputError(
+                    f"prompts.encoding={self.encoding} is no text encoding. "
+                    "Give one such as utf-8, utf-16, cp1252, cp1251 or shift_jis."
+                ) from None
+        for name in ("format", "encoding", "column", "delimiter", "header"):
+            if self.file is None and getattr(self, name) is not None:
+                raise InputError(f"prompts.{name} describes a file. Set prompts.file=PATH, or remove it.")

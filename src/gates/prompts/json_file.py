@@ -1,0 +1,63 @@
+"""JSON and JSON Lines. Both are read as a run of values, so either may go by the other's extension."""
+
+import json
+import re
+from collections import Counter
+from typing import Any
+
+from gates.errors import InputError
+from gates.prompts.documents import Records, records_of
+from gates.prompts.entry import Source, excerpt
+from gates.prompts.limits import MAX_DEPTH, MAX_PROMPTS, too_deep
+
+_VISIBLE = re.compile(r"\S")
+
+
+def read_json(text: str, source: Source) -> Records:
+    decoder = json.JSONDecoder(object_pairs_hook=_without_repeats)
+    values: list[tuple[int, Any]] = []
+    line, counted, end = 1, 0, 0
+    while len(values) <= MAX_PROMPTS and (found := _VISIBLE.search(text, end)):
+        line, counted = line + text.count("\n", counted, found.start()), found.start()
+        if values and "\n" not in text[end : found.start()] and text[end - 1] + found[0] != "}{":
+            raise _invalid(source.line(line), "more follows the value", text, found.start())
+        try:
+            value, end = decoder.raw_decode(text, found.start())
+        except json.JSONDecodeError as error:
+            where = f"{source.line(error.lineno)}, column {error.colno}"
+            raise _invalid(where, error.msg.removesuffix(" at").lower(), text, error.pos) from None
+        except RecursionError:
+            raise too_deep(source.line(line)) from None
+        except ValueError as error:
+            raise InputError(f"{source.line(line)} cannot be read: {error}") from None
+        _require_shallow(value, source.line(line))
+        values.append((line, value))
+    return records_of(values, source)
+
+
+def _invalid(where: str, cause: str, text: str, position: int) -> InputError:
+    rest = text[position : position + 100].split("\n")[0]
+    place = excerpt(rest) if rest else "the end of the line"
+    return InputError(
+        f"{where} is not valid JSON: {cause} at {place}. JSON needs straight double quotes, and has no "
+        "comments or trailing commas. Correct it, or set prompts.format=txt for a prompt a line."
+    )
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    mapping = dict(pairs)
+    if len(mapping) < len(pairs):
+        repeated = Counter(key for key, _ in pairs).most_common(1)[0][0]
+        raise ValueError(f"the key {excerpt(repeated)} occurs twice in one object. Give each its own object.")
+    return mapping
+
+
+def _require_shallow(value: Any, where: str) -> None:
+    level = [value] if isinstance(value, dict | list) else []
+    for _ in range(MAX_DEPTH):
+        if not level:
+            return
+        children = (each.values() if isinstance(each, dict) else each for each in level)
+        level = [child for group in children for child in group if isinstance(child, dict | list)]
+    if level:
+        raise too_deep(where)

@@ -1,0 +1,102 @@
+"""CSV and TSV. Every cell stays text, so `NA` and `007` are prompts like any other."""
+
+import csv
+import io
+from collections.abc import Iterator
+from itertools import islice
+
+from gates.errors import InputError
+from gates.prompts.documents import Records
+from gates.prompts.entry import Source, excerpt
+from gates.prompts.limits import MAX_BYTES, MAX_PROMPTS
+from gates.prompts.records import SYSTEM_KEYS, key_of, listed, wanted_keys
+from gates.prompts.table_layout import Layout, find_layout
+
+Row = tuple[int, list[str]]
+"""Its first line, and its cells."""
+
+
+def read_table(text: str, source: Source) -> Records:
+    lines = io.StringIO(text).readlines() or [""]
+    usual_limit = csv.field_size_limit(MAX_BYTES)
+    try:
+        layout = find_layout(lines, source)
+        rows = list(islice(_rows(lines, layout, source), MAX_PROMPTS + 1))
+    finally:
+        csv.field_size_limit(usual_limit)
+    if not rows:
+        return
+    names = _column_names(layout, rows, source)
+    _require_even(rows, len(names), source)
+    for line, cells in rows:
+        padded = cells + [""] * (len(names) - len(cells))
+        yield source.line(line), dict(zip(names, padded, strict=False))
+
+
+def _rows(lines: list[str], layout: Layout, source: Source) -> Iterator[Row]:
+    body = lines[layout.header_line :]
+    reader = csv.reader(body, delimiter=layout.delimiter, skipinitialspace=True, strict=True)
+    header = [name.strip() for name in layout.names or []]
+    while True:
+        line = layout.header_line + reader.line_num + 1
+        try:
+            cells = next(reader, None)
+        except csv.Error:
+            raise InputError(
+                f"{source.line(line)} has a quote that is not closed, or text after a closing quote: "
+                f'{excerpt(lines[line - 1].strip())}. Put the whole cell in quotes, and write "" for each '
+                "quote inside it."
+            ) from None
+        if cells is None:
+            return
+        # Spaces around a cell are padding. A cell of several lines may be code, whose spaces count.
+        cells = [cell if "\n" in cell else cell.strip() for cell in cells]
+        if cells == header:
+            source.note("rows that repeat the header are left out.")
+        elif any(cell.strip() for cell in cells) and not (len(cells) == 1 and _is_empty_row(cells[0])):
+            yield line, cells
+
+
+def _is_empty_row(line: str) -> bool:
+    return not line.strip(",; \t")
+
+
+def _column_names(layout: Layout, rows: list[Row], source: Source) -> list[str]:
+    """The keys of each row's record. The prompts' column gets a name that `read_record` looks for."""
+    column, wanted = source.settings.column, wanted_keys(source)
+    names = list(layout.names or [""] * len(rows[0][1]))
+    for key in {*wanted, *SYSTEM_KEYS}:
+        same = [name for name in names if key_of(name) == key]
+        if len(set(same)) < len(same):
+            raise InputError(
+                f"{source.name} has two columns named {excerpt(same[0])}. Rename one, or choose by number, "
+                f"as in prompts.header={layout.header_line} prompts.column={names.index(same[0]) + 1}."
+            )
+    if any(key_of(name) in wanted for name in names):
+        return names
+    if column is None and len(names) == 1:
+        return ["prompt"]
+    if column is not None and column.isdecimal() and 1 <= int(column) <= len(names):
+        names[int(column) - 1] = column
+        return names
+    raise InputError(
+        f"{source.name} has {len(names)} columns, which start with {listed(layout.names or rows[0][1])}. "
+        f"Choose the prompts' with prompts.column=1 to {len(names)}, or set prompts.delimiter=none if each "
+        "line is one prompt."
+    )
+
+
+def _require_even(rows: list[Row], width: int, source: Source) -> None:
+    """Refuse what an unquoted delimiter or line break leaves behind, since it would cut a prompt short."""
+    all_alike = len({len(cells) for _, cells in rows}) == 1
+    for (line, cells), (_, following) in zip(rows, [*rows[1:], (0, [])], strict=True):
+        if len(cells) > width and (any(cells[width:]) or not all_alike):
+            cause = "Put a prompt that holds the delimiter in quotes"
+        elif len(cells) < width and following and len(cells) + len(following) == width + 1 and not all_alike:
+            cause = "Put a prompt that holds a line break in quotes, give each row all its cells"
+        else:
+            continue
+        raise InputError(
+            f"{source.line(line)} has {len(cells)} cells, where {width} are expected. {cause}, or name the "
+            "right delimiter with prompts.delimiter=NAME."
+        )
