@@ -7,6 +7,9 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
+from gates.checkpoint import open_checkpoint
+from gates.settings.model import ModelSettings
+
 BOS, EOS = 1, 2
 SPECIAL_TOKENS = ["<|pad|>", "<|begin|>", "<|end|>", "<|turn|>"]
 CHAT_TEMPLATE = (
@@ -85,6 +88,10 @@ def load_reference(folder):
     return transformers.AutoModelForCausalLM.from_pretrained(
         folder, dtype=torch.float32, attn_implementation="eager"
     ).eval()
+
+
+def open_path(path):
+    return open_checkpoint(ModelSettings(path=str(path)))
 
 
 def edit_json(path, **changes):

@@ -33,7 +33,7 @@ _SIZES = (
 )
 
 
-def require_family(keys: dict[str, Any], source: str) -> None:
+def _require_family(keys: dict[str, Any], source: str) -> None:
     family = keys.get("model_type")
     if family not in FAMILIES:
         raise InputError(
@@ -44,7 +44,7 @@ def require_family(keys: dict[str, Any], source: str) -> None:
 
 def describe(keys: dict[str, Any], source: str) -> tuple[ModelSpec, int]:
     """The architecture and the context length. Refuses whatever the decoder would compute wrongly."""
-    require_family(keys, source)
+    _require_family(keys, source)
     if unsupported := _unsupported(keys):
         raise InputError(f"{source} has {unsupported}, which the gates engine does not run. {OTHER_ENGINE}")
     try:

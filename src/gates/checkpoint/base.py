@@ -35,6 +35,11 @@ class Model(ABC):
     def tokenizer(self) -> "PreTrainedTokenizerBase | None":
         """Loaded once. None where the model comes without one."""
 
+    def vocabulary(self) -> dict[str, int]:
+        """Token -> id. Empty where the model comes without a tokenizer."""
+        tokenizer = self.tokenizer()
+        return {} if tokenizer is None else tokenizer.get_vocab()
+
 
 class Checkpoint(Model):
     """A model of a family that the project's own decoder runs. Tensors go by their Hugging Face names.

@@ -7,6 +7,8 @@ from gates.errors import InputError
 
 
 def require_finite(tensor: Tensor, name: str, source: str) -> Tensor:
+    if not tensor.is_floating_point():
+        return tensor
     if tensor.dtype == torch.float8_e4m3fn:
         # E4M3 has no infinity, and one NaN of each sign.
         finite = (tensor.view(torch.uint8) & 0x7F).max() < 0x7F

@@ -31,6 +31,7 @@ SMALL_FILES = [
     "chat_template.jinja",
     "chat_template.json",
 ]
+_HUB_ERRORS = (httpx.HTTPError, ConnectionError, errors.LocalEntryNotFoundError, errors.HFValidationError)
 
 
 def download(repo: str, revision: str | None, check_config: Callable[[dict[str, Any]], None] | None) -> Path:
@@ -42,10 +43,10 @@ def download(repo: str, revision: str | None, check_config: Callable[[dict[str, 
         )
     if check_config:
         check_config(read_json(folder / "config.json"))
-    weights = {SINGLE, *indexed_files(folder).values()} if (folder / INDEX).exists() else {SINGLE}
-    # The folder is named after its commit, so a branch that moves meanwhile cannot mix two versions.
-    if not any((folder / name).exists() for name in weights) or (folder / INDEX).exists():
-        _snapshot(repo, folder.name, [glob.escape(name) for name in sorted(weights)])
+    weights = set(indexed_files(folder).values()) if (folder / INDEX).exists() else {SINGLE}
+    if not all((folder / name).exists() for name in weights):
+        # The folder is named after its commit, so a branch that moves meanwhile cannot mix two versions.
+        _snapshot(repo, folder.name, [glob.escape(name) for name in sorted({SINGLE, *weights})])
     return folder
 
 
@@ -53,7 +54,7 @@ def _snapshot(repo: str, revision: str | None, files: list[str]) -> Path:
     try:
         with nullcontext() if sys.stderr.isatty() else utils.disable_progress_bars():
             return Path(huggingface_hub.snapshot_download(repo, revision=revision, allow_patterns=files))
-    except (httpx.HTTPError, errors.LocalEntryNotFoundError, errors.HFValidationError) as error:
+    except _HUB_ERRORS as error:
         raise InputError(_explain(error, repo, revision)) from error
 
 

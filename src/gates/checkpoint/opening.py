@@ -1,10 +1,15 @@
 """Chooses the reader for a model's settings."""
 
-from gates.checkpoint.architecture import require_family
+from importlib.util import find_spec
+from typing import Any
+
+from gates.checkpoint.architecture import describe
 from gates.checkpoint.base import Checkpoint
 from gates.checkpoint.folder import FolderCheckpoint
 from gates.checkpoint.locate import locate
+from gates.checkpoint.quantization import parse_quantization
 from gates.checkpoint.random_weights import RandomCheckpoint
+from gates.errors import InputError
 from gates.settings.model import ModelSettings
 
 
@@ -12,5 +17,16 @@ def open_checkpoint(model: ModelSettings) -> Checkpoint:
     """Find or download the checkpoint, and check its config and the shape of every tensor."""
     if model.path is None and model.random is not None:
         return RandomCheckpoint(model.name, model.random)
-    path = locate(model, check_config=lambda config: require_family(config, model.label))
-    return FolderCheckpoint(model.label, path)
+
+    def check_config(config: dict[str, Any]) -> None:
+        describe(config, model.label)
+        parse_quantization(config, model.label)
+
+    path = locate(model, check_config)
+    if path.is_dir():
+        return FolderCheckpoint(model.label, path)
+    if find_spec("gguf") is None:
+        raise InputError(f"{path} is a GGUF file, which needs the gguf package. Run `pip install gguf`.")
+    from gates.checkpoint.gguf_file import GgufCheckpoint
+
+    return GgufCheckpoint(model.label, path)

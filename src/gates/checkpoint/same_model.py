@@ -53,11 +53,8 @@ def _spec_differences(first: ModelSpec, second: ModelSpec) -> Iterator[str]:
 
 
 def _vocabulary_differences(first: Model, second: Model) -> Iterator[str]:
-    one, other = first.tokenizer(), second.tokenizer()
-    if one is None or other is None:
-        return
     # Only tokens that both know: converters pad the vocabulary, and rename the special ones.
-    ours, theirs = one.get_vocab(), other.get_vocab()
+    ours, theirs = first.vocabulary(), second.vocabulary()
     shared = ours.keys() & theirs.keys()
     if 2 * len(shared) < min(len(ours), len(theirs)):
         yield "their tokenizers have different vocabularies"

@@ -1,0 +1,42 @@
+"""Compares the tensors that a file has with those that its config calls for."""
+
+from collections.abc import Collection, Mapping
+from typing import Protocol
+
+from gates.checkpoint.layouts import Expected
+from gates.errors import InputError
+
+_REMEDY = "The config and the weights do not belong together: download or export the checkpoint again."
+
+
+class Stored(Protocol):
+    @property
+    def dtype(self) -> str: ...
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+
+def require_tensors(
+    expected: Mapping[str, Expected], stored: Mapping[str, Stored], unused: Collection[str], source: str
+) -> None:
+    """An unknown tensor is refused too: the model that it belongs to computes something that we would not."""
+    for name, (dtypes, shapes) in expected.items():
+        if name not in stored:
+            raise InputError(f"{source} lacks the tensor {name}. {_REMEDY}")
+        if stored[name].dtype not in dtypes:
+            raise InputError(
+                f"{name} in {source} is stored as {stored[name].dtype}, but its config calls for "
+                f"{' or '.join(dtypes)}. {_REMEDY}"
+            )
+        if stored[name].shape not in shapes:
+            raise InputError(
+                f"{name} in {source} has the shape {list(stored[name].shape)}, but its config calls for "
+                f"{list(shapes[0])}. {_REMEDY}"
+            )
+    if extra := sorted(stored.keys() - expected.keys() - set(unused)):
+        more = f" and {len(extra) - 1} more" if len(extra) > 1 else ""
+        raise InputError(
+            f"{source} holds the tensor {extra[0]}{more}, for which its config has no place. "
+            "Either the layout is not supported, or the config belongs to other weights: export it again."
+        )

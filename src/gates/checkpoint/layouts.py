@@ -1,0 +1,117 @@
+"""The ways in which safetensors files hold one matrix: which tensors, and how they become a `Weight`."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from gates.formats import Bf16, BlockFp8, Dequantized, Nvfp4, RowFp8, TileFp8, Weight
+from gates.formats.base import BLOCK, E4M3_MAX, spread
+from gates.formats.nvfp4 import E2M1_MAX, GROUP
+
+FLOATS = ("BF16", "F16", "F32")
+_ONE_VALUE = ((), (1,), (1, 1))
+
+Shape = tuple[int, int]
+
+
+class Expected(NamedTuple):
+    dtypes: tuple[str, ...]
+    shapes: tuple[tuple[int, ...], ...]
+
+
+class BadScale(ValueError):
+    """Names the tensor, less its module."""
+
+
+def _check_scale(scale: Tensor, largest_code: float, name: str) -> Tensor:
+    if not ((scale >= 0) & (scale * largest_code).isfinite()).all():
+        raise BadScale(name)
+    return scale
+
+
+@dataclass(frozen=True)
+class Plain:
+    label = "bf16"
+
+    def tensors(self, shape: Shape) -> dict[str, Expected]:
+        return {"weight": Expected(FLOATS, (shape,))}
+
+    def build(self, stored: Mapping[str, Tensor], shape: Shape) -> Weight:
+        return Bf16(stored["weight"])
+
+
+@dataclass(frozen=True)
+class Fp8:
+    """E4M3 codes, multiplied by one scale for each tile. The last tiles may be short."""
+
+    scale: str
+    tile_rows: int | None = None
+    """None is all of them, here and below."""
+    tile_columns: int | None = None
+
+    @property
+    def format(self) -> type[Weight]:
+        if self.tile_columns is None:
+            return RowFp8
+        tile = self.tile_rows, self.tile_columns
+        return BlockFp8 if tile == (1, BLOCK) else TileFp8 if tile == (BLOCK, BLOCK) else Dequantized
+
+    @property
+    def label(self) -> str:
+        return f"fp8_{self.tile_rows}x{self.tile_columns}" if self.format is Dequantized else self.format.name
+
+    def tensors(self, shape: Shape) -> dict[str, Expected]:
+        grid = self._grid(shape)
+        shapes: tuple[tuple[int, ...], ...] = (grid,)
+        if self.tile_columns is None:
+            shapes = (grid, grid[:1]) if self.tile_rows else _ONE_VALUE
+        return {"weight": Expected(("F8_E4M3",), (shape,)), self.scale: Expected(FLOATS, shapes)}
+
+    def build(self, stored: Mapping[str, Tensor], shape: Shape) -> Weight:
+        codes = stored["weight"]
+        scales = _check_scale(stored[self.scale].float(), E4M3_MAX, self.scale).reshape(self._grid(shape))
+        if self.tile_rows is None or self.tile_columns is None:
+            return RowFp8(codes, scales.expand(shape[0], 1).contiguous())
+        if self.format is BlockFp8:
+            return BlockFp8(codes, scales)
+        if self.format is TileFp8:
+            return TileFp8(codes, scales)
+        rows, columns = shape
+        by_row = spread(scales.T, rows, min(self.tile_rows, rows)).T
+        values = codes.float() * spread(by_row, columns, min(self.tile_columns, columns))
+        return Dequantized(values.bfloat16(), self.label, codes.nbytes + stored[self.scale].nbytes)
+
+    def _grid(self, shape: Shape) -> Shape:
+        rows, columns = shape
+        return -(-rows // (self.tile_rows or rows)), -(-columns // (self.tile_columns or columns))
+
+
+@dataclass(frozen=True)
+class Fp4:
+    """NVFP4. Its two makers differ in names, and in whether the tensor's scale multiplies or divides."""
+
+    codes: str
+    tensor_scale: str
+    divides: bool
+    label = Nvfp4.name
+
+    def tensors(self, shape: Shape) -> dict[str, Expected]:
+        rows, columns = shape
+        return {
+            self.codes: Expected(("U8",), ((rows, -(-columns // 2)),)),
+            "weight_scale": Expected(("F8_E4M3",), ((rows, -(-columns // GROUP)),)),
+            self.tensor_scale: Expected(FLOATS, _ONE_VALUE),
+        }
+
+    def build(self, stored: Mapping[str, Tensor], shape: Shape) -> Weight:
+        scale = stored[self.tensor_scale].float().reshape(())
+        scale = torch.ones_like(scale) / scale if self.divides else scale
+        _check_scale(scale, E2M1_MAX * E4M3_MAX, self.tensor_scale)
+        _check_scale(stored["weight_scale"].float(), E2M1_MAX, "weight_scale")
+        return Nvfp4(stored[self.codes], stored["weight_scale"], scale, shape[1])
+
+
+Layout = Plain | Fp8 | Fp4

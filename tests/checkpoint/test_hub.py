@@ -1,0 +1,116 @@
+"""The real hub client against a transport that answers in this process, so no socket opens."""
+
+import hashlib
+
+import httpx
+import huggingface_hub
+import pytest
+from huggingface_hub import constants
+from huggingface_hub.utils._http import default_client_factory
+from tiny import edit_json, open_path, write_checkpoint
+
+from gates.checkpoint import open_checkpoint
+from gates.errors import InputError
+from gates.settings.model import ModelSettings
+
+REPO, COMMIT = "owner/tiny", "1" * 40
+
+
+class FakeHub:
+    def __init__(self, folder):
+        self.folder, self.downloads = folder, set()
+        self.fail = lambda request: None
+
+    def __call__(self, request):
+        if failure := self.fail(request):
+            return failure
+        path = request.url.path
+        if "/tree/" in path:
+            sizes = {file.name: file.stat().st_size for file in self.folder.iterdir()}
+            files = [
+                {"type": "file", "path": name, "size": size, "oid": name} for name, size in sizes.items()
+            ]
+            return httpx.Response(200, json=files)
+        if "/resolve/" not in path:
+            return httpx.Response(200, json={"id": REPO, "sha": COMMIT})
+        name = path.rpartition("/")[2]
+        data = (self.folder / name).read_bytes()
+        self.downloads.add(name)
+        headers = {"X-Repo-Commit": COMMIT, "ETag": hashlib.sha256(data).hexdigest()}
+        return httpx.Response(200, headers=headers, content=data)
+
+
+@pytest.fixture
+def hub(copy, tmp_path, monkeypatch):
+    fake = FakeHub(copy)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+    huggingface_hub.set_client_factory(lambda: httpx.Client(transport=httpx.MockTransport(fake)))
+    yield fake
+    huggingface_hub.set_client_factory(default_client_factory)
+
+
+def unplugged(request):
+    raise httpx.ConnectError("no route", request=request)
+
+
+def test_only_what_is_needed_is_downloaded(hub, tmp_path, capsys):
+    hub.folder = write_checkpoint(tmp_path / "sharded", shard_size="400KB")
+    needed = {file.name for file in hub.folder.iterdir()}
+    for name in ("pytorch_model.bin", "modeling.py", "consolidated.safetensors"):
+        (hub.folder / name).write_text("unwanted")
+    checkpoint = open_path(REPO)
+    assert checkpoint.name == REPO
+    assert checkpoint.fingerprint() == open_path(hub.folder).fingerprint()
+    assert hub.downloads == needed
+    assert "Fetching" not in capsys.readouterr().err
+
+
+def test_a_cached_model_opens_without_a_network(hub):
+    online = open_path(REPO).fingerprint()
+    hub.fail = unplugged
+    assert open_path(REPO).fingerprint() == online
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [({"model_type": "gpt2"}, "model_type=gpt2"), ({"quantization_config": {"quant_method": "awq"}}, "awq")],
+)
+def test_a_model_is_refused_before_its_weights_are_downloaded(change, message, hub):
+    edit_json(hub.folder / "config.json", **change)
+    with pytest.raises(InputError, match=message):
+        open_path(REPO)
+    assert "config.json" in hub.downloads
+    assert "model.safetensors" not in hub.downloads
+
+
+@pytest.mark.parametrize(
+    ("part", "status", "code", "message"),
+    [
+        ("/resolve/", 401, "GatedRepo", "is gated.*HF_TOKEN"),
+        ("/resolve/", 403, "GatedRepo", "is gated.*HF_TOKEN"),
+        ("/api/", 401, "RepoNotFound", "neither a path .* nor a model on the hub"),
+        ("/api/", 404, "RevisionNotFound", "has no revision 'v2'"),
+        ("/api/", 403, "", "HTTP 403"),
+        ("/api/", 503, "", "HTTP 503.*Try again"),
+    ],
+)
+def test_the_hubs_refusals_name_cause_and_remedy(part, status, code, message, hub):
+    hub.fail = lambda request: (
+        part in request.url.path and httpx.Response(status, headers={"X-Error-Code": code})
+    )
+    with pytest.raises(InputError, match=message):
+        open_checkpoint(ModelSettings(path=REPO, revision="v2"))
+
+
+def test_no_network(hub):
+    hub.fail = unplugged
+    with pytest.raises(InputError, match=r"cannot be reached \(no route\)"):
+        open_path(REPO)
+
+
+def test_a_repository_of_gguf_files(hub):
+    (hub.folder / "config.json").unlink()
+    with pytest.raises(InputError, match="download one"):
+        open_path(REPO)
