@@ -29,7 +29,7 @@ class Ops(Protocol):
     def swiglu(self, gate_up: Tensor) -> Tensor:
         """SiLU of the first half, times the second."""
 
-    def argmax(self, logits: Tensor) -> Tensor:
+    def argmax(self, logits: Tensor, out: Tensor | None = None) -> Tensor:
         """The lowest id among a row's largest, or -1 if the row is not finite."""
 
 

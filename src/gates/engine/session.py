@@ -86,6 +86,6 @@ class NativeSession:
     def _step(self, batch: Batch, tap: Tap | None) -> Step:
         """Leaves the batch ready for the next greedy step."""
         logits = self._decoder.logits(*self._decoder.hidden(batch, self.cache, tap), tap)
-        batch.tokens.copy_(self._decoder.ops.argmax(logits))
+        self._decoder.ops.argmax(logits, out=batch.tokens)
         batch.positions.add_(1)
         return Step(logits, batch.tokens)

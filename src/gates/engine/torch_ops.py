@@ -75,5 +75,6 @@ def swiglu(gate_up: Tensor) -> Tensor:
     return (torch.stack([F.silu(row) for row in gate]) * up).bfloat16()
 
 
-def argmax(logits: Tensor) -> Tensor:
-    return torch.where(logits.isfinite().all(1), logits.argmax(1), NOT_FINITE)
+def argmax(logits: Tensor, out: Tensor | None = None) -> Tensor:
+    tokens = torch.where(logits.isfinite().all(1), logits.argmax(1), NOT_FINITE)
+    return tokens if out is None else out.copy_(tokens)

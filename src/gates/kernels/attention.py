@@ -1,0 +1,212 @@
+"""Causal attention over the paged cache.
+
+Decode cuts a sequence at every SPLIT-th position and merges the parts in order, so the order of each sum
+follows from the token's position alone. Sizes that vary with the batch are kept from Triton's specializer,
+which could otherwise choose another layout for them.
+"""
+
+import math
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from gates.kernels.layout import PAGE, Batch, LayerCache
+from gates.kernels.overlap import let_next_start, overlapped, wait
+
+SPLIT = 64
+SPLIT_WARPS = 4
+MERGED_AT_ONCE = 16
+PREFILL_QUERIES = 64
+PREFILL_KEYS = 64
+NO_WINDOW = 1 << 30
+SMALLEST_DOT = 16
+
+
+@triton.jit
+def _cache_places(
+    table: tl.tensor,
+    tokens: tl.tensor,
+    seen: tl.tensor,
+    kv_head: tl.tensor,
+    KV_HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    PAGE: tl.constexpr,
+) -> tl.tensor:
+    pages = tl.load(table + tokens // PAGE, seen, other=0).to(tl.int64)
+    return (((pages * KV_HEADS + kv_head) * PAGE + tokens % PAGE) * DIM)[:, None]
+
+
+@triton.jit(do_not_specialize=["width", "splits"])
+def _attend_split(
+    rotated: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    positions: tl.tensor,
+    tables: tl.tensor,
+    width: tl.int32,
+    splits: tl.int32,
+    means: tl.tensor,
+    log_weights: tl.tensor,
+    SCALE: tl.constexpr,
+    WINDOW: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    DIM: tl.constexpr,
+    SPAN: tl.constexpr,
+    PAGE: tl.constexpr,
+    GROUP_SPAN: tl.constexpr,
+    SPLIT: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    """One split of one KV head of one row: its weighted mean of the values, and log2 of its total weight."""
+    let_next_start(OVERLAP)
+    split, kv_head, row = tl.program_id(0), tl.program_id(1), tl.program_id(2).to(tl.int64)
+    dims, members = tl.arange(0, SPAN)[None, :], tl.arange(0, GROUP_SPAN)[:, None]
+    position = tl.load(positions + row)
+    tokens = split * SPLIT + tl.arange(0, SPLIT)
+    seen = (tokens <= position) & (position - tokens < WINDOW)
+    places = _cache_places(tables + row * width, tokens, seen, kv_head, KV_HEADS, DIM, PAGE) + dims
+    wait(OVERLAP)
+    if (split * SPLIT <= position) & (position - (split + 1) * SPLIT + 1 < WINDOW):
+        heads = kv_head * GROUP + members
+        queries = (members < GROUP) & (dims < DIM)
+        q = tl.load(rotated + (row * (GROUP + 1) * KV_HEADS + heads) * DIM + dims, queries, other=0.0)
+        k = tl.load(keys + places, seen[:, None] & (dims < DIM), other=0.0)
+        v = tl.load(values + places, seen[:, None] & (dims < DIM), other=0.0)
+        scores = tl.where(seen[None, :], tl.dot(q, tl.trans(k)) * SCALE, -float("inf"))
+        peak = tl.max(scores, 1, keep_dims=True)
+        weights = tl.exp2(scores - peak)
+        total = tl.sum(weights, 1, keep_dims=True)
+        part = (row * GROUP * KV_HEADS + heads) * splits + split
+        tl.store(means + part * DIM + dims, tl.dot(weights.to(v.dtype), v) / total, queries)
+        tl.store(log_weights + part, peak + tl.log2(total), members < GROUP)
+
+
+@triton.jit(do_not_specialize=["splits"])
+def _merge_splits(
+    means: tl.tensor,
+    log_weights: tl.tensor,
+    positions: tl.tensor,
+    splits: tl.int32,
+    out: tl.tensor,
+    WINDOW: tl.constexpr,
+    HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    SPAN: tl.constexpr,
+    SPLIT: tl.constexpr,
+    AT_ONCE: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    let_next_start(OVERLAP)
+    row = tl.program_id(1).to(tl.int64)
+    head = row * HEADS + tl.program_id(0)
+    dims = tl.arange(0, SPAN)[None, :]
+    position = tl.load(positions + row)
+    end = position // SPLIT + 1
+    peak, total = tl.full((1, 1), -float("inf"), tl.float32), tl.zeros((1, 1), tl.float32)
+    mixed = tl.zeros((1, SPAN), tl.float32)
+    wait(OVERLAP)
+    for first in tl.range(tl.maximum(position - WINDOW + 1, 0) // SPLIT, end, AT_ONCE, num_stages=1):
+        split = first + tl.arange(0, AT_ONCE)[:, None]
+        logs = tl.load(log_weights + head * splits + split, split < end, other=-float("inf"))
+        parts = tl.load(means + (head * splits + split) * DIM + dims, (split < end) & (dims < DIM), other=0.0)
+        higher = tl.maximum(peak, tl.max(logs, 0, keep_dims=True))
+        fade, weights = tl.exp2(peak - higher), tl.exp2(logs - higher)
+        total = total * fade + tl.sum(weights, 0, keep_dims=True)
+        mixed = mixed * fade + tl.sum(weights * parts, 0, keep_dims=True)
+        peak = higher
+    tl.store(out + head * DIM + dims, mixed / total, dims < DIM)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _attend_prefill(
+    rotated: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    positions: tl.tensor,
+    table: tl.tensor,
+    rows: tl.int32,
+    out: tl.tensor,
+    SCALE: tl.constexpr,
+    WINDOW: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    DIM: tl.constexpr,
+    SPAN: tl.constexpr,
+    PAGE: tl.constexpr,
+    QUERIES: tl.constexpr,
+    KEYS: tl.constexpr,
+) -> None:
+    """QUERIES consecutive rows of one head, with a running softmax. The longest go first."""
+    head, first_row = tl.program_id(0), (tl.num_programs(1) - 1 - tl.program_id(1)) * QUERIES
+    dims = tl.arange(0, SPAN)[None, :]
+    row = first_row + tl.arange(0, QUERIES)[:, None]
+    start = tl.load(positions)
+    end = start + tl.minimum(first_row + QUERIES, rows)
+    inside = (row < rows) & (dims < DIM)
+    q = tl.load(rotated + (row.to(tl.int64) * (GROUP + 1) * KV_HEADS + head) * DIM + dims, inside, other=0.0)
+    # Finite, since a window can hide a whole block of keys from a row.
+    peak, total = tl.full((QUERIES, 1), -3e38, tl.float32), tl.zeros((QUERIES, 1), tl.float32)
+    mixed = tl.zeros((QUERIES, SPAN), tl.float32)
+    for first in range(tl.maximum(start + first_row - WINDOW + 1, 0) // KEYS * KEYS, end, KEYS):
+        tokens = first + tl.arange(0, KEYS)
+        places = _cache_places(table, tokens, tokens < end, head // GROUP, KV_HEADS, DIM, PAGE) + dims
+        cached = (tokens[:, None] < end) & (dims < DIM)
+        age = start + row - tokens[None, :]
+        scores = tl.dot(q, tl.trans(tl.load(keys + places, cached, other=0.0))) * SCALE
+        scores = tl.where((age >= 0) & (age < WINDOW), scores, -float("inf"))
+        higher = tl.maximum(peak, tl.max(scores, 1, keep_dims=True))
+        fade, weights = tl.exp2(peak - higher), tl.exp2(scores - higher)
+        total = total * fade + tl.sum(weights, 1, keep_dims=True)
+        mixed = tl.dot(weights.to(q.dtype), tl.load(values + places, cached, other=0.0), mixed * fade)
+        peak = higher
+    tl.store(out + (row.to(tl.int64) * GROUP * KV_HEADS + head) * DIM + dims, mixed / total, inside)
+
+
+def attend(rotated: Tensor, batch: Batch, cache: LayerCache, window: int | None) -> Tensor:
+    _, kv_heads, _, dim = cache.keys.shape
+    rows, heads = len(rotated), rotated.shape[1] // dim - kv_heads
+    group, span = heads // kv_heads, max(triton.next_power_of_2(dim), SMALLEST_DOT)
+    window = min(window or NO_WINDOW, NO_WINDOW)
+    inputs = (rotated, *cache, batch.positions, batch.tables)
+    shape = (math.log2(math.e) * dim**-0.5, window, kv_heads, group, dim, span, PAGE)
+    out = rotated.new_empty(rows, heads * dim)
+    if batch.prefill:
+        grid = (heads, triton.cdiv(rows, PREFILL_QUERIES))
+        _attend_prefill[grid](*inputs, rows, out, *shape, PREFILL_QUERIES, PREFILL_KEYS, num_stages=2)
+        return out
+
+    width = batch.tables.shape[1]
+    splits = triton.cdiv(width * PAGE, SPLIT)
+    means = out.new_empty(rows, heads, splits, dim, dtype=torch.float32)
+    log_weights = means.new_empty(rows, heads, splits)
+    group_span, overlap = max(triton.next_power_of_2(group), SMALLEST_DOT), overlapped(out)
+    _attend_split[splits, kv_heads, rows](
+        *inputs,
+        width,
+        splits,
+        means,
+        log_weights,
+        *shape,
+        group_span,
+        SPLIT,
+        num_warps=SPLIT_WARPS,
+        **overlap,
+    )
+    _merge_splits[heads, rows](
+        means,
+        log_weights,
+        batch.positions,
+        splits,
+        out,
+        window,
+        heads,
+        dim,
+        span,
+        SPLIT,
+        MERGED_AT_ONCE,
+        **overlap,
+    )
+    return out

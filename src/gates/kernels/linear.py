@@ -1,0 +1,120 @@
+"""Launches the CUDA C++ kernels on a packed matrix."""
+
+import torch
+from torch import Tensor
+
+from gates.formats import FORMATS, Bf16
+from gates.formats.base import pad
+from gates.kernels import plan as planning
+from gates.kernels.layout import LARGEST_FACTOR, SMALLEST_FACTOR
+from gates.kernels.nvrtc import Constants, architecture, can_overlap, launch, load_kernel
+from gates.kernels.packing import HALF_TILE, TILE, UNIT, Parts, pack, row_count
+from gates.kernels.plan import GROUP_ROWS, Plan
+
+READERS = ("primitives.cuh", "operands.cuh")
+SOURCES = {
+    "linear": (*READERS, "multiply.cuh", "linear.cu"),
+    "score": (*READERS, "multiply.cuh", "rescore.cu"),
+    "rescore": (*READERS, "multiply.cuh", "rescore.cu"),
+    "unpack": (*READERS, "unpack.cu"),
+}
+
+
+def constants(format: str, out: int, columns: int, gated: bool, plan: Plan, x_scaled: bool) -> Constants:
+    return (
+        ("FORMAT", FORMATS[format].__name__),
+        ("OUT", out),
+        ("IN", columns),
+        ("GATED", int(gated)),
+        ("X_SCALED", int(x_scaled)),
+        ("SMALLEST_FACTOR", f"{SMALLEST_FACTOR}f"),
+        ("LARGEST_FACTOR", f"{LARGEST_FACTOR}f"),
+        *zip(map(str.upper, plan._fields), plan, strict=True),
+    )
+
+
+class PackedMatrix:
+    """`gates.engine.linear.Matrix` on a GPU. It keeps no wider copy of its weights."""
+
+    kernel = "cuda_mma"
+
+    def __init__(self, parts: Parts, bias: Tensor | None = None, gated: bool = False) -> None:
+        self.format, self.columns = parts[0][0].name, parts[0][0].shape[1]
+        self.out = sum(map(row_count, parts))
+        self.packed, self.bias, self.gated = pack(parts, gated), bias, gated
+        self.nbytes = sum(tensor.nbytes for tensor in self.packed if tensor is not None)
+        self.vendor_kernel = "cublas" if self.format == Bf16.name else "unpack+cublas"
+        self._tiles = -(-self.out // 2 // HALF_TILE) if gated else -(-self.out // TILE)
+        self._device = self.packed.data.device
+
+    def to_bf16(self) -> Tensor:
+        return self._unpacked()[:, : self.columns]
+
+    def vendor(self, x: Tensor) -> Tensor:
+        products = torch.mm(pad(x, columns=UNIT), self._unpacked().T, out_dtype=torch.float32)
+        return products if self.bias is None else products.add_(self.bias)
+
+    def multiply(self, x: Tensor, x_scales: Tensor | None = None) -> Tensor:
+        products = x.new_empty(len(x), self.out, dtype=torch.float32)
+        self._linear(x, x_scales, products, None)
+        return products
+
+    def multiply_gated(self, x: Tensor, keep_halves: bool) -> tuple[Tensor, Tensor | None] | None:
+        if not self.gated:
+            return None
+        halves = x.new_empty(len(x), self.out, dtype=torch.float32) if keep_halves else None
+        activated = x.new_empty(len(x), self.out // 2)
+        self._linear(x, None, halves, activated)
+        return activated, halves
+
+    def score(self, x: Tensor, ids: Tensor) -> tuple[Tensor, Tensor]:
+        scores, norms = x.new_empty(2, len(x), dtype=torch.float32)
+        self._launch("score", self._one_tile_plan(), len(x), _operand(x), ids, scores, norms)
+        return scores, norms
+
+    def rescore(
+        self, x: Tensor, scores: Tensor, floors: Tensor, reach: tuple[Tensor, Tensor] | None = None
+    ) -> Tensor:
+        plan = self._one_tile_plan()
+        grid = (-(-self._tiles // (2 * plan.warps)), -(-len(x) // GROUP_ROWS))
+        self._launch("rescore", plan, grid, _operand(x), len(x), scores, floors, *(reach or (None, None)))
+        return scores
+
+    def _one_tile_plan(self) -> Plan:
+        return planning.plan_for(self.format, self.out, self.columns, 1)._replace(tiles=1)
+
+    def _unpacked(self) -> Tensor:
+        """[out, in] bf16, padded to whole units."""
+        if self.format == Bf16.name:
+            return self.packed.data
+        width = -(-self.columns // UNIT) * UNIT
+        matrix = torch.empty(self.out, width, dtype=torch.bfloat16, device=self._device)
+        self._launch("unpack", self._one_tile_plan(), self._tiles, matrix)
+        return matrix
+
+    def _linear(
+        self, x: Tensor, x_scales: Tensor | None, products: Tensor | None, activated: Tensor | None
+    ) -> None:
+        plan = planning.plan_for(self.format, self.out, self.columns, len(x))
+        grid = -(-self._tiles // plan.tiles) * -(-len(x) // (plan.groups * GROUP_ROWS))
+        arguments = (self.bias, _operand(x), x_scales, len(x), products, activated)
+        self._launch("linear", plan, grid, *arguments, x_scaled=x_scales is not None)
+
+    def _launch(
+        self,
+        name: str,
+        plan: Plan,
+        grid: int | tuple[int, int],
+        *arguments: Tensor | int | None,
+        x_scaled: bool = False,
+    ) -> None:
+        defined = constants(self.format, self.out, self.columns, self.gated, plan, x_scaled)
+        kernel = load_kernel(name, SOURCES[name], defined, architecture(self._device))
+        overlap = name != "unpack" and can_overlap(self._device)  # unpack never waits
+        launch(kernel, grid, 32 * plan.warps, *self.packed, *arguments, overlap=overlap)
+
+
+def _operand(x: Tensor) -> Tensor:
+    if x.dtype != torch.bfloat16:
+        raise TypeError(f"The kernels take bf16 activations, not {x.dtype}.")
+    return pad(x, columns=UNIT).contiguous()

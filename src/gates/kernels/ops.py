@@ -1,0 +1,8 @@
+"""`gates.engine.ops.Ops` on a GPU."""
+
+from gates.kernels.argmax import argmax
+from gates.kernels.attention import attend
+from gates.kernels.rope import rope_store
+from gates.kernels.rows import add_norm, embed, swiglu
+
+__all__ = ["add_norm", "argmax", "attend", "embed", "rope_store", "swiglu"]

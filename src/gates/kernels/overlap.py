@@ -1,0 +1,29 @@
+"""Programmatic dependent launch for the Triton kernels: each starts under the one before it.
+
+Before `wait`, a kernel may read only what no kernel of the same pass writes. A pass begins with `embed`, which
+is launched without overlap, so that positions, page tables and weights are all settled by then.
+"""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+from gates.kernels.nvrtc import can_overlap
+
+
+@triton.jit
+def let_next_start(OVERLAP: tl.constexpr) -> None:
+    if OVERLAP:
+        gdc_launch_dependents()
+
+
+@triton.jit
+def wait(OVERLAP: tl.constexpr) -> None:
+    if OVERLAP:
+        gdc_wait()
+
+
+def overlapped(tensor: Tensor) -> dict[str, bool]:
+    """Keyword arguments for a launch on this tensor's device."""
+    return dict.fromkeys(("OVERLAP", "launch_pdl"), can_overlap(tensor.device))

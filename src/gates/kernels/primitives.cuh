@@ -1,0 +1,125 @@
+// Single instructions, and the shape of a matrix. The launcher defines the names in capitals that are not
+// defined here. packing.py describes tiles, units and lanes.
+
+constexpr int UNIT = 64;
+constexpr int UNITS = (IN + UNIT - 1) / UNIT;
+constexpr int PADDED_IN = UNITS * UNIT;
+constexpr int SCALE_BLOCKS = (UNITS + 1) / 2;
+constexpr int TILE_COUNT = GATED ? (OUT / 2 + 7) / 8 : (OUT + 15) / 16;
+
+// A warp takes STEPS consecutive units. That split, and so the order of every sum, depends on the shape alone.
+constexpr int STEPS = (UNITS + WARPS - 1) / WARPS;
+
+using u32 = unsigned int;
+using i64 = long long;
+
+struct Weights {
+  const char* data;
+  const float2* row_values;
+  const float2* block_values;
+  const uint4* side;
+};
+
+#define WEIGHT_PARAMETERS \
+  const char *data, const float2 *row_values, const float2 *block_values, const uint4 *side
+#define WEIGHTS Weights{data, row_values, block_values, side}
+#define INLINE __device__ __forceinline__
+
+INLINE int warp() { return threadIdx.x / 32; }
+INLINE int lane() { return threadIdx.x % 32; }
+INLINE int lane_row() { return lane() / 4; }
+INLINE int lane_column() { return lane() % 4 * 8; }
+
+// The matrix's row for row g of a tile's upper (0) or lower (1) half, or -1 for padding.
+INLINE int matrix_row(int tile, int lower, int g) {
+  int row = GATED ? tile * 8 + g : tile * 16 + lower * 8 + g;
+  if (row >= (GATED ? OUT / 2 : OUT)) return -1;
+  return GATED ? row + lower * (OUT / 2) : row;
+}
+
+// Programmatic dependent launch: a kernel starts under the one before it, loads weights, and only then waits.
+// Every block must wait before it reads an input, writes anything, or ends.
+INLINE void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+INLINE void wait_for_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// The same pointer, but the compiler cannot move a load through it above this point.
+template <class T>
+INLINE T* fenced(T* pointer) {
+  asm volatile("" : "+l"(pointer)::"memory");
+  return pointer;
+}
+
+INLINE void prefetch_to_l2(const void* address, u32 bytes) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
+#endif
+}
+
+// Weights are read once, so they stay out of L1, which holds the activations. None of their loads is
+// marked read-only (.nc): the assembler would be free to move it below the wait, and does.
+INLINE uint4 load_weights(const void* address) {
+  uint4 v;
+  asm volatile("ld.global.L1::no_allocate.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+               : "l"(address));
+  return v;
+}
+
+INLINE float2 load_pair(const float2* address) {
+  float2 v;
+  asm volatile("ld.global.v2.f32 {%0, %1}, [%2];" : "=f"(v.x), "=f"(v.y) : "l"(address));
+  return v;
+}
+
+INLINE u32 load_word(const void* address) {
+  u32 v;
+  asm volatile("ld.global.u32 %0, [%1];" : "=r"(v) : "l"(address));
+  return v;
+}
+
+INLINE uint4 load_activations(const void* address) {
+  uint4 v;
+  asm("ld.global.v4.u32 {%0, %1, %2, %3}, [%4];" : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "l"(address));
+  return v;
+}
+
+// A selector's nibbles pick bytes of (a, b). With its top bit set, a nibble spreads that byte's sign instead.
+INLINE u32 permute(u32 a, u32 b, u32 selector) {
+  u32 v;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(v) : "r"(a), "r"(b), "r"(selector));
+  return v;
+}
+
+// a * b + c on pairs of bf16, subnormals included. The default addend is -0, which keeps a zero's sign.
+INLINE u32 fma_pair(u32 a, u32 b, u32 c = 0x80008000) {
+  u32 v;
+  asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(v) : "r"(a), "r"(b), "r"(c));
+  return v;
+}
+
+INLINE u32 round_pair(float first, float second) {
+  u32 v;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(v) : "f"(second), "f"(first));
+  return v;
+}
+
+INLINE float first_of(u32 pair) { return __uint_as_float(pair << 16); }
+INLINE float second_of(u32 pair) { return __uint_as_float(pair & 0xffff0000); }
+INLINE u32 word(const uint4& v, int i) { return i == 0 ? v.x : i == 1 ? v.y : i == 2 ? v.z : v.w; }
+
+// sums += weights (16 x 16) times activations (16 x 8). No column's result depends on another column.
+INLINE void mma(float (&sums)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
+  asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "
+      "{%0, %1, %2, %3};"
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+      : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1));
+}

@@ -1,0 +1,70 @@
+"""Every kernel compiles for sm_90, and for sm_80, with no GPU."""
+
+import pytest
+import torch
+
+from gates.formats import FORMATS
+from gates.kernels.layout import PAGE, Batch, LayerCache, Rotation
+from gates.kernels.plan import plan_for
+
+triton = pytest.importorskip("triton", reason="Triton exists for Linux only")
+pytest.importorskip("cuda.core", reason="cuda-core is installed on Linux only")
+
+from triton.backends.compiler import GPUTarget  # noqa: E402
+from triton.compiler import ASTSource  # noqa: E402
+from triton.runtime.jit import mangle_type  # noqa: E402
+
+from gates.kernels import linear, nvrtc, ops, overlap  # noqa: E402
+
+
+def cubin(kernel, format, out, columns, *, rows=1, gated=False, x_scaled=False, arch=90):
+    plan = plan_for(format, out, columns, rows)
+    if kernel != "linear":
+        plan = plan._replace(tiles=1)
+    constants = linear.constants(format, out, columns, gated, plan, x_scaled)
+    return bytes(nvrtc.compile_files(linear.SOURCES[kernel], constants, arch).code)
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_each_format_compiles(format):
+    assert b"linear" in cubin("linear", format, 28672, 4096, gated=True)
+    assert b"linear" in cubin("linear", format, 301, 150, rows=33, arch=80)
+    assert b"unpack" in cubin("unpack", format, 960, 576)
+
+
+def test_the_heads_and_the_bandwidth_probe_compile():
+    assert b"rescore" in cubin("rescore", "bf16", 128256, 4096)
+    assert b"linear" in cubin("linear", "row_fp8", 49152, 576, rows=16, x_scaled=True)
+    assert b"read_all" in bytes(nvrtc.compile_files(("bandwidth.cu",), (("LOADS", 8),), 90).code)
+
+
+@pytest.mark.parametrize(("arch", "dim", "window"), [(90, 128, None), (80, 30, 8)])
+def test_each_triton_launch_compiles(arch, dim, window, monkeypatch):
+    compiled = {}
+
+    def compile_instead(kernel, *values, grid, warmup, **keywords):
+        given = dict(zip(kernel.arg_names, values, strict=False)) | keywords
+        fixed = {p.name: given[p.name] for p in kernel.params if p.is_constexpr or given[p.name] is None}
+        types = {
+            name: "constexpr" if name in fixed else mangle_type(given[name]) for name in kernel.arg_names
+        }
+        options = {name: value for name, value in keywords.items() if name not in kernel.arg_names}
+        binary = triton.compile(ASTSource(kernel, types, fixed), GPUTarget("cuda", arch, 32), options)
+        compiled[kernel.__name__] = binary.asm["ptx"]
+
+    monkeypatch.setattr(triton.JITFunction, "run", compile_instead)
+    monkeypatch.setattr(overlap, "can_overlap", lambda device: arch >= 90)
+    x, pages = torch.zeros(2, 10 * dim), torch.zeros(1, 2, PAGE, dim).bfloat16()
+    tokens, norm = torch.zeros(2, dtype=torch.int64), torch.ones(dim) if window else None
+    ops.embed(x.bfloat16(), tokens)
+    ops.add_norm(x, x, x[0], 1e-5)
+    ops.swiglu(x)
+    ops.argmax(x)
+    for prefill in (False, True):
+        batch, cache = Batch(tokens, tokens.int(), tokens.int()[:, None], prefill), LayerCache(pages, pages)
+        ops.attend(ops.rope_store(x, Rotation(x, x, norm, norm, 1e-6), batch, cache), batch, cache, window)
+
+    overlapping = {"_add_norm", "_swiglu", "_best", "_rope_store", "_attend_split", "_merge_splits"}
+    assert compiled.keys() == overlapping | {"_embed", "_attend_prefill"}
+    waiting = {name for name, ptx in compiled.items() if "griddepcontrol.wait" in ptx}
+    assert waiting == (overlapping if arch >= 90 else set())

@@ -1,0 +1,92 @@
+"""The matrices of both devices against float64 products of what the formats define."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from engines import relative_error, same_bits
+from gates.engine.dense import DenseMatrix
+from gates.formats import FORMATS, Bf16, BlockFp8, Lossless12, Nvfp4, RowFp8
+from weights import every_bf16, normal, rough_weight
+
+SHAPES = [(5, 3), (301, 150), (4104, 576), (19, 33000)]
+BATCHES = [1, 2, 7, 16, 33]
+
+
+def place(parts, bias=None, gated=False):
+    if parts[0].dequantize().device.type == "cpu":
+        return DenseMatrix(parts, bias)
+    from gates.kernels.linear import PackedMatrix
+
+    return PackedMatrix([[part] for part in parts], bias, gated)
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("format", FORMATS)
+def test_products_are_right_and_have_the_same_bits_in_any_batch_and_slot(format, shape, device):
+    weight, bias = rough_weight(*shape), normal(shape[0])
+    defined = FORMATS[format].quantize(weight).dequantize()
+    quantized = FORMATS[format].quantize(weight.to(device))
+    assert same_bits(quantized.dequantize(), defined)
+    matrix = place([quantized], bias.to(device))
+    x = normal(33, shape[1], seed=5).bfloat16().to(device)
+    x[4] *= 2.0**40  # far past fp16
+    together = matrix.multiply(x)
+    assert relative_error(together, x.cpu().double() @ defined.double().T + bias) < 2e-5
+    for rows in BATCHES:
+        chosen = torch.randperm(33, generator=torch.Generator().manual_seed(rows))[:rows].to(device)
+        assert same_bits(matrix.multiply(x[chosen]), together[chosen])
+    assert torch.equal(matrix.to_bf16().cpu(), defined.bfloat16())
+    assert relative_error(matrix.vendor(x), together) < 1e-2
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_gated_matrix_gives_swiglu_and_its_halves(format):
+    parts = [FORMATS[format].quantize(rough_weight(203, 150, seed).cuda() * (1 + seed)) for seed in (0, 7)]
+    bias, x = normal(406).cuda(), normal(9, 150, seed=5).bfloat16().cuda()
+    expected = x.double() @ torch.cat([part.dequantize() for part in parts]).double().T + bias
+    matrix = place(parts, bias, gated=True)
+    activated, halves = matrix.multiply_gated(x, keep_halves=True)
+    assert relative_error(halves, expected) < 2e-5
+    torch.testing.assert_close(
+        activated.float(), F.silu(halves[:, :203]) * halves[:, 203:], rtol=2**-8, atol=1e-30
+    )
+    assert same_bits(matrix.multiply_gated(x, keep_halves=False)[0], activated)
+    assert relative_error(matrix.vendor(x), expected) < 1e-2
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_lossless_products_have_the_bits_of_bf16(shape, device):
+    weight, x = rough_weight(*shape).to(device), normal(9, shape[1], seed=5).bfloat16().to(device)
+    plain, packed = place([Bf16(weight)]), place([Lossless12.quantize(weight)])
+    assert same_bits(packed.multiply(x), plain.multiply(x))
+    assert same_bits(packed.vendor(x), plain.vendor(x))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", [None, 1, 2])
+def test_the_kernel_unpacks_every_bf16_pattern(seed):
+    weight = every_bf16(seed).cuda()
+    assert same_bits(place([Lossless12.quantize(weight)]).to_bf16(), weight)
+
+
+@pytest.mark.gpu
+def test_the_kernel_decodes_every_fp8_and_fp4_code():
+    bytes_ = torch.arange(256, dtype=torch.uint8).cuda()
+    e4m3 = torch.where(bytes_ & 0x7F == 0x7F, 0, bytes_).view(torch.float8_e4m3fn).view(16, 16)
+    fp4 = Nvfp4(
+        bytes_[::17].repeat(256, 1)[:, :8].contiguous(), e4m3.view(256, 1), torch.tensor(1.0).cuda(), 16
+    )
+    negative = Nvfp4(fp4.codes | 0x88, fp4.scales, fp4.tensor_scale, 16)
+    for weight in (RowFp8(e4m3, torch.ones(16, 1).cuda()), fp4, negative):
+        assert torch.equal(place([weight]).multiply(torch.eye(16).bfloat16().cuda()), weight.dequantize().T)
+
+
+def test_activation_scales_multiply_their_blocks(device):
+    weight = RowFp8.quantize(rough_weight(301, 300).to(device))
+    x = BlockFp8.quantize(rough_weight(33, 300, seed=3).to(device) + 0.001)
+    matrix, codes = place([weight]), x.codes.bfloat16()
+    together = matrix.multiply(codes, x.scales)
+    assert relative_error(together, x.dequantize().double() @ weight.dequantize().double().T) < 2e-5
+    assert same_bits(matrix.multiply(codes[20:21].clone(), x.scales[20:21].clone()), together[20:21])

@@ -1,0 +1,76 @@
+"""The Triton kernels against the CPU path, on odd shapes."""
+
+import pytest
+import torch
+
+from engines import relative_error, same_bits
+from gates.engine import torch_ops
+from gates.engine.ops import ops_for
+from gates.kernels.layout import PAGE, Batch, LayerCache, Rotation
+from weights import normal
+
+BF16 = 2**-7  # both sides round their results, and attention also its weights
+
+
+def to_gpu(value):
+    if isinstance(value, tuple):
+        return type(value)(*map(to_gpu, value))
+    return value.cuda() if isinstance(value, torch.Tensor) else value
+
+
+def on_gpu(op, *arguments):
+    return getattr(ops_for(torch.device("cuda")), op)(*map(to_gpu, arguments))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("width", [150, 576, 4096])
+def test_row_kernels(width):
+    x, update, gain = normal(7, width), normal(7, width, seed=1), normal(width, seed=2)
+    tokens = torch.tensor([3, -1, 6])
+    assert same_bits(on_gpu("embed", x.bfloat16(), tokens), torch_ops.embed(x.bfloat16(), tokens))
+    assert relative_error(on_gpu("swiglu", 5 * x), torch_ops.swiglu(5 * x)) < BF16
+    total, normed = on_gpu("add_norm", x, update, gain, 0.5)
+    assert same_bits(total, x + update)
+    assert relative_error(normed, torch_ops.add_norm(x, update, gain, 0.5)[1]) < BF16
+    assert same_bits(on_gpu("add_norm", x + update, None, gain, 0.5)[1], normed)
+
+
+@pytest.mark.parametrize("vocab", [301, 128256])
+def test_argmax_takes_the_lowest_id_and_flags_what_is_not_finite(vocab, device):
+    logits = normal(7, vocab) - 10
+    logits[0, [vocab - 1, 17, 200]] = 3
+    logits[1, -1] = 3
+    logits[2, 5], logits[2, -2] = -0.0, 0.0
+    logits[3, -1], logits[4, 0], logits[5, 100] = torch.nan, torch.inf, -torch.inf
+    logits[6] = -7
+    assert ops_for(device).argmax(logits.to(device)).tolist() == [17, vocab - 1, 5, -1, -1, -1, 0]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "dim", "window", "normed"),
+    [(9, 3, 64, None, False), (5, 5, 30, 70, False), (18, 1, 80, None, True), (8, 2, 128, 3, True)],
+)
+def test_rope_and_attention_over_scattered_pages(heads, kv_heads, dim, window, normed):
+    pages = 80
+    angles = torch.arange(pages * PAGE)[:, None] * 100.0 ** -torch.linspace(0, 1, dim // 2)
+    norms = [1 + 0.3 * normal(dim, seed=seed) if normed else None for seed in (1, 2)]
+    rotation = Rotation(angles.cos(), angles.sin(), *norms, 1e-2)
+    cache = LayerCache(*torch.full((2, pages, kv_heads, PAGE, dim), torch.nan, dtype=torch.bfloat16))
+    gpu_cache = to_gpu(cache)
+    table = torch.randperm(pages, generator=torch.Generator().manual_seed(0)).int()[None]
+
+    # Two chunks of prefill, then rows at the edges of pages and splits, each over that one sequence.
+    decoded = torch.tensor([0, 15, 16, 63, 64, 128, 1200, 1201])
+    for positions in (torch.arange(131), torch.arange(131, 1201), decoded):
+        prefill = positions is not decoded
+        batch = Batch(
+            positions, positions.int(), table if prefill else table.repeat(len(positions), 1), prefill
+        )
+        qkv = normal(len(positions), (heads + 2 * kv_heads) * dim, seed=len(positions))
+        rotated = torch_ops.rope_store(qkv, rotation, batch, cache)
+        gpu_rotated = on_gpu("rope_store", qkv, rotation, batch, gpu_cache)
+        assert relative_error(gpu_rotated, rotated) < BF16
+        assert same_bits(gpu_cache.values.nan_to_num(), cache.values.nan_to_num())
+        mixed = on_gpu("attend", gpu_rotated, batch, gpu_cache, window)
+        assert relative_error(mixed, torch_ops.attend(rotated, batch, cache, window)) < BF16
