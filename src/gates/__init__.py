@@ -1,3 +1,33 @@
 """Decides whether a cheaper way to store or multiply an LLM's weights may ship."""
 
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from gates.errors import InputError
+    from gates.report import print_trace
+    from gates.trace.api import align, engine_side
+    from gates.trace.sides import function_side, module_side
+
 __version__ = "0.1.0"
+__all__ = ["InputError", "align", "engine_side", "function_side", "module_side", "print_trace"]
+
+_HOMES = {
+    "InputError": "gates.errors",
+    "align": "gates.trace.api",
+    "engine_side": "gates.trace.api",
+    "function_side": "gates.trace.sides",
+    "module_side": "gates.trace.sides",
+    "print_trace": "gates.report",
+}
+
+
+def __getattr__(name: str) -> Any:
+    """Imports on first use, so that `gates --help` need not wait for torch."""
+    if name not in _HOMES:
+        raise AttributeError(f"module 'gates' has no attribute '{name}'")
+    return getattr(import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

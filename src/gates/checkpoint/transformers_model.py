@@ -94,7 +94,7 @@ class _Folder(TransformersModel):
     def _read(self, device: torch.device) -> Any:
         from transformers import AutoModelForCausalLM
 
-        module, report = AutoModelForCausalLM.from_pretrained(
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
             self._folder,
             use_safetensors=True,
             local_files_only=True,
@@ -102,6 +102,7 @@ class _Folder(TransformersModel):
             output_loading_info=True,
             **_PLAIN,
         )
+        module, report = loaded
         if missing := sorted(report["missing_keys"]):
             raise InputError(f"{self.name} lacks the tensor {missing[0]}. Download or export it again.")
         if misshapen := sorted(report["mismatched_keys"]):

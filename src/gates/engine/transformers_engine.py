@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from gates.checkpoint.base import Model
 from gates.checkpoint.transformers_model import as_transformers
 from gates.engine import transformers_cache
+from gates.engine.heads import HEAD_MATRICES, plain_head
 from gates.engine.interface import Placement, Session
 from gates.engine.transformers_roles import Layout, Matrix, find_layout, require_matrices
 from gates.engine.transformers_session import CachedSession, Phase, RecomputingSession
@@ -51,6 +52,7 @@ class TransformersEngine:
 
         held = {*self._original.parameters(), *decode.module.parameters()}
         self.bytes_held = sum(parameter.nbytes for parameter in held)
+        self.bytes_held += _FP32_BYTES * _head_copies(policy, self._layout, self._original)
         self.bytes_read = sum(placed.bytes_read for placed in self.placements if placed.phase == "decode")
         self._cache_argument, self._sample_cache = _probe_cache(self._original, device)
         if self._cache_argument is None and prefill.module is not decode.module:
@@ -84,7 +86,9 @@ class TransformersEngine:
         shared = itertools.chain(self._original.parameters(), self._original.buffers())
         module = copy.deepcopy(self._original, {id(tensor): tensor for tensor in shared})
         for matrix in self._layout.matrices:
-            if (name := _format_of(policy, matrix)) != "bf16":
+            if (name := _format_of(policy, matrix)) in HEAD_MATRICES:
+                _replace_head(module.get_submodule(matrix.module), name)
+            elif name != "bf16":
                 values = _through_format(matrix.values(module), name, matrix.transposed)
                 # A new parameter, so that an embedding tied to the head keeps the old one.
                 parameter = nn.Parameter(values, requires_grad=False)
@@ -149,9 +153,18 @@ class TransformersEngine:
 def weight_bytes(model: Model, policies: Sequence[Policy]) -> int:
     """What engines with these policies hold together on one device, known before any weight is read."""
     opened = as_transformers(model)
-    matrices = find_layout(opened.skeleton, model.layer_count).matrices
-    changed = (matrix for policy in policies for matrix in matrices if _format_of(policy, matrix) != "bf16")
-    return _FP32_BYTES * (opened.parameter_count + sum(m.values(opened.skeleton).numel() for m in changed))
+    layout, count = find_layout(opened.skeleton, model.layer_count), opened.parameter_count
+    for policy in policies:
+        changed = (m for m in layout.matrices if _format_of(policy, m) not in ("bf16", *HEAD_MATRICES))
+        count += sum(matrix.values(opened.skeleton).numel() for matrix in changed)
+        count += _head_copies(policy, layout, opened.skeleton)
+    return _FP32_BYTES * count
+
+
+def _head_copies(policy: Policy, layout: Layout, module: Any) -> int:
+    """The weights that a head-only format holds beside the module's own."""
+    copies = len(HEAD_MATRICES.get(policy.head, ()))
+    return copies * sum(head.values(module).numel() for head in layout.of("head", None))
 
 
 def _format_of(policy: Policy, matrix: Matrix) -> str:
@@ -164,9 +177,10 @@ def _check(policy: Policy, layout: Layout, source: str) -> None:
             f"kernels={policy.kernels} would change nothing: with model.engine=transformers, torch "
             "multiplies on both sides. Remove it, or use model.engine=gates."
         )
-    if policy.head not in FORMATS:
+    if policy.head == "certified_fp8":
         raise InputError(
-            f"head={policy.head} runs only with model.engine=gates. Choose one of: {', '.join(FORMATS)}."
+            "head=certified_fp8 vouches for the argmax of the project's own bf16 head, which "
+            "model.engine=transformers does not run. Use model.engine=gates, or head=refined_fp8."
         )
     if policy.head != "bf16":
         require_matrices(layout, "head", None, f"head={policy.head}", source)
@@ -177,6 +191,14 @@ def _check(policy: Policy, layout: Layout, source: str) -> None:
         for role, name in formats.items():
             if name != "bf16":
                 require_matrices(layout, role, layer, f"layers.{layer}.{role}={name}", source)
+
+
+def _replace_head(linear: Any, name: str) -> None:
+    """A head that is more than a matrix. Its input is rounded to bf16, as in the project's own engine."""
+    if linear.bias is not None:
+        raise InputError(f"head={name} takes no bias, and this model's head has one. Use head=block_fp8.")
+    head = plain_head(name, linear.weight.bfloat16())
+    linear.forward = lambda x: head(x.flatten(0, -2)).unflatten(0, x.shape[:-1])
 
 
 def _through_format(values: Tensor, name: str, transposed: bool) -> Tensor:

@@ -57,7 +57,7 @@ def _layer_breakpoints(model: Any, layout: Layout, layer: Any, index: int) -> It
                 yield "attention", partial(at_input, module)
             yield role, partial(at_output, module)
         elif matrices and len(matrices) == len(siblings) and parts.keys() == set(siblings):
-            yield role, partial(_at_siblings, [parts[name] for name in siblings])
+            yield role, partial(at_siblings, [parts[name] for name in siblings])
         elif matrices and role == "down":
             # The experts' sum. Each sees other tokens, so that they have no `gate_up` to compare.
             block = matrices[0].module.removeprefix(f"{layout.layers}.{index}.").partition(".")[0]
@@ -85,8 +85,8 @@ def at_input(module: nn.Module, visit: Visit, stack: ExitStack) -> None:
     stack.enter_context(module.register_forward_pre_hook(hook, with_kwargs=True))
 
 
-def _at_siblings(parts: Sequence[nn.Module], visit: Visit, stack: ExitStack) -> None:
-    """Linears that read one input. The first to be called computes them all, since they are one breakpoint."""
+def at_siblings(parts: Sequence[nn.Module], visit: Visit, stack: ExitStack) -> None:
+    """Linears with one input, as one breakpoint. The first to be called computes them all."""
     forwards = [part.forward for part in parts]
     ready: dict[int, Tensor] = {}
 

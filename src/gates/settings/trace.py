@@ -22,7 +22,7 @@ class TraceSettings:
     tokens: list[int] | None = None
     """Token ids to trace in place of a prompt."""
     position: int | None = None
-    """With `tokens`: those before this position are prefilled, and the rest are decoded one by one."""
+    """With `tokens`: those before it are prefilled, and the rest decoded. By default the last is decoded."""
     reference: str = "baseline"
     """`baseline`, or `transformers` for the baseline's weights run by transformers in fp32."""
     limits: str = "relative"

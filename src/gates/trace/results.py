@@ -33,6 +33,7 @@ CauseKind = Literal[
     "swapped_parts",
     "weight_scales",
     "weights",
+    "bias",
     "noise",
     "unknown",
 ]
