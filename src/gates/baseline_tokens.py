@@ -17,6 +17,11 @@ from gates.report import write_atomically
 
 KIND, VERSION = "gates baseline tokens", 1
 _MAX_BYTES = 256 << 20
+_DIFFERENCES = {
+    "checkpoint": "other weights",
+    "baseline": "other formats in the baseline",
+    "prompts": "other prompts",
+}
 _REMEDY = "Run with the settings that it was written with, or write it again with gate.save_baseline_tokens."
 
 
@@ -75,7 +80,7 @@ def load_tokens(job: Job, name: str) -> StoredTokens:
     stored = _parse(name)
     for condition, value in _conditions(job).items():
         if (written := stored["conditions"].get(condition)) != value:
-            detail = f"{condition}={written}" if "." in condition else f"other {_DIFFERENCES[condition]}"
+            detail = _DIFFERENCES.get(condition, f"{condition}={json.dumps(written)}")
             raise InputError(f"gate.baseline_tokens={name} was written with {detail}. {_REMEDY}")
     sequences = stored["tokens"]
     if len(sequences) != len(job.prompts) or not all(_is_whole(job, each) for each in sequences):
@@ -85,9 +90,6 @@ def load_tokens(job: Job, name: str) -> StoredTokens:
         )
     note = f"The baseline's tokens come from {name}, written on {stored.get('device')}."
     return StoredTokens([Generated(tokens) for tokens in sequences], note)
-
-
-_DIFFERENCES = {"checkpoint": "weights", "baseline": "formats in the baseline", "prompts": "prompts"}
 
 
 def _parse(name: str) -> dict[str, Any]:

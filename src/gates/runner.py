@@ -61,7 +61,7 @@ def run_gate(job: Job, arguments: Sequence[str] = ()) -> Result:
         if not strict or gate.measure_quality or gate.noise_floor or gate.top_k.k:
             comparison, floor = stages.compare_sides(job, engines, reference, texts)
     del reference
-    noise_margin = floor["margin"] if floor else None
+    noise_margin = (floor and floor["margin"]) or None
     tie_margin = gate.tie_margin if noise_margin is None else noise_margin
     stages.read_margins(job, engines, flipped(divergences), texts, comparison, tie_margin)
     broken_at = first_not_finite(baseline.sequences, candidate.sequences, comparison)
@@ -102,6 +102,8 @@ def run_gate(job: Job, arguments: Sequence[str] = ()) -> Result:
         result["notes"].append(stored.note)
     if floor:
         result["noise_floor"] = floor
+        if floor["margin"] == 0:
+            result["notes"].append("The baseline runs in fp32 itself, so it has no noise to class flips by.")
     if gate.save_baseline_tokens is not None:
         result["notes"].append(stages.save_baseline(job, gate.save_baseline_tokens, baseline.sequences))
     if not (tokens if strict else gates["quality"])["passed"] or broken_at:
