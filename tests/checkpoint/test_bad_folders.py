@@ -121,6 +121,7 @@ def test_pickles_are_not_loaded(copy):
     [
         ("config.json", b'{"model_type": "lla', "not valid JSON"),
         ("config.json", b"[]", "JSON object"),
+        ("adapter_config.json", b"{}", "PEFT adapter"),
         ("generation_config.json", b"", "not valid JSON"),
         ("tokenizer.json", LFS_POINTER, "Git LFS pointer"),
         ("tokenizer.json", b"{}", "Cannot load the tokenizer"),

@@ -48,6 +48,8 @@ class Checkpoint(Model):
     """
 
     spec: ModelSpec
+    stored_bits: float = 16
+    """The mean bits a weight of the layers' matrices as `matrix` returns them, for estimates of memory."""
 
     @abstractmethod
     def matrix(self, module: str, device: torch.device) -> Weight:

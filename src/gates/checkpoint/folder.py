@@ -1,10 +1,12 @@
 """A folder of config.json and safetensors."""
 
+import math
 import re
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
+from statistics import fmean
 from typing import TYPE_CHECKING
 
 import torch
@@ -16,7 +18,7 @@ from gates.checkpoint.files import read_json
 from gates.checkpoint.fingerprint import fingerprint_folder
 from gates.checkpoint.finite import require_finite
 from gates.checkpoint.inventory import require_tensors
-from gates.checkpoint.layouts import FLOATS, BadScale, Expected, Fp8, Layout, Plain
+from gates.checkpoint.layouts import FLOATS, BadScale, Expected, Layout, Plain
 from gates.checkpoint.notes import not_emulated_note, storage_notes
 from gates.checkpoint.quantization import read_quantization
 from gates.checkpoint.shards import Shards
@@ -48,6 +50,7 @@ class FolderCheckpoint(Checkpoint):
         self._shapes = matrix_shapes(self.spec)
         self._layouts = {module: self._choose_layout(module) for module in self._shapes}
         self._check_tensors()
+        self.stored_bits = self._mean_bits()
         self.notes = tuple(self._notes(untied=declared.tied_head != self.spec.tied_head))
 
     def matrix(self, module: str, device: torch.device) -> Weight:
@@ -117,13 +120,19 @@ class FolderCheckpoint(Checkpoint):
                 "quantized. Export it with compressed weights, or remove the declaration."
             )
 
+    def _mean_bits(self) -> float:
+        sizes = {
+            name: math.prod(shape) for name, shape in self._shapes.items() if name not in (EMBEDDING, HEAD)
+        }
+        return fmean([self._layouts[module].format.bits for module in sizes], list(sizes.values()))
+
     def _named(self, *patterns: re.Pattern[str]) -> list[str]:
         return [name for name in self._shards.entries if any(pattern.search(name) for pattern in patterns)]
 
     def _notes(self, untied: bool) -> Iterator[str]:
         rounded, kept, dequantized = [], [], []
         for module, layout in self._layouts.items():
-            if isinstance(layout, Fp8) and layout.format is Dequantized:
+            if layout.format is Dequantized:
                 dequantized.append(layout.label)
             elif not isinstance(layout, Plain):
                 kept.append(layout.label)

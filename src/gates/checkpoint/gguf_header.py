@@ -25,6 +25,8 @@ class GgufTensor(NamedTuple):
 
 
 class _Reader(gguf.GGUFReader):
+    data: Any
+
     def _get(self, offset: int, dtype: Any, count: int = 1, override_order: Any = None) -> np.ndarray:
         # The package reads nothing past the file's end and goes on, for ever where a count is damaged.
         if int(offset) + np.dtype(dtype).itemsize * int(count) > len(self.data):

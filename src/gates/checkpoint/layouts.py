@@ -34,7 +34,8 @@ def _check_scale(scale: Tensor, largest_code: float, name: str) -> Tensor:
 
 @dataclass(frozen=True)
 class Plain:
-    label = "bf16"
+    format = Bf16
+    label = Bf16.name
 
     def tensors(self, shape: Shape) -> dict[str, Expected]:
         return {"weight": Expected(FLOATS, (shape,))}
@@ -96,6 +97,7 @@ class Fp4:
     codes: str
     tensor_scale: str
     divides: bool
+    format = Nvfp4
     label = Nvfp4.name
 
     def tensors(self, shape: Shape) -> dict[str, Expected]:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from gates.checkpoint.files import is_gguf, read_json, refuse_foreign
+from gates.checkpoint.files import is_gguf, refuse_foreign
 from gates.checkpoint.hub import download
 from gates.errors import InputError
 from gates.settings.model import ModelSettings
@@ -33,8 +33,9 @@ def locate(model: ModelSettings, check_config: Callable[[dict[str, Any]], None] 
 
 
 def _check_folder(folder: Path) -> Path:
+    if (folder / "adapter_config.json").exists():
+        raise InputError(f"{folder} holds a PEFT adapter. Merge it into the weights, and give that folder.")
     if (folder / "config.json").exists():
-        read_json(folder / "config.json")
         return folder
     if found := sorted(file for file in folder.iterdir() if is_gguf(file)):
         raise InputError(f"{folder} has no config.json. To run a GGUF file, name it, such as {found[0]}.")

@@ -15,7 +15,7 @@ def storage_notes(
     if text := _count(rounded):
         yield f"{source}: matrices are rounded to bf16 ({text})."
     if text := _count(kept):
-        yield f"{source}: quantized matrices keep their stored codes and scales ({text})."
+        yield f"{source}: stored codes and scales ({text}) are kept where no policy changes them."
     if text := _count(dequantized):
         yield f"{source}: matrices run dequantized to bf16 ({text}), so speed and memory are bf16's."
 

@@ -36,7 +36,7 @@ def read_quantization(folder: Path, source: str) -> Quantization:
 
 
 def parse_quantization(config: Keys, source: str, modelopt_file: Keys | None = None) -> Quantization:
-    keys = config.get("quantization_config") or config.get("compression_config") or {}
+    keys: Any = config.get("quantization_config") or config.get("compression_config") or {}
     try:
         method = keys.get("quant_method") or ("modelopt" if "quant_algo" in keys else None)
         if str(method).startswith("modelopt") or (modelopt_file and not keys):

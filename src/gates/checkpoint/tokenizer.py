@@ -1,7 +1,7 @@
 """A folder's tokenizer and end tokens."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from gates.checkpoint.files import first_line, read_optional_json, refuse_foreign
 from gates.errors import InputError
@@ -36,7 +36,7 @@ def read_end_tokens(folder: Path) -> frozenset[int]:
 
 
 def token_ids(value: object, source: str) -> frozenset[int]:
-    ids = [] if value is None else value if isinstance(value, list) else [value]
+    ids: list[Any] = [] if value is None else value if isinstance(value, list) else [value]
     if not all(type(token) is int for token in ids):
         raise InputError(f"{source} has eos_token_id={value!r}. It must be a token id or a list of them.")
     return frozenset(ids)
