@@ -58,7 +58,15 @@ def decode(data: bytes, source: Source) -> str:
     # CR CR LF is what Python's csv module writes on Windows, unless it is told otherwise.
     text = re.sub(r"\r\r\n|\r\n?", "\n", text.removesuffix("\x1a"))
     # Files that were joined with cat have a mark at the start of each part.
-    return re.sub("^\ufeff+", "", text, flags=re.MULTILINE)
+    return _unfenced(re.sub("^\ufeff+", "", text, flags=re.MULTILINE))
+
+
+def _unfenced(text: str) -> str:
+    """Blank out a Markdown fence around the whole file, as a copy from a chat has. No line moves."""
+    opening = re.match(r"(\s*)```\w* *(?=\n)", text)
+    if opening and text.rstrip().endswith("\n```") and text.count("\n```", opening.end()) == 1:
+        return opening[1] + text.rstrip()[opening.end() : -len("```")]
+    return text
 
 
 def _marked_encoding(data: bytes) -> str | None:

@@ -58,9 +58,11 @@ def _items_of_mapping(mapping: dict[str, Any], source: Source) -> list[Any]:
     value = mapping[name]
     if isinstance(value, dict) and all(key.isdecimal() for key in value):  # pandas' default orientation
         value = list(value.values())
-    elif not isinstance(value, list) or any(map(role_of, value)):
-        return [mapping]
-    elif all(map(is_token_id, value)) and (key_of(name) not in TEXT_KEYS or _is_one_prompt(value, source)):
+    elif (
+        not isinstance(value, list)
+        or any(map(role_of, value))
+        or (all(map(is_token_id, value)) and (key_of(name) not in TEXT_KEYS or _is_one_prompt(value, source)))
+    ):
         return [mapping]
     shared = {key: mapping[key] for key in mapping if key_of(key) in SYSTEM_KEYS}
     return [shared | (item if isinstance(item, dict) else {name: item}) for item in value]

@@ -1,5 +1,6 @@
 """A user's file -> its prompts."""
 
+import unicodedata
 from collections.abc import Callable
 from itertools import islice
 from pathlib import Path
@@ -49,7 +50,21 @@ def read_file(path: str, settings: PromptSettings) -> tuple[list[Entry], list[st
             f"{path} holds more than the limit of {MAX_PROMPTS:,} prompts. Take the first N with "
             "prompts.limit=N."
         )
-    return [read_record(record, where, source) for where, record in taken], source.notes
+    entries = [read_record(record, where, source) for where, record in taken]
+    _note_lookalikes(entries, source)
+    return entries, source.notes
+
+
+def _note_lookalikes(entries: list[Entry], source: Source) -> None:
+    """Text is never normalized, as a server would see it raw too. But what nobody can see deserves a word."""
+    texts = [entry.text or "" for entry in entries]
+    texts += [message["content"] for entry in entries for message in entry.messages or []]
+    if any("\xa0" in text for text in texts):
+        source.note("it has no-break spaces. They are kept, and give other tokens than plain spaces do.")
+    if not all(unicodedata.is_normalized("NFC", text) for text in texts):
+        source.note(
+            "it has accents apart from their letters (not NFC). They are kept, and may change the tokens."
+        )
 
 
 def _read_bytes(path: str) -> bytes:

@@ -38,6 +38,8 @@ def is_blank(value: object) -> bool:
 
 
 def is_token_id(value: object) -> bool:
+    if isinstance(value, float):  # as pandas writes a column with a gap
+        return value.is_integer()
     return type(value) is int or (isinstance(value, Bare) and bool(re.fullmatch(r"-?[0-9]{1,18}", value)))
 
 
@@ -65,9 +67,12 @@ def prompt_key(record: dict[str, Any], where: str, source: Source) -> str:
         names = [name for name in names if not _is_count(key_of(name), record[name])]
     if not names:
         missing = "prompt, text, messages or input_ids" if len(wanted) > 1 else listed(wanted)
+        unquoted = len(record) == 1 and isinstance(next(iter(record)), Bare)
         raise InputError(
             f"{where} has no {missing}; it has {listed(record) or 'no keys'}. "
             "Name the one that holds the prompt with prompts.column=NAME."
+            + " If all of it is the prompt, put it in quotes."
+            * unquoted
         )
     filled = [name for name in names if not is_blank(record[name])]
     if not filled:
@@ -89,6 +94,8 @@ def _unpacked(key: str, value: Any, where: str) -> Any:
     """A table's cell holds its messages as JSON, and its ids with commas or spaces between them."""
     if key in TOKEN_KEYS and type(value) is int:
         return [value]
+    if key in TOKEN_KEYS and key != "tokens" and isinstance(value, list):  # `tokens` may be words, not ids
+        return [Bare(item) if isinstance(item, str) else item for item in value]
     if isinstance(value, str) and key in TOKEN_KEYS:
         return [Bare(word) for word in re.findall(r"[^\s,\[\]]+", value)]
     if isinstance(value, str) and key in MESSAGE_KEYS:

@@ -90,7 +90,7 @@ def _below_titles(found: list[Layout], layouts: list[Layout], source: Source) ->
     first = found[0]
     near = layouts[layouts.index(first) + 1 :][:TITLE_LINES]
     for rival in (each for each in found[1:] if each in near and each.filled() != first.filled()):
-        if len(first.filled()) == 1 < len(rival.filled()) and (first.names or [""])[0].strip():
+        if first.filled() in (["prompts"], ["texts"]) and len(rival.filled()) > 1:
             return rival
         if "prompt" in rival.filled() and rival == near[0]:
             raise InputError(

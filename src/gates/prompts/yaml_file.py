@@ -31,6 +31,8 @@ def read_yaml(text: str, source: Source) -> Records:
         mark = getattr(error, "problem_mark", None)
         where = source.line(mark.line + 1) if mark else source.name
         cause = getattr(error, "problem", None) or str(error).splitlines()[0]
+        if "nesting" in cause:  # libyaml's own bound, which it meets while looking ahead
+            raise too_deep(where) from None
         raise InputError(f"{where} is not valid YAML: {cause}. {ADVICE}") from None
     if len(values) == 1 and isinstance(values[0][1], Bare):
         raise InputError(
