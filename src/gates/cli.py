@@ -50,12 +50,11 @@ def _gate(arguments: list[str]) -> int:
         _inform(parser, options)
         return 0
     try:
-        app = App(options.config_dir, options.config_name)
-        plan = app.plan(options.overrides, options.multirun)
+        plan = App(options.config_dir, options.config_name).plan(options.overrides, options.multirun)
     except (Exception, KeyboardInterrupt) as exception:
         _replace_stale_result(options, exception)
         raise
-    return drive(plan, app.launch)
+    return drive(plan)
 
 
 def _replace_stale_result(options: argparse.Namespace, exception: BaseException) -> None:

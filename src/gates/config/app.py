@@ -1,13 +1,14 @@
 """Hydra, set up for one command line.
 
 `hydra.main` reads `sys.argv`, exits 1 on a bad config, and tells nobody which jobs a sweep has. So this
-module drives the object behind it, which is why pyproject.toml holds Hydra to one minor version.
+module drives the objects behind it, which is why pyproject.toml holds Hydra to one minor version.
 """
 
 import secrets
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 
 from hydra import version
@@ -27,8 +28,8 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
 from gates.config.files import SUFFIXES, ConfigFolder, check_folders, shipped_folder
-from gates.config.literal import escape
-from gates.config.overrides import as_typed, for_hydra, is_hydras, key_of, labelled, quoted
+from gates.config.launching import launch_run, launch_sweep
+from gates.config.overrides import as_typed, for_hydra, is_hydras, key_of, labelled
 from gates.config.schema import to_settings, unknown_name
 from gates.errors import InputError
 from gates.launch.plan import Launcher, Plan, Task
@@ -88,22 +89,7 @@ class App:
             with _running(config):
                 folder = Path(config.hydra.run.dir).absolute()
                 task = self._task(config, [item for item in given if not is_hydras(item)], folder)
-            return Plan(folder, [task], given)
-
-    def launch(self, plan: Plan, job: Callable[[Task], object], workers: int = 1) -> None:
-        """Have Hydra call `job` on each task, wherever its launcher runs them."""
-
-        def task_function(_: DictConfig) -> None:
-            job(plan.tasks[HydraConfig.get().job.num if plan.is_sweep else 0])
-
-        folder = quoted(escape(str(plan.folder)))
-        if not plan.is_sweep:
-            self.hydra.run(self.config_name, task_function, [*plan.overrides, f"hydra.run.dir={folder}"])
-            return
-        overrides = [*plan.overrides, "hydra.mode=MULTIRUN", f"hydra.sweep.dir={folder}"]
-        if plan.launcher == "joblib":
-            overrides.append(f"hydra.launcher.n_jobs={workers}")
-        self.hydra.multirun(self.config_name, task_function, overrides)
+            return Plan(folder, [task], partial(launch_run, self.hydra.config_loader, config, task))
 
     def _compose(self, overrides: list[str], mode: RunMode) -> DictConfig:
         return self.hydra.config_loader.load_configuration(self.config_name, overrides, mode)
@@ -122,7 +108,7 @@ class App:
             )
         with _running(config):
             root = Path(config.hydra.sweep.dir).absolute()
-        shared = set.intersection(*map(set, jobs)) if len(jobs) > 1 else set()
+        shared = set.intersection(*map(set, jobs))
         tasks = []
         for number, overrides in enumerate(jobs):
             job = loader.load_sweep_config(config, overrides)
@@ -136,7 +122,8 @@ class App:
                 "The sweep's jobs would share a folder. Put ${hydra.job.num} in hydra.sweep.subdir."
             )
         workers = config.hydra.launcher.get("n_jobs", -1)
-        return Plan(root, tasks, given, _launcher(config), workers if workers > 0 else None)
+        launch = partial(launch_sweep, loader, config, tasks, jobs)
+        return Plan(root, tasks, launch, _launcher(config), workers if workers > 0 else None)
 
     def _task(self, config: DictConfig, overrides: list[str], folder: Path, name: str = "") -> Task:
         typed = list(map(as_typed, overrides))
@@ -202,3 +189,4 @@ def _running(config: DictConfig) -> Iterator[None]:
         yield
     finally:
         HydraConfig.instance().cfg = None
+        OmegaConf.set_readonly(config.hydra, False)

@@ -25,7 +25,7 @@ def key_of(override: str) -> str:
     return override.partition("=")[0].lstrip("+~")
 
 
-def quoted(text: str) -> str:
+def _quoted(text: str) -> str:
     """`text` as an override's value."""
     return "'" + re.sub(r"(\\*)('|$)", lambda hit: hit[1] * 2 + (hit[2] and "\\'"), text) + "'"
 
@@ -55,7 +55,7 @@ def _parse(override: str) -> Override:
     """A path such as `~/données (1).txt` is no value in Hydra's grammar, but can only mean itself."""
     key, equals, value = override.partition("=")
     is_plain = equals and "," not in value and not value.startswith(("'", '"', "[", "{"))
-    for form in (override, f"{key}={quoted(value)}") if is_plain else (override,):
+    for form in (override, f"{key}={_quoted(value)}") if is_plain else (override,):
         with suppress(HydraException):
             return OverridesParser.create().parse_overrides([form])[0]
     raise InputError(

@@ -1,11 +1,9 @@
 """A single run or a sweep, from the plan to the exit code."""
 
 import tempfile
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Protocol
 
 import psutil
 
@@ -18,40 +16,37 @@ from gates.launch.gpus import GpuPool, visible_gpus
 from gates.launch.outcome import conclude_many, conclude_run, say
 from gates.launch.plan import Plan, Task
 from gates.launch.signals import raise_if_stopped
+from gates.report.outcome import verdict_word
 from gates.results import Error, Result
 
 
-class Launch(Protocol):
-    def __call__(self, plan: Plan, job: Callable[[Task], object], workers: int = 1) -> None: ...
-
-
-def drive(plan: Plan, launch: Launch) -> int:
+def drive(plan: Plan) -> int:
     with folders.claimed(plan.folder):
         folders.clear(plan.folder)
         for task in plan.tasks:
             folders.clear(task.folder)
             if not task.settings.resume:
                 resume.forget(task.folder)
-        return _sweep(plan, launch) if plan.is_sweep else _single(plan, launch)
+        return _sweep(plan) if plan.is_sweep else _single(plan)
 
 
-def _single(plan: Plan, launch: Launch) -> int:
+def _single(plan: Plan) -> int:
     results: list[Result] = []
     try:
-        launch(plan, lambda task: results.append(execute(task)))
+        plan.launch(lambda task: results.append(execute(task)))
     except (Exception, KeyboardInterrupt) as exception:
         folders.clear(plan.folder)
         results = [folders.record(plan.tasks[0].failed(describe(exception)), plan.folder)]
     return conclude_run(results[0], plan.folder)
 
 
-def _sweep(plan: Plan, launch: Launch) -> int:
+def _sweep(plan: Plan) -> int:
     folders.write_manifest(plan.folder, [(task.name, task.folder) for task in plan.tasks])
     say(f"Running {len(plan.tasks)} job{'s' * (len(plan.tasks) > 1)} in {plan.folder}")
     cause = fault("The job ended without a result. It was killed, or could not write to its folder.")
     bystanders = set(psutil.Process().children(recursive=True))
     try:
-        _launch_all(plan, launch)
+        _launch_all(plan)
     except (Exception, KeyboardInterrupt) as exception:
         cause = describe(exception)
         _end(set(psutil.Process().children(recursive=True)) - bystanders)
@@ -59,19 +54,19 @@ def _sweep(plan: Plan, launch: Launch) -> int:
     return conclude_many(jobs, plan.folder)
 
 
-def _launch_all(plan: Plan, launch: Launch) -> None:
+def _launch_all(plan: Plan) -> None:
     if plan.launcher == "basic":
-        launch(plan, _InTurn())
+        plan.launch(_InTurn())
     elif plan.launcher == "slurm":
         slurm.require_slurm()
-        slurm.launch_and_wait(partial(launch, plan, _apart), plan.folder / ".submitit")
+        slurm.launch_and_wait(partial(plan.launch, _apart), plan.folder / ".submitit")
     elif plan.launcher == "other":
-        launch(plan, _apart)
+        plan.launch(_apart)
     else:
         gpus = visible_gpus()
         with tempfile.TemporaryDirectory(prefix="gates-gpus-") as locks:
             job = partial(_apart, pool=GpuPool(gpus, Path(locks)))
-            launch(plan, job, plan.workers or max(len(gpus), 1))
+            plan.launch(job, plan.workers or max(len(gpus), 1))
 
 
 @dataclass
@@ -82,7 +77,6 @@ class _InTurn:
 
     def __call__(self, task: Task) -> None:
         raise_if_stopped()
-        self.usable = self.usable and free_gpus()
         _announce(task, execute(task) if self.usable else execute_in_child(task))
         self.usable = self.usable and free_gpus()
 
@@ -101,8 +95,7 @@ def _apart(task: Task, pool: GpuPool | None = None) -> None:
 
 def _announce(task: Task, result: Result) -> None:
     cause = f": {result['summary']}" if result["verdict"] == "error" else ""
-    words = {"promote": "aligned", "reject": "diverged"} if result["mode"] == "trace" else {}
-    say(f"{task.name} -> {words.get(result['verdict'], result['verdict'])}{cause}")
+    say(f"{task.name} -> {verdict_word(result)}{cause}")
 
 
 def _end(processes: set[psutil.Process]) -> None:

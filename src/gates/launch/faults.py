@@ -37,6 +37,8 @@ def describe(exception: BaseException) -> Error:
             continue  # its message may quote a prompt
         if any(phrase in words for phrase in NO_SPACE):
             return fault(f"The disk is full. {SPACE_REMEDY}")
+        if type(cause) is MemoryError and "GiB" in str(cause):
+            return fault(f"Out of memory. {cause}")  # the estimate made before loading, with its own remedy
         if isinstance(cause, MemoryError) or any(phrase in words for phrase in NO_MEMORY):
             detail = ". ".join(str(cause).partition("\n")[0].split(". ")[:2]).rstrip(".")
             return fault(f"Out of memory{f' ({detail})' if detail else ''}. {MEMORY_REMEDY}")

@@ -4,14 +4,13 @@ import json
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import cast
 
 from filelock import FileLock, Timeout
 
-from gates import report
+from gates import report, results
 from gates.errors import InputError
 from gates.launch.faults import describe
-from gates.results import SCHEMA_VERSION, Result, checks_of, error_result
+from gates.results import Result, error_result
 
 RESULT = "result.json"
 JOB_LOG = "job.log"
@@ -77,28 +76,8 @@ def _write_json(result: Result, folder: Path) -> None:
 
 
 def read_result(folder: Path) -> Result:
-    content = _read_json(folder / RESULT)
-    try:
-        result = cast(Result, content)
-        if result["schema_version"] != SCHEMA_VERSION:
-            raise UnusableResult(f"{folder / RESULT} has another schema_version than {SCHEMA_VERSION}.")
-        whole = Result.__required_keys__ <= result.keys() and _is_coherent(result)
-    except (AttributeError, KeyError, TypeError):
-        whole = False
-    if not whole:
-        raise UnusableResult(f"{folder / RESULT} is damaged: its content does not bear out a verdict.")
-    return result
-
-
-def _is_coherent(result: Result) -> bool:
-    if not isinstance(result["config"], dict):
-        return False
-    if result["verdict"] == "error":
-        return result["error"]["kind"] in ("input", "fault")
-    if result["verdict"] == "promote" and result["mode"] == "gate":
-        deciding = [check["passed"] for check in checks_of(result).values() if check["decides"]]
-        return bool(deciding) and all(passed is True for passed in deciding) and result["tokens_compared"] > 0
-    return result["verdict"] in ("promote", "reject")
+    with _reading(folder / RESULT):
+        return results.read_result(folder / RESULT)
 
 
 def write_manifest(folder: Path, jobs: list[tuple[str, Path]]) -> None:
@@ -115,17 +94,18 @@ def read_manifest(folder: Path) -> dict[str, Path] | None:
     """The jobs' folders by number and name. None where the folder holds no sweep."""
     if not (folder / MANIFEST).exists():
         return None
-    manifest = cast(dict, _read_json(folder / MANIFEST))
-    with suppress(KeyError, TypeError):
-        if manifest["schema_version"] == MANIFEST_VERSION and manifest["jobs"]:
-            return {f"{job['folder']} {job['name']}": folder / job["folder"] for job in manifest["jobs"]}
-    raise UnusableResult(f"{folder / MANIFEST} is damaged, or from another version.")
+    with _reading(folder / MANIFEST):
+        manifest = json.loads((folder / MANIFEST).read_bytes())
+        if manifest["schema_version"] != MANIFEST_VERSION or not manifest["jobs"]:
+            raise ValueError(f"it is not a list of jobs with schema_version {MANIFEST_VERSION}")
+        return {f"{job['folder']} {job['name']}": folder / job["folder"] for job in manifest["jobs"]}
 
 
-def _read_json(path: Path) -> object:
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
     try:
-        return json.loads(path.read_bytes())
+        yield
     except OSError as error:
         raise UnusableResult(f"{path} cannot be read: {error.strerror}.") from None
-    except (ValueError, RecursionError) as error:
+    except (KeyError, RecursionError, TypeError, ValueError) as error:
         raise UnusableResult(f"{path} is damaged: {error}.") from None

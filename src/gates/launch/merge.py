@@ -1,6 +1,7 @@
 """`gates merge`: the folders of CI cells and sweeps -> one summary and one exit code."""
 
 import os
+import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -55,4 +56,12 @@ def _gate_result(folder: Path) -> Result:
             f"{folder} holds a {result['mode']}, which is no gate. Leave it out, or run it with mode=gate."
         )
         return error_result({"kind": "input", "message": message}, result["mode"])
+    with tempfile.TemporaryDirectory() as trial:
+        try:  # damage deep in one file must not cost the whole summary
+            report.write_summary([report.Job(folder.name, folder, result)], Path(trial))
+        except OSError:
+            raise
+        except Exception as error:
+            message = f"{folder / folders.RESULT} is damaged ({error!r}). Run this cell again."
+            return error_result(fault(message))
     return result

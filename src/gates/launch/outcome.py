@@ -6,13 +6,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from gates import report
-from gates.results import Error, Result, exit_code
-
-
-def status(result: Result) -> int:
-    """The exit code, with 0 and 1 swapped for a run that expects a rejection."""
-    code = exit_code(result)
-    return 1 - code if code < 2 and result["config"].get("expect") == "reject" else code
+from gates.report.outcome import job_exit_code
+from gates.results import Error, Result
 
 
 def say(message: str) -> None:
@@ -31,14 +26,14 @@ def conclude_error(error: Error) -> int:
 def conclude_run(result: Result, folder: Path) -> int:
     with _despite_closed_pipe():
         report.print_run(result, folder)
-    return status(result)
+    return job_exit_code(result)
 
 
 def conclude_many(jobs: list[report.Job], folder: Path) -> int:
     report.write_summary(jobs, folder)
     with _despite_closed_pipe():
         report.print_summary(jobs, folder)
-    return max(status(job.result) for job in jobs)
+    return max(job_exit_code(job.result) for job in jobs)
 
 
 @contextmanager

@@ -1,8 +1,9 @@
 """What one command line asks for."""
 
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Literal, Protocol
 
 from gates.results import Error, Result, error_result
 from gates.settings.run import Settings
@@ -25,12 +26,16 @@ class Task:
         return error_result(error, self.settings.mode, asdict(self.settings))
 
 
+class Launch(Protocol):
+    def __call__(self, job: Callable[[Task], object], workers: int = 1) -> None:
+        """Have Hydra call `job` on each task."""
+
+
 @dataclass(frozen=True)
 class Plan:
     folder: Path
     tasks: list[Task]
-    overrides: list[str]
-    """In Hydra's form."""
+    launch: Launch
     launcher: Launcher | None = None
     """None for a single run."""
     workers: int | None = None

@@ -42,18 +42,17 @@ def recall(task: Task, key: str) -> Result | None:
 
 
 def surroundings(task: Task) -> str:
-    """A hash of the config, the stored tokens that it names, the devices and the libraries."""
+    """A hash of the config, the devices and the libraries."""
     from gates import provenance
     from gates.engine.devices import resolve_device
 
-    settings, tokens = task.settings, task.settings.gate.baseline_tokens
+    settings = task.settings
     devices = [
         resolve_device(side.device or settings.device) for side in (settings.baseline, settings.policy)
     ]
     return _hash(
         [
             asdict(settings) | {"resume": None},
-            tokens and provenance.file_digest(Path(tokens).expanduser()),
             [provenance.machine(device) for device in devices],
             provenance.versions(),
         ]

@@ -1,0 +1,189 @@
+import itertools
+import subprocess
+import sys
+from dataclasses import replace
+from datetime import datetime
+from pathlib import Path
+from unittest.mock import Mock
+
+import pytest
+import yaml
+from omegaconf import OmegaConf
+
+from gates.cli import main
+from gates.config.app import App
+from gates.config.literal import escape, unescape
+from gates.errors import InputError
+from gates.settings.policy import ROLES, Policy, RoleFormats
+
+POLICIES = {
+    "bf16": Policy(),
+    "lossless": Policy(weights=RoleFormats(*["lossless12"] * 4), head="lossless12"),
+    "lossless_certified": Policy(weights=RoleFormats(*["lossless12"] * 4), head="certified_fp8"),
+    "certified_head": Policy(head="certified_fp8"),
+    **{f"{name}_gate_up": Policy(weights=RoleFormats(gate_up=name)) for name in ("block_fp8", "fp8_int4")},
+    **{
+        f"{name}_all": Policy(weights=RoleFormats(*[name] * 4))
+        for name in ("block_fp8", "fp8_int4", "tile_fp8", "nvfp4")
+    },
+    **{f"{name}_head": Policy(head=name) for name in ("block_fp8", "fp8_int4", "w8a8_fp8", "refined_fp8")},
+}
+HOSTILE = ["${oc.env:HOME}", "echo ${", r"\${a} \\${b}", "???", "${policy.name} \\"]
+
+
+@pytest.fixture
+def conf(tmp_path):
+    def write(name, content):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+        return tmp_path
+
+    return write
+
+
+def settings_of(*overrides, folder=None):
+    (task,) = App([folder] if folder else []).plan(overrides, multirun=False).tasks
+    return task.settings
+
+
+def test_help_lists_the_choices_without_torch(conf):
+    code = "import sys; from gates.cli import main; main(sys.argv[2:]); assert 'torch' not in sys.modules"
+    command = [sys.executable, "-c", f"import sys; sys.path[:0] = {sys.path!r}; {code}", "-"]
+    folder = conf("policy/mine.yml", "head: row_fp8")
+    shown = subprocess.run([*command, "--help", "-cd", folder], capture_output=True, text=True, check=True)
+    assert {*POLICIES, "mine", "smollm2_135m", "large"} <= set(shown.stdout.replace(",", "").split())
+
+
+def test_each_shipped_policy_is_what_its_name_says():
+    tasks = App().plan(["policy=glob(*)"], multirun=True).tasks
+    found = {task.settings.policy.name: replace(task.settings.policy, name="bf16") for task in tasks}
+    assert found == POLICIES
+
+
+def test_defaults():
+    settings = settings_of()
+    settings.validate()
+    assert (settings.policy.name, settings.baseline, settings.gate.name) == ("lossless", Policy(), "strict")
+
+
+def test_the_length_is_the_suites_unless_given():
+    assert settings_of("prompts=large").generation.max_new_tokens == 128
+    assert settings_of("prompts=large", "generation.max_new_tokens=5").generation.max_new_tokens == 5
+
+
+@pytest.mark.parametrize("key", ["baseline", "policy@baseline"])
+def test_baseline_in_a_sweep_from_a_users_folder(conf, key):
+    app = App([conf("policy/mine.yaml", "head: row_fp8")])
+    tasks = app.plan([f"{key}=glob([mine,lossless])", "baseline.kernels=vendor"], multirun=True).tasks
+    found = [(task.name, task.settings.baseline.head, task.settings.baseline.kernels) for task in tasks]
+    assert found == [("baseline=lossless", "lossless12", "vendor"), ("baseline=mine", "row_fp8", "vendor")]
+    assert tasks[1].arguments[2:] == ["baseline=mine", "baseline.kernels=vendor"]
+    assert tasks[1].settings.policy.kernels == "invariant"
+
+
+@pytest.mark.parametrize(("suffix", "encoding"), [("yaml", "utf-8-sig"), ("yml", "utf-16")])
+def test_a_plain_policy_file(conf, suffix, encoding):
+    text = "weights:\r\n  down: row_fp8\r\nlayers: {3: {down: bf16}}\r\n"
+    folder = conf(f"policy/mine.{suffix}", text.encode(encoding))
+    expected = Policy("mine", RoleFormats(down="row_fp8"), {3: {"down": "bf16"}})
+    assert settings_of("policy=mine", folder=folder).policy == expected
+
+
+def test_a_policy_by_its_path(conf, monkeypatch):
+    monkeypatch.chdir(conf("found/bf16.yaml", "defaults: [/policy/lossless@_here_]\nhead: row_fp8"))
+    policy = settings_of("policy=found/bf16.yaml").policy
+    assert (policy.weights.qkv, policy.head) == ("lossless12", "row_fp8")
+
+
+def test_layers_from_the_command_line_add_to_the_files(conf):
+    folder = conf("policy/mine.yaml", "layers: {3: {down: row_fp8, qkv: row_fp8}}")
+    overrides = ["policy=mine", "policy.layers.3.down=bf16,nvfp4", "policy.layers={10:{qkv:nvfp4}}"]
+    policies = [task.settings.policy for task in App([folder]).plan(overrides, multirun=True).tasks]
+    assert [policy.layers for policy in policies] == [
+        {3: {"down": name, "qkv": "row_fp8"}, 10: {"qkv": "nvfp4"}} for name in ("bf16", "nvfp4")
+    ]
+
+
+def test_a_changed_policy_does_not_keep_the_presets_name():
+    assert settings_of("policy.weights.down=nvfp4").policy.name == "lossless+weights.down=nvfp4"
+    assert settings_of("policy.weights.down=nvfp4", "policy.name=mine").policy.name == "mine"
+
+
+def test_a_path_needs_no_quotes():
+    assert settings_of("prompts.file=~/données (1)/it's.txt").prompts.file == "~/données (1)/it's.txt"
+
+
+@pytest.mark.parametrize(
+    ("overrides", "words"),
+    [
+        (["polcy=bf16"], ["Did you mean policy?", "generation"]),
+        (["+generation.batchsize=1"], ["batch_size", "stop_at_eos"]),
+        (["policy.weights.up=bf16"], ROLES),
+        (["policy.weights=bf16"], ROLES),
+        (["baseline=losless"], ["Did you mean lossless?", "nvfp4_all"]),
+        (["policy=typo"], ["policy.weights.dwn", *ROLES]),
+        (["policy=broken"], ["broken.yaml", "line 1"]),
+        (["policy=empty"], ["empty.yaml", "no settings"]),
+        (["policy=gone.yaml"], ["no file gone.yaml"]),
+        (["policy=[bf16,lossless]"], ["one name"]),
+        (["policy=bf16,lossless"], ["--multirun"]),
+        (["policy.layers.first.down=bf16"], ["policy.layers.3.down=bf16"]),
+        (["generation.batch_size=many"], ["generation.batch_size", "Integer"]),
+        (["prompts.texts=[1e3]"], ["quotes"]),
+        (["model=org/name"], ["model.path="]),
+        (["lossless"], ["KEY=VALUE"]),
+        (["-m", "policy=glob(fp4*)"], ["no jobs"]),
+        (["-m", "policy=bf16,typo"], ["policy.weights.dwn"]),
+        (["-m", "policy=bf16,lossless", "hydra.sweep.subdir=same"], ["share a folder"]),
+    ],
+)
+def test_a_bad_config_exits_2_before_any_job(conf, overrides, words, capsys, monkeypatch):
+    conf("policy/typo.yaml", "weights: {dwn: row_fp8}")
+    conf("policy/broken.yaml", "weights: {")
+    folder = conf("policy/empty.yaml", "")
+    monkeypatch.chdir(folder)
+    assert main([*overrides, "--config-dir", "."]) == 2
+    message = capsys.readouterr().err
+    assert all(word in message for word in words), message
+    assert "Traceback" not in message
+    assert not (folder / "outputs").exists()
+
+
+@pytest.mark.parametrize("name", ["policy/bf16.yaml", "policy/lossless.yml", "config.yaml"])
+def test_a_users_file_with_a_shipped_name_is_refused(conf, name):
+    with pytest.raises(InputError, match=f"{name} has the same name"):
+        App([conf(name, "head: row_fp8")])
+
+
+def test_prompts_are_never_resolved(conf):
+    folder = conf("prompts/mine.yaml", yaml.safe_dump({"texts": HOSTILE}))
+    assert settings_of("prompts=mine", folder=folder).prompts.texts == HOSTILE
+    typed = "prompts.texts=[" + ",".join(f"'{text}'" for text in HOSTILE[:4]) + "]"
+    (task,) = App().plan([typed], multirun=True).tasks
+    assert (task.settings.prompts.texts, task.arguments) == (HOSTILE[:4], [typed])
+
+
+def test_escaping_agrees_with_omegaconf():
+    for pieces in itertools.product(["\\", "${", "}", "$", "a"], repeat=4):
+        text = "".join(pieces)
+        assert OmegaConf.create({"text": escape(text)}).text == text == unescape(escape(text))
+
+
+def test_other_settings_still_interpolate(monkeypatch):
+    monkeypatch.setenv("MODEL", "org/name")
+    assert settings_of("model.path=${oc.env:MODEL}").model.path == "org/name"
+
+
+@pytest.mark.parametrize("multirun", [False, True])
+def test_runs_in_the_same_second_get_folders_of_their_own(multirun, monkeypatch):
+    clock = Mock(now=Mock(return_value=datetime(2030, 1, 2, 3, 4, 5)))
+    monkeypatch.setattr("hydra.core.utils.datetime", clock)
+    first, second = (App().plan([], multirun).folder for _ in range(2))
+    assert first != second
+    assert first.name.startswith("03-04-05")
+    assert first.parent == second.parent == Path("outputs/2030-01-02").absolute()
+
+
+def test_cfg_prints_the_config(capsys):
+    assert main(["--cfg", "job", "--resolve", "prompts=large", "-p", "generation"]) == 0
+    assert yaml.safe_load(capsys.readouterr().out)["max_new_tokens"] == 128

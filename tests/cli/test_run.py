@@ -1,0 +1,134 @@
+"""A single run's exit code and folder."""
+
+import errno
+import json
+import shutil
+import signal
+from pathlib import Path
+
+import pytest
+import torch
+
+from gates import report
+from gates.cli import main
+from gates.errors import InputError
+from gates.launch import folders
+
+FULL = OSError(errno.ENOSPC, "No space left on device")
+
+
+@pytest.fixture
+def reused(cells, tmp_path):
+    """A folder that holds an earlier promotion."""
+    return Path(shutil.copytree(cells / "promoted", tmp_path / "run"))
+
+
+def run(folder, *overrides):
+    return main(["device=cpu", f"hydra.run.dir={folder}", *overrides])
+
+
+def result_in(folder):
+    return json.loads((folder / "result.json").read_text())
+
+
+def test_real_runs_record_their_verdicts(cells):
+    promoted, rejected = result_in(cells / "promoted"), result_in(cells / "rejected")
+    assert (promoted["verdict"], promoted["config"]["policy"]["name"]) == ("promote", "lossless")
+    assert rejected["verdict"] == "reject"
+    assert all("policy=nvfp4_all" in step["command"] for step in rejected["explanation"]["next_steps"])
+
+
+def test_a_prompt_reaches_the_model_as_typed(quick, tmp_path):
+    folder = tmp_path / "résumé (1) it's"
+    assert run(folder, *quick, "prompts.file=null", "prompts.texts=['${oc.env:HOME} ${']", "policy=bf16") == 0
+    assert "${oc.env:HOME} ${" in result_in(folder)["prompts"][0]["text"]
+    assert [entry.name for entry in tmp_path.iterdir()] == [folder.name]
+
+
+def allocate_too_much():
+    torch.empty(2**60, dtype=torch.uint8)
+
+
+def caused_by(cause):
+    error = InputError("Cannot download the model.")
+    error.__cause__ = cause
+    return error
+
+
+@pytest.mark.parametrize(
+    ("fate", "code", "words"),
+    [
+        (InputError("The prompt 'out of memory' is too long."), 2, "is too long"),
+        (torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2 GiB."), 3, "generation.batch_size"),
+        (allocate_too_much, 3, "generation.batch_size"),
+        (MemoryError("It needs 9 GiB. Use less."), 3, "Out of memory. It needs 9 GiB. Use less."),
+        (FULL, 3, "GATES_CACHE_DIR"),
+        (caused_by(FULL), 3, "GATES_CACHE_DIR"),
+        (SystemExit(0), 3, "SystemExit"),
+        (ZeroDivisionError("a bug"), 3, "a bug"),
+        (lambda: signal.raise_signal(signal.SIGTERM), 3, "SIGTERM"),
+    ],
+)
+def test_an_error_replaces_the_earlier_result(script, reused, capsys, fate, code, words):
+    script(fate)
+    assert run(reused) == code
+    result, shown = result_in(reused), "".join(capsys.readouterr())
+    assert result["verdict"] == "error"
+    assert words in result["summary"]
+    assert words in shown
+    assert ("traceback" in result["error"]) == isinstance(fate, SystemExit | ZeroDivisionError)
+    assert code == 3 or "Traceback" not in shown
+    assert "<error" in (reused / "junit.xml").read_text()
+    assert not (reused / "throughput.csv").exists()
+
+
+def test_nothing_stale_is_there_while_the_job_runs(script, reused):
+    left = []
+    script(lambda: left.extend(name for name in report.RUN_FILES if (reused / name).exists()) or 1 / 0)
+    assert run(reused) == 3
+    assert "ZeroDivisionError" in result_in(reused)["summary"]
+    assert left == []
+
+
+@pytest.mark.parametrize("override", ["policy=losless", "--config-dir=nowhere", "policy.head=fp7"])
+def test_a_bad_config_replaces_the_earlier_result(reused, override):
+    assert run(reused, override) == 2
+    assert result_in(reused)["error"]["kind"] == "input"
+
+
+def test_a_disk_that_fills_at_the_end_leaves_no_verdict(script, reused, monkeypatch, capsys):
+    write_bytes = Path.write_bytes
+
+    def fill_at_the_result(path, content):
+        write_bytes(path, content[:20] if "result.json" in path.name else content)
+        if "result.json" in path.name:
+            raise FULL
+
+    script("promoted")
+    monkeypatch.setattr(Path, "write_bytes", fill_at_the_result)
+    assert run(reused) == 3
+    assert "The disk is full" in "".join(capsys.readouterr())
+    assert {entry.name for entry in reused.iterdir()} <= {".hydra", ".lock", ".resume.json"}
+
+
+@pytest.mark.parametrize(
+    ("fate", "code"), [("rejected", 0), ("promoted", 1), (InputError("bad"), 2), (RuntimeError("bug"), 3)]
+)
+def test_only_a_rejection_satisfies_expect_reject(script, tmp_path, fate, code):
+    script(fate)
+    assert run(tmp_path, "expect=reject") == code
+    assert result_in(tmp_path)["verdict"] == {0: "reject", 1: "promote"}.get(code, "error")
+    assert main(["merge", str(tmp_path), "--output", str(tmp_path / "merged")]) == code
+
+
+def test_a_folder_in_use_is_left_alone(reused, capsys):
+    with folders.claimed(reused):
+        assert run(reused) == 2
+    assert "Another run" in capsys.readouterr().err
+    assert result_in(reused)["verdict"] == "promote"
+
+
+def test_a_folder_that_cannot_be_made(tmp_path, capsys):
+    (tmp_path / "file").touch()
+    assert run(tmp_path / "file/run") == 2
+    assert "hydra.run.dir" in capsys.readouterr().err

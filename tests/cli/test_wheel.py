@@ -1,0 +1,29 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+CHECKOUT = Path(__file__).parents[2]
+
+
+def test_the_wheel_runs_a_gate_outside_the_checkout(quick, tmp_path):
+    builders = pytest.importorskip("hatchling.builders.wheel")
+    (wheel,) = builders.WheelBuilder(str(CHECKOUT)).build(directory=str(tmp_path), versions=["standard"])
+    site = tmp_path / "site"
+    install = [sys.executable, "-m", "pip", "install", "--no-deps", "--no-index", "--no-compile"]
+    subprocess.run([*install, "--target", site, wheel], check=True, capture_output=True)
+
+    environment = os.environ | {"PYTHONPATH": str(site)}
+    run = subprocess.run([site / "bin/gates", *quick], cwd=tmp_path, env=environment, capture_output=True)
+    assert run.returncode == 0, run.stdout + run.stderr
+    (folder,) = tmp_path.glob("outputs/*/*")
+    assert json.loads((folder / "result.json").read_text())["verdict"] == "promote"
+    assert str(site / "gates/conf") in (folder / ".hydra/hydra.yaml").read_text()
+
+    # The CPU run reads no kernel source, so look for every file.
+    package = CHECKOUT / "src"
+    sources = (path for path in package.rglob("*") if path.is_file() and "__pycache__" not in path.parts)
+    assert [path for path in sources if not (site / path.relative_to(package)).exists()] == []
