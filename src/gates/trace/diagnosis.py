@@ -10,7 +10,7 @@ from gates.trace import patterns
 from gates.trace.aligner import Alignment, Pairing
 from gates.trace.attention_patterns import attention_fault
 from gates.trace.evidence import Evidence, NotFinite, Pair
-from gates.trace.metrics import first_true
+from gates.trace.metrics import WORST_ROW_FACTOR, first_true
 from gates.trace.patterns import Finding
 from gates.trace.results import Breakpoint, Cause, Place, place_name
 from gates.trace.rope_patterns import rope_fault
@@ -18,6 +18,7 @@ from gates.trace.rope_patterns import rope_fault
 JUMP = 3
 """An op stands out where its error is this many times the largest before it."""
 _MOST_JUMPS = 3
+_MAGNIFIED = 20
 _FP32_ROUNDING = 1e-4
 ROUNDING = 0.02
 """The relative L2 that 16-bit operands can give one op."""
@@ -29,7 +30,10 @@ _FP16_MAX = 65504
 
 
 def _error(point: Breakpoint) -> float:
-    return math.inf if point["relative_l2"] is None else point["relative_l2"]
+    """What is held against the limit on relative L2."""
+    if point["relative_l2"] is None or point["worst_row_relative_l2"] is None:
+        return math.inf
+    return max(point["relative_l2"], point["worst_row_relative_l2"] / WORST_ROW_FACTOR)
 
 
 def _until_failure(breakpoints: Sequence[Breakpoint]) -> Sequence[Breakpoint]:
@@ -51,7 +55,8 @@ def find_suspects(alignment: Alignment) -> list[Breakpoint]:
     breakpoints = _until_failure(alignment.breakpoints)
     suspects = _jumps(breakpoints)[-_MOST_JUMPS:]
     suspects += [point for point in breakpoints[-1:] if not point["passed"] and point not in suspects]
-    return suspects[::-1]
+    # An op that is wrong in several steps is a suspect in the first of them.
+    return list({(point["op"], point["layer"]): point for point in reversed(suspects)}.values())
 
 
 def diagnose(pairing: Pairing, alignment: Alignment, evidence: Evidence) -> list[Cause]:
@@ -89,29 +94,37 @@ def _cause(place: Place, finding: Finding) -> Cause:
 
 def _numeric_causes(pairing: Pairing, alignment: Alignment, evidence: Evidence) -> list[Cause]:
     breakpoints = _until_failure(alignment.breakpoints)
-    jumps, causes = _jumps(breakpoints), []
+    causes = []
     for suspect in find_suspects(alignment):
-        pair = evidence.pairs.get((suspect["op"], suspect["layer"]))
-        again = None if pair is None else pair.errors[pair.positions == suspect["position"]]
-        if pair is None or again is None or not len(again) or not again[0] >= _error(suspect) / 2:
-            finding = _NOT_REPEATED if _error(suspect) > ROUNDING else None
-        else:
-            # Rows of later steps count too, where they are wrong.
-            later = pair.rows(
-                (pair.positions >= pairing.script.span(suspect["step"]).start)
-                & pair.candidate.isfinite().all(1)
-                & pair.reference.isfinite().all(1)
-            )
-            wrong = later.rows(later.errors >= again[0] / 10)
-            finding = _pattern(suspect, wrong, evidence)
-            if finding is None and suspect in jumps:
-                finding = _by_size(pairing, suspect, wrong, pair)
+        inherited = max(map(_error, breakpoints[: breakpoints.index(suspect)]), default=0.0)
+        finding = _examine(pairing, suspect, inherited, evidence)
         if finding is not None and finding.kind != "noise":
             causes.append(_cause(suspect, finding))
     # An op that only magnifies the error of an earlier one tells nothing, once that one is explained.
-    vague = ("unknown", "rope_or_cache")
-    causes = [cause for cause in causes if cause["kind"] not in vague] or causes
-    return causes or ([_noise(pairing, breakpoints, jumps)] if jumps else [])
+    causes = [cause for cause in causes if cause["kind"] not in ("unknown", "rope_or_cache")] or causes
+    return causes or ([_noise(pairing, breakpoints)] if _jumps(breakpoints) else [])
+
+
+def _examine(pairing: Pairing, suspect: Breakpoint, inherited: float, evidence: Evidence) -> Finding | None:
+    """None where the op adds nothing but noise to the error that it inherited."""
+    error, script = _error(suspect), pairing.script
+    whole = evidence.pairs.get((suspect["op"], suspect["layer"]))
+    again = [] if whole is None else whole.errors[whole.positions == suspect["position"]].tolist()
+    if whole is None or not again or not again[0] >= error / 2:
+        return _NOT_REPEATED if error > ROUNDING else None
+    # Rounding noise has a long tail: now and then one token's is magnified, where large terms cancel.
+    same_phase = whole.errors[(whole.positions >= script.prefilled) == (suspect["step"] > 0)]
+    rare = same_phase.nanmedian() < again[0] / JUMP
+    if rare and again[0] < _MAGNIFIED * inherited and suspect["op"] not in ("rope", "attention"):
+        return None
+    # Rows of later steps count too, where they are wrong.
+    finite = (whole.reference + whole.candidate).isfinite().all(1)
+    later = whole.positions >= script.span(suspect["step"]).start
+    wrong = whole.rows(finite & later & (whole.errors >= again[0] / 10))
+    finding = _pattern(suspect, wrong, evidence)
+    if finding is None and error > JUMP * inherited:
+        return _by_size(pairing, suspect, wrong, whole)
+    return finding
 
 
 def _pattern(suspect: Breakpoint, wrong: Pair, evidence: Evidence) -> Finding | None:
@@ -164,7 +177,9 @@ def _by_size(pairing: Pairing, suspect: Breakpoint, wrong: Pair, whole: Pair) ->
         return Finding("unknown", f"{found} and fits no known fault: look at what this op computes")
     known = " or ".join(sorted({name for name in formats if name}))
     found += f", more than {known or 'quantization'} explains"
-    if patterns.column_share(wrong) > 0.25:
+    # Unrelated weights also leave a factor for each column, namely 0.
+    alike = torch.cosine_similarity(wrong.reference, wrong.candidate).median() > 0.5
+    if alike and patterns.column_share(wrong) > 0.25:
         return Finding(
             "weight_scales",
             f"{found}, and much of it is a factor for each column: the weight's block scales are wrong, "
@@ -185,23 +200,23 @@ def _format_error(name: str | None) -> float:
     return _FORMAT_ERRORS.get(name, _FP8_ERROR if "fp8" in name else _FOUR_BIT_ERROR)
 
 
-def _noise(pairing: Pairing, breakpoints: Sequence[Breakpoint], jumps: Sequence[Breakpoint]) -> Cause:
-    quantized = [point for point in jumps if len(set(_formats(pairing, point)) - {None}) > 1]
-    origin, largest = (quantized or jumps)[0 if quantized else -1], max(breakpoints, key=_error)
-    text = f"an error of {_error(origin):.2g} enters"
+def _noise(pairing: Pairing, breakpoints: Sequence[Breakpoint]) -> Cause:
+    differing = [point for point in breakpoints if _error(point) > 0]
+    quantized = [point for point in differing if len(set(_formats(pairing, point)) - {None}) > 1]
+    large = [point for point in _jumps(breakpoints) if point["op"] in _PRODUCTS and _error(point) > ROUNDING]
+    origin, largest = (quantized or large or differing)[0], max(breakpoints, key=_error)
+    text, source = f"an error of {_error(origin):.2g} enters with no pattern", "rounding"
     if quantized:
+        source = "quantization"
         text += " ({1} against {0})".format(*_formats(pairing, origin))
-    text += " with no pattern"
+    elif large:
+        source = "quantization or rounding"
     if largest is not origin:
-        text += f", and grows to {_error(largest):.2g} by {place_name(largest['op'], largest['layer'])}"
-    source = (
-        "quantization"
-        if quantized
-        else "rounding"
-        if _error(origin) <= ROUNDING
-        else "quantization or rounding"
-    )
-    return _cause(origin, Finding("noise", f"{text}: {source} noise, with no sign of a faulty op"))
+        text += f", and reaches {_error(largest):.2g} at {place_name(largest['op'], largest['layer'])}"
+    text += f": {source} noise, with no sign of a faulty op"
+    if not breakpoints[-1]["passed"] and not pairing.isolate:
+        text += " (trace.isolate=true shows each op's own share)"
+    return _cause(origin, Finding("noise", text))
 
 
 def _not_finite(found: NotFinite) -> Cause:

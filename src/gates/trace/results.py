@@ -54,13 +54,16 @@ class TensorSummary(TypedDict):
 
 
 class Breakpoint(Place):
-    """One op's output on both sides. A row is one token, and the worst row gives each of the four errors."""
+    """One op's output on both sides. A row is one token."""
 
     passed: bool
     position: int
     """Of the row with the largest relative L2."""
     cosine: float | None
+    """The mean over the rows."""
     relative_l2: float | None
+    """The root mean square of the rows' own."""
+    worst_row_relative_l2: float | None
     max_abs_error: float | None
     mean_abs_error: float | None
     reference: TensorSummary
