@@ -1,1 +1,4 @@
-"""Batch-invariant GPU kernels, each beside its launcher. Only `layout` and `packing` import on any machine."""
+"""Batch-invariant GPU kernels, each beside its launcher.
+
+`layout`, `packing` and `plan` import on any machine. The others need Triton and cuda-core.
+"""

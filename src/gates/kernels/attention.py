@@ -15,9 +15,9 @@ from torch import Tensor
 from gates.kernels.layout import PAGE, Batch, LayerCache
 from gates.kernels.overlap import let_next_start, overlapped, wait
 
-SPLIT = 64
-SPLIT_WARPS = 4
-MERGED_AT_ONCE = 16
+# At the 8B shape and 4,096 tokens on an H100, splits of 64 are up to 3% slower, and splits of 256 15%.
+SPLIT = 128
+MERGED_AT_ONCE = 8
 PREFILL_QUERIES = 64
 PREFILL_KEYS = 64
 NO_WINDOW = 1 << 30
@@ -192,21 +192,10 @@ def attend(rotated: Tensor, batch: Batch, cache: LayerCache, window: int | None)
         *shape,
         group_span,
         SPLIT,
-        num_warps=SPLIT_WARPS,
         **overlap,
     )
+    merging = (window, heads, dim, span, SPLIT, MERGED_AT_ONCE)
     _merge_splits[heads, rows](
-        means,
-        log_weights,
-        batch.positions,
-        splits,
-        out,
-        window,
-        heads,
-        dim,
-        span,
-        SPLIT,
-        MERGED_AT_ONCE,
-        **overlap,
+        means, log_weights, batch.positions, splits, out, *merging, num_warps=1, **overlap
     )
     return out

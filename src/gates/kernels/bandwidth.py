@@ -1,6 +1,7 @@
 """The rate at which a GPU reads its own memory: the ceiling for decode."""
 
 import statistics
+from itertools import pairwise
 
 import torch
 
@@ -23,5 +24,5 @@ def measure_read_bandwidth(device: torch.device) -> float:
         launch(kernel, blocks, THREADS, buffer, buffer)
         event.record()
     events[-1].synchronize()
-    milliseconds = [start.elapsed_time(end) for start, end in zip(events[2:], events[3:], strict=False)]
+    milliseconds = [start.elapsed_time(end) for start, end in pairwise(events[2:])]
     return buffer.nbytes / statistics.median(milliseconds) * 1000

@@ -5,11 +5,10 @@ from torch import Tensor
 
 from gates.formats import FORMATS, Bf16
 from gates.formats.base import pad
-from gates.kernels import plan as planning
 from gates.kernels.layout import LARGEST_FACTOR, SMALLEST_FACTOR
 from gates.kernels.nvrtc import Constants, architecture, can_overlap, launch, load_kernel
 from gates.kernels.packing import HALF_TILE, TILE, UNIT, Parts, pack, row_count
-from gates.kernels.plan import GROUP_ROWS, Plan
+from gates.kernels.plan import GROUP_ROWS, Plan, plan_for
 
 READERS = ("primitives.cuh", "operands.cuh")
 SOURCES = {
@@ -81,7 +80,7 @@ class PackedMatrix:
         return scores
 
     def _one_tile_plan(self) -> Plan:
-        return planning.plan_for(self.format, self.out, self.columns, 1)._replace(tiles=1)
+        return plan_for(self.format, self.out, self.columns, rows=1)
 
     def _unpacked(self) -> Tensor:
         """[out, in] bf16, padded to whole units."""
@@ -95,7 +94,7 @@ class PackedMatrix:
     def _linear(
         self, x: Tensor, x_scales: Tensor | None, products: Tensor | None, activated: Tensor | None
     ) -> None:
-        plan = planning.plan_for(self.format, self.out, self.columns, len(x))
+        plan = plan_for(self.format, self.out, self.columns, len(x))
         grid = -(-self._tiles // plan.tiles) * -(-len(x) // (plan.groups * GROUP_ROWS))
         arguments = (self.bias, _operand(x), x_scales, len(x), products, activated)
         self._launch("linear", plan, grid, *arguments, x_scaled=x_scales is not None)

@@ -1,5 +1,5 @@
 // One thread block multiplies TILES tiles of weights by up to 8 x GROUPS rows of activations.
-// TILES, GROUPS, DEPTH and PREFETCH change the speed alone. Each output's terms are added in the same order
+// TILES, GROUPS and DEPTH change the speed alone. Each output's terms are added in the same order
 // whatever they are: unit by unit within a warp, then warp by warp.
 
 using Raw = FORMAT::Raw;
@@ -59,10 +59,6 @@ INLINE void multiply_tiles(const Weights& weights, int first_tile, Activations x
 #pragma unroll
   for (int t = 0; t < TILES; ++t) readers[t].open(weights, min(first_tile + t, TILE_COUNT - 1));
   fetch(first);
-  if (int count = min(PREFETCH, end - first - DEPTH); count > 0) {
-#pragma unroll
-    for (int t = 0; t < TILES; ++t) readers[t].prefetch(first + DEPTH, count);
-  }
 
   wait_for_previous_kernel();
   x.values = fenced(x.values), x.scales = fenced(x.scales);

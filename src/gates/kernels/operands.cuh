@@ -24,9 +24,6 @@ struct PackedTile {
   INLINE float2 block_scale(int unit) const {
     return load_pair(weights.block_values + ((i64)tile * SCALE_BLOCKS + unit / 2) * 8 + lane_row());
   }
-  INLINE void prefetch(int unit, int count) const {
-    if (lane() == 0) prefetch_to_l2(start(unit), count * UNIT_BYTES);
-  }
   template <class Raw>
   INLINE void finish(Raw&, int) {}
 };
@@ -58,10 +55,6 @@ struct Bf16 {
     for (int lower = 0; lower < 2; ++lower)
       for (int half = 0; half < 2; ++half) raw.values[lower][half] = load_weights(rows[lower] + unit * 128 + half * 64);
     return raw;
-  }
-  INLINE void prefetch(int unit, int count) const {
-    if (lane_column() == 0)
-      for (int lower = 0; lower < 2; ++lower) prefetch_to_l2(rows[lower] + unit * 128, count * 128);
   }
   INLINE void finish(Raw&, int) {}
   INLINE uint4 operand(const Raw& raw, int, int lower, int half) const { return raw.values[lower][half]; }

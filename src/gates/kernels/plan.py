@@ -1,23 +1,21 @@
-"""How the linear kernel is cut up for a shape. Nothing here is measured at run time."""
+"""How the linear kernel is cut up for a shape. Nothing is tuned at run time.
+
+The choices come from timing whole layers of the Llama 1B and 8B shapes on an H100 and an H200. For bf16 they
+are within about 2% of the best of some 20 plans for each matrix.
+"""
 
 import functools
 from typing import NamedTuple
 
-from gates.kernels.packing import TILE, UNIT
+from gates.formats import Fp8Int4
+from gates.kernels.packing import UNIT
 
 GROUP_ROWS = 8
-MOST_GROUPS = 4
 
-# Registers that one unit of one tile takes in a lane, between its load and its use.
-UNIT_REGISTERS = {
-    "bf16": 16,
-    "row_fp8": 8,
-    "block_fp8": 10,
-    "tile_fp8": 10,
-    "fp8_int4": 14,
-    "lossless12": 16,
-    "nvfp4": 5,
-}
+# Rows of a matrix. A narrow one has no more tiles than the GPU has room for, and needs more warps on each.
+VERY_NARROW = 2048
+NARROW = 4096
+WIDE = 16384
 
 
 class Plan(NamedTuple):
@@ -29,8 +27,6 @@ class Plan(NamedTuple):
     """In one block. More of them share each load of x."""
     depth: int
     """Units of each tile that a warp has in flight."""
-    prefetch: int
-    """Further units that it asks L2 for before it waits for the kernel before."""
     resident_blocks: int
     """For each multiprocessor, which sets the limit on registers."""
 
@@ -39,17 +35,19 @@ def _ceil(count: int, size: int) -> int:
     return -(-count // size)
 
 
-def warps_for(out: int, columns: int) -> int:
-    units = _ceil(columns, UNIT)
-    wanted = 16 if out <= 2048 else 8
-    return _ceil(units, _ceil(units, wanted))
-
-
 @functools.cache
 def plan_for(format: str, out: int, columns: int, rows: int) -> Plan:
-    warps = warps_for(out, columns)
-    steps = _ceil(_ceil(columns, UNIT), warps)
-    groups = 1 if rows <= GROUP_ROWS else 2 if rows <= 2 * GROUP_ROWS else MOST_GROUPS
-    tiles = 2 if groups > 1 and _ceil(out, TILE) >= 256 else 1
-    depth = 4 if groups == 1 else 2 if groups == 2 or tiles == 1 else 1
-    return Plan(warps, groups, tiles, min(depth, steps), 0, max(1, 16 // warps))
+    units = _ceil(columns, UNIT)
+    steps = _ceil(units, 16 if out <= VERY_NARROW else 8 if out < WIDE else 4)
+    warps = _ceil(units, steps)
+    groups = 1 if rows <= GROUP_ROWS else 2 if rows <= 2 * GROUP_ROWS else 4
+    resident_warps = 16
+    if groups == 1:
+        tiles, depth = 1, 4
+    elif groups == 4 and format == Fp8Int4.name:  # its second term would spill registers
+        tiles, depth, resident_warps = (2, 1, 12) if out >= WIDE else (1, 1, 16)
+    elif out <= NARROW:
+        tiles, depth = 1, 2
+    else:
+        tiles, depth = 2 if groups == 4 or out >= WIDE else 1, 1
+    return Plan(warps, groups, tiles, min(depth, steps), max(1, resident_warps // warps))

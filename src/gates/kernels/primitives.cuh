@@ -58,12 +58,6 @@ INLINE T* fenced(T* pointer) {
   return pointer;
 }
 
-INLINE void prefetch_to_l2(const void* address, u32 bytes) {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
-#endif
-}
-
 // Weights are read once, so they stay out of L1, which holds the activations. None of their loads is
 // marked read-only (.nc): the assembler would be free to move it below the wait, and does.
 INLINE uint4 load_weights(const void* address) {
