@@ -1,0 +1,1 @@
+"""Speed measurements. Run each from the repository root, on a GPU: `python -m benchmarks.decode`."""

@@ -1,0 +1,87 @@
+"""Decode and prefill speed of every shipped policy and of transformers, against the bandwidth limit."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import product
+from typing import Any
+
+import pandas as pd
+import torch
+
+from benchmarks import own_engine, peer
+from benchmarks.common import SHAPES, gpu, parser, random_store, save, shipped_policies
+from benchmarks.decode_report import COMPILED, EAGER, FP8_EVERYWHERE, VENDOR, write_report
+from benchmarks.peer import Case
+from gates.engine.devices import describe_device, read_bandwidth
+from gates.engine.native import NativeEngine
+from gates.settings.policy import Policy
+
+PREFILL_TOKENS = 2048
+
+Row = dict[str, Any]
+
+
+def _decode_row(engine: str, case: Case, seconds: float) -> Row:
+    return {"engine": engine, "phase": "decode", **case._asdict(), "tokens_per_s": case.batch / seconds}
+
+
+def _prefill_row(engine: str, shape: str, seconds: float) -> Row:
+    case = Case(shape, 1, PREFILL_TOKENS)
+    return {"engine": engine, "phase": "prefill", **case._asdict(), "tokens_per_s": PREFILL_TOKENS / seconds}
+
+
+def measure_policies(shape: str, cases: list[Case], device: torch.device) -> Iterator[Row]:
+    policies = shipped_policies()
+    policies[VENDOR] = Policy(kernels="vendor")
+    policies[FP8_EVERYWHERE] = replace(policies["block_fp8_all"], head="block_fp8")
+    store = random_store(shape, device)
+    baseline = NativeEngine(store, policies["bf16"])
+    for name, policy in policies.items():
+        engine = baseline if name == "bf16" else NativeEngine(store, policy)
+        for case in cases:
+            step_bytes = engine.bytes_read + case.batch * engine.cache_bytes_read(case.context)
+            yield _decode_row(name, case, own_engine.step_seconds(engine, case.batch, case.context)) | {
+                "weight_bytes": engine.bytes_read,
+                "limit": case.batch * read_bandwidth(device) / step_bytes,
+            }
+        yield _prefill_row(name, shape, own_engine.prefill_seconds(engine, PREFILL_TOKENS))
+        del engine
+
+
+def measure_transformers(cases: list[Case], device: torch.device) -> Iterator[Row]:
+    models = {shape: peer.random_model(shape, device) for shape in {case.shape for case in cases}}
+    for shape, model in models.items():
+        yield _prefill_row(EAGER, shape, peer.prefill_seconds(model, PREFILL_TOKENS))
+    for case in cases:
+        yield _decode_row(EAGER, case, peer.step_seconds(models[case.shape], case))
+    torch.cuda.empty_cache()
+    for case, seconds in peer.compiled_step_seconds(models, cases).items():
+        yield _decode_row(COMPILED, case, seconds)
+
+
+def main() -> None:
+    options = parser(__doc__)
+    options.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
+    options.add_argument("--batches", nargs="+", type=int, default=[1, 8, 32])
+    options.add_argument("--contexts", nargs="+", type=int, default=[256, 4096])
+    options.add_argument("--no-transformers", action="store_true")
+    chosen, device = options.parse_args(), gpu()
+    cases = [Case(*case) for case in product(chosen.shapes, chosen.batches, chosen.contexts)]
+    run = {"device": describe_device(device), "bandwidth": read_bandwidth(device)}
+    rows: list[Row] = []
+
+    def record(measured: Iterator[Row]) -> None:
+        for row in measured:
+            rows.append(row | run)
+            save(pd.DataFrame(rows).to_csv(index=False, float_format="%.6g"), chosen.out / "decode.csv")
+        torch.cuda.empty_cache()
+
+    for shape in chosen.shapes:
+        record(measure_policies(shape, [case for case in cases if case.shape == shape], device))
+    if not chosen.no_transformers:
+        record(measure_transformers(cases, device))
+    print(write_report(pd.DataFrame(rows), chosen.out))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,113 @@
+"""Times transformers' `generate`: eager, and with a static cache under `torch.compile` with CUDA graphs.
+
+Each batch size and context gets a compilation of its own, with static shapes. Those take a minute each, so
+they run in parallel processes that share the weights, and are then timed one at a time.
+"""
+
+import os
+import statistics
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
+from multiprocessing.connection import wait
+from typing import Any, NamedTuple
+
+import torch
+import transformers
+from torch import Tensor, multiprocessing
+
+from benchmarks.common import SHAPES
+from benchmarks.own_engine import median_seconds
+
+WARM_STEPS = 6
+STEPS = 20
+
+
+class Case(NamedTuple):
+    shape: str
+    batch: int
+    context: int
+
+
+def random_model(shape: str, device: torch.device) -> Any:
+    config = transformers.AutoConfig.for_model(**SHAPES[shape], eos_token_id=None)
+    with device:
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    return model.eval().requires_grad_(False)
+
+
+def step_seconds(
+    model: Any, case: Case, on_step: Callable[[int], None] | None = None, **options: str
+) -> float:
+    """The median time from one token to the next."""
+    events: list[torch.cuda.Event] = []
+
+    def mark(ids: Tensor, scores: Tensor) -> Tensor:
+        if on_step:
+            on_step(len(events))
+        events.append(torch.cuda.Event(enable_timing=True))
+        events[-1].record()
+        return scores
+
+    ids = torch.randint(model.config.vocab_size, (case.batch, case.context), device=model.device)
+    greedy = {"max_new_tokens": WARM_STEPS + STEPS, "do_sample": False, "logits_processor": [mark]}
+    model.generate(ids, attention_mask=torch.ones_like(ids), **greedy, **options)
+    torch.cuda.synchronize()
+    return statistics.median(a.elapsed_time(b) for a, b in pairwise(events[WARM_STEPS:])) / 1000
+
+
+def prefill_seconds(model: Any, length: int) -> float:
+    ids = torch.arange(length, device=model.device)[None]
+    return median_seconds(lambda: model(ids, use_cache=True, logits_to_keep=1))
+
+
+def _compile_and_time(
+    model: Any, case: Case, start: Any, prefilled: Any, compiled: Any, turn: Any, results: Any
+) -> None:
+    def on_step(step: int) -> None:
+        if step == 0:
+            torch.cuda.empty_cache()
+            prefilled.set()
+        elif step == WARM_STEPS - 2:
+            torch.cuda.synchronize()
+            compiled.wait()
+            turn.acquire()
+
+    start.wait()
+    seconds = step_seconds(model, case, on_step, cache_implementation="static")
+    if not hasattr(model, "_compiled_call"):
+        raise RuntimeError("transformers did not compile the model.")
+    results.put((case, seconds))
+    turn.release()
+    compiled.wait()  # a process that ends would disturb those still being timed
+
+
+def compiled_step_seconds(models: dict[str, Any], cases: list[Case]) -> dict[Case, float]:
+    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
+    spawn = multiprocessing.get_context("spawn")
+    compiled, turn, results = spawn.Barrier(len(cases)), spawn.Lock(), spawn.SimpleQueue()
+    # Prefills run one at a time, the hungriest while the others have no cache yet.
+    ordered = sorted(cases, key=lambda case: -case.batch * case.context * SHAPES[case.shape]["hidden_size"])
+    signals = [spawn.Event() for _ in range(len(cases) + 1)]
+    signals[0].set()
+    workers = [
+        spawn.Process(
+            target=_compile_and_time,
+            args=(models[case.shape], case, *pair, compiled, turn, results),
+            daemon=True,
+        )
+        for case, pair in zip(ordered, pairwise(signals), strict=True)
+    ]
+    with ThreadPoolExecutor(len(workers)) as pool:  # each start waits for its process's imports
+        list(pool.map(lambda worker: worker.start(), workers))
+    while running := [worker for worker in workers if worker.is_alive()]:
+        wait([worker.sentinel for worker in running])
+        if any(worker.exitcode for worker in workers):
+            break
+    if any(worker.exitcode != 0 for worker in workers):
+        for worker in workers:
+            worker.kill()
+        raise RuntimeError(
+            "A compiled run failed; its error is above. With less memory, name fewer --shapes."
+        )
+    return dict(results.get() for _ in cases)
