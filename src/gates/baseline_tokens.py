@@ -60,7 +60,10 @@ def require_writable(name: str) -> None:
                 )
 
 
-def save_tokens(job: Job, name: str, sequences: Sequence[Generated]) -> None:
+def save_tokens(job: Job, name: str, sequences: Sequence[Generated]) -> str:
+    """Returns a note that says what became of the file."""
+    if not all(each.finite for each in sequences):
+        return f"{name} was not written, as the baseline's logits were not finite."
     head = {
         "kind": KIND,
         "version": VERSION,
@@ -74,6 +77,7 @@ def save_tokens(job: Job, name: str, sequences: Sequence[Generated]) -> None:
     fields = "".join(f"  {json.dumps(key)}: {json.dumps(value)},\n" for key, value in head.items())
     lines = ",\n".join(f"    {json.dumps(each.tokens)}" for each in sequences)
     write_atomically(Path(name).expanduser(), f'{{\n{fields}  "tokens": [\n{lines}\n  ]\n}}\n')
+    return f"The baseline's tokens were written to {name}."
 
 
 def load_tokens(job: Job, name: str) -> StoredTokens:

@@ -45,6 +45,7 @@ class Job:
     def __init__(self, settings: Settings, folder: Path) -> None:
         self._started = time.perf_counter()
         settings.validate()
+        provenance.code_fingerprint()  # now, while the files on disk are still those that were imported
         self.settings = settings
         self.folder = folder
         self.loader = Loader()
@@ -70,6 +71,11 @@ class Job:
     @property
     def prompt_tokens(self) -> list[list[int]]:
         return [prompt.tokens for prompt in self.prompts]
+
+    @property
+    def _raw_tokens(self) -> list[int] | None:
+        """The ids that a trace takes in place of the prompts, which are then never read."""
+        return self.settings.trace.tokens if self.settings.mode == "trace" else None
 
     @property
     def same_weights(self) -> bool:
@@ -113,7 +119,7 @@ class Job:
         found = {
             "code": provenance.code_fingerprint(),
             "checkpoint": provenance.digest([model.fingerprint() for model in models]),
-            "prompts": provenance.digest(self.prompt_tokens),
+            "prompts": provenance.digest(self._raw_tokens or self.prompt_tokens),
         }
         if (stored := self.settings.gate.baseline_tokens) is not None:
             found["baseline_tokens"] = provenance.file_digest(Path(stored).expanduser())
@@ -122,6 +128,7 @@ class Job:
     def result(self, verdict: Verdict, summary: str, engines: Engines) -> Result:
         """What the results of all modes hold."""
         notes = [note for side in self.sides for note in side.model.notes]
+        notes += () if self._raw_tokens else self.prompts[0].notes
         for side, engine in zip(self.sides, engines, strict=True):
             notes += getattr(engine, "notes", ())
             notes += placement_notes(side.name, engine.placements)

@@ -60,7 +60,7 @@ class Loader:
 
 def _weight_bytes(model: Model, policies: Sequence[Policy], device: torch.device) -> int:
     if isinstance(model, Checkpoint):
-        return memory.weight_bytes(model.spec, policies, device)
+        return memory.weight_bytes(model.spec, policies, device, model.stored_bits)
     from gates.engine.transformers_engine import weight_bytes
 
     return weight_bytes(model, policies)

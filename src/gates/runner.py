@@ -7,16 +7,15 @@ import torch
 
 from gates import baseline_tokens, stages
 from gates.checks import coverage
-from gates.checks.explanation import explain
-from gates.checks.flips import Texts
 from gates.checks.prefill import require_long_prompt
 from gates.checks.quality import NOT_MEASURED, quality_check, top_k_check
-from gates.checks.tokens import compared_steps, find_divergences, flipped, tokens_check
+from gates.checks.tokens import tokens_check
 from gates.errors import InputError
-from gates.job import Job
+from gates.job import Engines, Job
+from gates.record import Record
 from gates.results import Gates, Result, promotes
 from gates.settings.run import Settings
-from gates.summary import first_not_finite, prompt_results, quality_notes, verdict_summary
+from gates.summary import gate_result
 
 
 def run(settings: Settings, folder: Path, arguments: Sequence[str] = ()) -> Result:
@@ -44,76 +43,50 @@ def fingerprints(settings: Settings) -> dict[str, str]:
 
 def run_gate(job: Job, arguments: Sequence[str] = ()) -> Result:
     gate = job.settings.gate
-    strict = gate.name == "strict"
-
-    _require_checkable(job)
+    require_checkable(job)
     stored = None if gate.baseline_tokens is None else baseline_tokens.load_tokens(job, gate.baseline_tokens)
+
     engines, reference = stages.load(job)
     coverage.require_applied(job, engines)
+    record = stages.record(job, engines, reference, stored)
 
-    with coverage.recording_calls(engines) as ran_generating:
-        baseline, candidate = stages.generate_sides(job, engines, stored)
-    texts = Texts(job.prompt_tokens, [each.tokens for each in baseline.sequences], job.text)
-    divergences = find_divergences(baseline.sequences, candidate.sequences, texts)
-
-    comparison = floor = None
-    with coverage.recording_calls(engines) as ran_comparing:
-        if not strict or gate.measure_quality or gate.noise_floor or gate.top_k.k:
-            comparison, floor = stages.compare_sides(job, engines, reference, texts)
-    del reference
-    noise_margin = (floor and floor["margin"]) or None
-    tie_margin = gate.tie_margin if noise_margin is None else noise_margin
-    stages.read_margins(job, engines, flipped(divergences), texts, comparison, tie_margin)
-    broken_at = first_not_finite(baseline.sequences, candidate.sequences, comparison)
-
-    tokens = tokens_check(baseline.sequences, divergences, decides=strict)
-    gates: Gates = {
-        "tokens": tokens,
-        "batch": stages.check_batch(job, engines),
-        "quality": NOT_MEASURED.copy(),
-    }
-    quality = None
-    if comparison is not None:
-        # Logits that are not finite reject, whichever check comes upon them.
-        decides, finite = not strict or broken_at is not None, broken_at is None
-        gates["quality"] = quality = quality_check(
-            comparison, gate.quality, texts, tie_margin, decides, finite
-        )
-        if gate.top_k.k:
-            gates["top_k"] = top_k_check(comparison, gate.top_k)
-    if gate.prefill.enabled:
-        gates["prefill"] = stages.check_prefill(job, engines.candidate)
-
-    steps = compared_steps(baseline.sequences, divergences) if strict else list(map(len, texts.sequences))
+    gates = _judge(job, engines, record)
     if promotes(gates):
-        coverage.require_decode_compared(job, steps)
-        ran = ran_generating if strict else ran_comparing
-        coverage.require_compared(job, engines, ran, baseline_ran=not strict or baseline.generated)
-    gates["throughput"] = stages.check_throughput(job, engines, [baseline.memory, candidate.memory])
+        coverage.require_decode_compared(job, record.steps)
+        baseline_ran = record.baseline.generated or gate.name == "quality"
+        coverage.require_compared(job, engines, record.ran, baseline_ran=baseline_ran)
+    gates["throughput"] = stages.check_throughput(job, engines, record)
 
-    promoted = promotes(gates)
-    result = job.result("promote" if promoted else "reject", verdict_summary(gates, job.control), engines)
-    result["gates"] = gates
-    result["tokens_compared"] = sum(steps)
-    result["prompts"] = prompt_results(job, baseline.sequences, candidate.sequences, divergences, comparison)
-    result["baseline"]["cached"] = not baseline.generated and stored is None
-    result["notes"] += quality_notes(job, gates)
+    result = gate_result(job, engines, record, gates, arguments)
     if stored:
         result["notes"].append(stored.note)
-    if floor:
-        result["noise_floor"] = floor
-        if floor["margin"] == 0:
-            result["notes"].append("The baseline runs in fp32 itself, so it has no noise to class flips by.")
     if gate.save_baseline_tokens is not None:
-        result["notes"].append(stages.save_baseline(job, gate.save_baseline_tokens, baseline.sequences))
-    if not (tokens if strict else gates["quality"])["passed"] or broken_at:
-        flips = quality["flips"] if quality and not strict else flipped(divergences)
-        if explanation := explain(flips, broken_at, noise_margin, gate, arguments):
-            result["explanation"] = explanation
+        note = baseline_tokens.save_tokens(job, gate.save_baseline_tokens, record.baseline.sequences)
+        result["notes"].append(note)
     return result
 
 
-def _require_checkable(job: Job) -> None:
+def _judge(job: Job, engines: Engines, record: Record) -> Gates:
+    gate = job.settings.gate
+    gates: Gates = {
+        "tokens": tokens_check(record.baseline.sequences, record.divergences, decides=gate.name == "strict"),
+        "batch": stages.check_batch(job, engines),
+        "quality": NOT_MEASURED.copy(),
+    }
+    if record.comparison is not None:
+        finite = record.broken_at is None
+        decides = gate.name == "quality" or not finite  # a NaN rejects, whichever pass comes upon it
+        gates["quality"] = quality_check(
+            record.comparison, gate.quality, record.texts, record.tie_margin, decides, finite
+        )
+        if gate.top_k.k:
+            gates["top_k"] = top_k_check(record.comparison, gate.top_k)
+    if gate.prefill.enabled:
+        gates["prefill"] = stages.check_prefill(job, engines.candidate)
+    return gates
+
+
+def require_checkable(job: Job) -> None:
     gate, prompts = job.settings.gate, job.prompt_tokens
     coverage.require_decode_step(job)
     if gate.prefill.enabled:

@@ -2,35 +2,34 @@
 
 import dataclasses
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import pandas as pd
 
 from gates.baseline_cache import baseline_generation
-from gates.baseline_tokens import StoredTokens, save_tokens
+from gates.baseline_tokens import StoredTokens
 from gates.checks import batch
 from gates.checks.comparison import compare_pairs
+from gates.checks.coverage import recording_calls
 from gates.checks.flips import Texts
 from gates.checks.noise import noise_floor
-from gates.checks.peak import measuring_peak, rehearse, slot_lengths
+from gates.checks.peak import measuring_peak, rehearse, slot_lengths, warm_up
 from gates.checks.prefill import prefill_check
 from gates.checks.throughput import throughput_check
 from gates.checks.timing import Plan, plan_timing, time_sides
-from gates.checks.tokens import add_margins, margins_from_comparison
-from gates.engine.generation import Generated, generate
+from gates.checks.tokens import (
+    add_margins,
+    compared_steps,
+    find_divergences,
+    flipped,
+    margins_from_comparison,
+)
+from gates.engine.generation import generate
 from gates.engine.interface import Engine
 from gates.job import Engines, Job, Side
+from gates.record import Generation, Record
 from gates.report import progress
-from gates.results import BatchCheck, Divergence, Memory, NoiseFloor, PrefillCheck, ThroughputCheck
+from gates.results import BatchCheck, Divergence, NoiseFloor, PrefillCheck, ThroughputCheck
 from gates.settings.policy import Policy
-
-
-@dataclass(frozen=True)
-class Generation:
-    sequences: list[Generated]
-    memory: Memory
-    generated: bool
-    """False where the tokens were recorded by an earlier run."""
 
 
 def load(job: Job) -> tuple[Engines, Engine | None]:
@@ -51,7 +50,31 @@ def load(job: Job) -> tuple[Engines, Engine | None]:
     return job.load(lengths), job.loader.engine(reference.model, Policy(), reference.device, "fp32 reference")
 
 
-def generate_sides(job: Job, engines: Engines, stored: StoredTokens | None) -> tuple[Generation, Generation]:
+def record(job: Job, engines: Engines, reference: Engine | None, stored: StoredTokens | None) -> Record:
+    """Let both sides generate, and compare their logits where a check or a flip needs them."""
+    gate = job.settings.gate
+    for engine in engines:
+        warm_up(engine)
+    with recording_calls(engines) as ran:
+        baseline, candidate = _generate(job, engines, stored)
+    texts = Texts(job.prompt_tokens, [each.tokens for each in baseline.sequences], job.text)
+    divergences = find_divergences(baseline.sequences, candidate.sequences, texts)
+    steps = compared_steps(baseline.sequences, divergences)
+
+    comparison = floor = None
+    if gate.name == "quality":
+        with recording_calls(engines) as ran:
+            comparison, floor = _compare(job, engines, reference, texts)
+        steps = [len(tokens) for tokens in texts.sequences]
+    elif gate.measure_quality or gate.noise_floor or gate.top_k.k:
+        comparison, floor = _compare(job, engines, reference, texts)
+
+    tie_margin = floor["margin"] if floor and floor["margin"] else gate.tie_margin
+    _read_margins(job, engines, flipped(divergences), texts, comparison, tie_margin)
+    return Record(baseline, candidate, texts, divergences, comparison, floor, tie_margin, steps, ran)
+
+
+def _generate(job: Job, engines: Engines, stored: StoredTokens | None) -> tuple[Generation, Generation]:
     prompts, settings = job.prompt_tokens, job.settings.generation
     lengths, total = slot_lengths(prompts, settings), len(prompts) * settings.max_new_tokens
     with (
@@ -72,15 +95,7 @@ def generate_sides(job: Job, engines: Engines, stored: StoredTokens | None) -> t
     return baseline, Generation(sequences, memory, True)
 
 
-def save_baseline(job: Job, name: str, sequences: Sequence[Generated]) -> str:
-    """Returns a note that says what became of the file."""
-    if not all(each.finite for each in sequences):
-        return f"{name} was not written, as the baseline's logits were not finite."
-    save_tokens(job, name, sequences)
-    return f"The baseline's tokens were written to {name}."
-
-
-def compare_sides(
+def _compare(
     job: Job, engines: Engines, reference: Engine | None, texts: Texts
 ) -> tuple[pd.DataFrame, NoiseFloor | None]:
     pairs = [(engines.baseline, engines.candidate)]
@@ -92,7 +107,7 @@ def compare_sides(
     return sides, noise_floor(*from_fp32) if from_fp32 else None
 
 
-def read_margins(
+def _read_margins(
     job: Job,
     engines: Engines,
     flips: Sequence[Divergence],
@@ -123,13 +138,13 @@ def check_prefill(job: Job, engine: Engine) -> PrefillCheck:
         return prefill_check(engine, prompts, job.settings.generation.batch_size, limit, advance)
 
 
-def check_throughput(job: Job, engines: Engines, memories: Sequence[Memory]) -> ThroughputCheck:
+def check_throughput(job: Job, engines: Engines, record: Record) -> ThroughputCheck:
     settings, timings = job.settings.gate.throughput, []
     if settings.enabled:
         plan = _timing_plan(job)
         with progress("Timing", plan.rounds) as advance:
             timings = time_sides(engines, job.prompt_tokens, plan, advance)
-    return throughput_check(engines, timings, memories, settings)
+    return throughput_check(engines, timings, [record.baseline.memory, record.candidate.memory], settings)
 
 
 def _batch_rows(job: Job, side: Side) -> list[list[int]]:

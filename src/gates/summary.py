@@ -1,4 +1,4 @@
-"""The parts of a gate run's result that are put together from several checks."""
+"""Puts a gate run's result together from its record and its checks."""
 
 from collections.abc import Sequence
 from itertools import takewhile
@@ -6,10 +6,13 @@ from typing import cast
 
 import pandas as pd
 
+from gates.checks.explanation import explain
 from gates.checks.quality import finite_steps
+from gates.checks.tokens import flipped
 from gates.engine.generation import Generated
-from gates.job import Job
-from gates.results import Check, Divergence, Gates, PromptResult
+from gates.job import Engines, Job
+from gates.record import Record
+from gates.results import Check, Divergence, Gates, PromptResult, Result, promotes, quality_of
 
 _RESCORING_HEADS = {
     "certified_fp8": "that could still win",
@@ -17,28 +20,33 @@ _RESCORING_HEADS = {
 }
 
 
-def verdict_summary(gates: Gates, control: bool) -> str:
-    deciding = [check for check in cast(dict[str, Check], gates).values() if check["decides"]]
-    if failed := [check["summary"] for check in deciding if not check["passed"]]:
-        return " ".join(failed)
-    main = gates["tokens"] if gates["tokens"]["decides"] else gates["quality"]
-    return f"{'Control run: the candidate is the baseline. ' if control else ''}{main['summary']}"
+def gate_result(job: Job, engines: Engines, record: Record, gates: Gates, arguments: Sequence[str]) -> Result:
+    gate = job.settings.gate
+    main = gates["tokens"] if gate.name == "strict" else gates["quality"]
+    if promotes(gates):
+        label = "Control run: the candidate is the baseline. " if job.control else ""
+        result = job.result("promote", label + main["summary"], engines)
+    else:
+        checks = cast(dict[str, Check], gates).values()
+        failures = [check["summary"] for check in checks if check["decides"] and not check["passed"]]
+        result = job.result("reject", " ".join(failures), engines)
 
-
-def first_not_finite(
-    baseline: Sequence[Generated], candidate: Sequence[Generated], comparison: pd.DataFrame | None
-) -> tuple[int, int] | None:
-    """The prompt and step of logits that were not finite, on either side."""
-    found = [
-        (prompt, len(each.tokens))
-        for side in (baseline, candidate)
-        for prompt, each in enumerate(side)
-        if not each.finite
-    ]
-    if comparison is not None:
-        broken = comparison[~comparison.finite]
-        found += zip(broken.prompt.tolist(), broken.step.tolist(), strict=True)
-    return min(found, default=None)
+    result["gates"] = gates
+    result["tokens_compared"] = sum(record.steps)
+    result["prompts"] = prompt_results(
+        job, record.baseline.sequences, record.candidate.sequences, record.divergences, record.comparison
+    )
+    result["baseline"]["cached"] = not record.baseline.generated and gate.baseline_tokens is None
+    result["notes"] += _notes(job, record, gates)
+    if record.floor:
+        result["noise_floor"] = record.floor
+    if not main["passed"] or record.broken_at:
+        quality = quality_of(result) if gate.name == "quality" else None
+        flips = quality["flips"] if quality else flipped(record.divergences)
+        measured = bool(record.floor and record.floor["margin"])
+        if explanation := explain(flips, record.broken_at, record.tie_margin, measured, gate, arguments):
+            result["explanation"] = explanation
+    return result
 
 
 def prompt_results(
@@ -77,11 +85,20 @@ def _common_start(texts: Sequence[str]) -> str:
     return "".join(column[0] for column in columns)
 
 
-def quality_notes(job: Job, gates: Gates) -> list[str]:
-    head = job.candidate.policy.head
-    if gates["quality"]["passed"] is not False or head not in _RESCORING_HEADS:
-        return []
-    return [
-        f"The {head} head scores exactly only the rows {_RESCORING_HEADS[head]}. All other logits keep "
-        "their FP8 error, and the quality figures count them: it is made for greedy tokens (gate=strict)."
-    ]
+def _notes(job: Job, record: Record, gates: Gates) -> list[str]:
+    notes = []
+    if gates["quality"]["passed"] is False and (head := job.candidate.policy.head) in _RESCORING_HEADS:
+        notes.append(
+            f"The {head} head scores exactly only the rows {_RESCORING_HEADS[head]}. All other logits keep "
+            "their FP8 error, and the quality figures count them: it is made for greedy tokens (gate=strict)."
+        )
+    if record.floor and record.floor["margin"] == 0:
+        notes.append("The baseline runs in fp32 itself, so it has no noise to class flips by.")
+    if job.settings.gate.baseline_tokens and any(
+        (flip["margin"] or 0) < 0 for flip in flipped(record.divergences)
+    ):
+        notes.append(
+            "Run here, the baseline also departs from the stored tokens (a margin below 0), so look at what "
+            "changed in the code, the libraries or the machine."
+        )
+    return notes

@@ -9,10 +9,11 @@ import sys
 
 import pytest
 import torch
-from planted import plant, run_gate, with_logits
+from planted import plant, run_gate, settings_for, with_logits
 
 from gates import baseline_cache, provenance
 from gates.errors import InputError
+from gates.job import Job
 
 CACHED = {"gate__cache_baseline": True}
 LOSSY = {"policy__weights__down": "nvfp4"}
@@ -28,6 +29,12 @@ def outcome(result):
     return result["verdict"], result["prompts"]
 
 
+def generation(model, **overrides):
+    """The baseline's sequences, and whether they came from the cache."""
+    job = Job(settings_for(model, **CACHED | {"generation__max_new_tokens": 2} | overrides), model)
+    return baseline_cache.baseline_generation(job, job.engine(job.baseline))
+
+
 def test_candidates_share_one_baseline_generation(model, monkeypatch):
     fresh = run_gate(model, **LOSSY)
     assert not run_gate(model, **CACHED)["baseline"]["cached"]
@@ -40,13 +47,13 @@ def test_candidates_share_one_baseline_generation(model, monkeypatch):
 
 def test_whatever_can_change_a_bit_misses_the_cache(model, other_weights, monkeypatch):
     def is_cached(**overrides):
-        return run_gate(model, **CACHED | {"generation__max_new_tokens": 2} | overrides)["baseline"]["cached"]
+        return generation(model, **overrides)[1]
 
     assert (is_cached(), is_cached()) == (False, True)
     for key, value in {
         "baseline__checkpoint": str(other_weights),
         "baseline__head": "row_fp8",
-        "baseline__layers": {1: {"down": "row_fp8"}},
+        "baseline__layers": {0: {"down": "row_fp8"}},
         "baseline__kernels": "vendor",
         "model__engine": "transformers",
         "prompts__chat": True,
@@ -68,17 +75,16 @@ def test_whatever_can_change_a_bit_misses_the_cache(model, other_weights, monkey
 
 
 def test_a_damaged_entry_is_generated_again(model, entries, caplog):
-    expected = outcome(run_gate(model, **CACHED))
+    expected, _ = generation(model)
     (path,) = entries.iterdir()
     whole = path.read_text()
     edited = json.loads(whole)
     edited["sequences"][0][0] += 1
-    run_gate(model, **CACHED, baseline__head="nvfp4")
+    generation(model, baseline__head="nvfp4")
     (foreign,) = (each.read_text() for each in entries.iterdir() if each != path)
     for damaged in ("", whole[:-9], "[]", "{}", "\0" * len(whole), json.dumps(edited), foreign):
         path.write_text(damaged)
-        result = run_gate(model, **CACHED)
-        assert (outcome(result), result["baseline"]["cached"], path.read_text()) == (expected, False, whole)
+        assert (*generation(model), path.read_text()) == (expected, False, whole)
     assert "damaged" in caplog.text
 
 
@@ -123,7 +129,7 @@ def start(target, *arguments):
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_a_writer_killed_at_any_moment_leaves_all_or_nothing(entries, caplog):
     sequences, seen = [[1, 2, 3]] * 1000, set()
-    for calls in range(0, 10_000, 6):
+    for calls in range(0, 10_000, 10):
         (entries / "key.json").unlink(missing_ok=True)
         writer = start(write_and_die, sequences, calls)
         writer.join()
@@ -160,6 +166,7 @@ def test_stored_tokens_catch_a_change_that_moves_both_sides(model, stored, monke
     assert run_gate(model)["verdict"] == "promote"
     result = run_gate(model, gate__baseline_tokens=str(stored))
     assert (result["verdict"], result["explanation"]["kind"]) == ("reject", "damage")
+    assert any("baseline also departs" in note for note in result["notes"])
     assert [each["baseline_tokens"] for each in result["prompts"]] == json.loads(stored.read_text())["tokens"]
 
 

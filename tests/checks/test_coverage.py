@@ -6,13 +6,18 @@ import shutil
 
 import pytest
 from planted import plant, run_gate
-from tiny import edit_json
+from tiny import edit_json, write_checkpoint
 
 from gates import loading
 from gates.errors import InputError
 from gates.results import error_result, exit_code, promotes, read_result
 
 LOSSLESS = {"policy__weights__gate_up": "lossless12"}
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return write_checkpoint(tmp_path_factory.mktemp("two_layers"), num_hidden_layers=2)
 
 
 @pytest.fixture

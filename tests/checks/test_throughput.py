@@ -40,7 +40,7 @@ def test_speeds_are_tokens_over_time(model, clock):
         | {("candidate", "decode", 1): 200, ("candidate", "decode", 3): 600}
     )
     assert (check["speedup"], check["decides"]) == (pytest.approx(2), False)
-    token_bytes = 2 * 2 * 2 * 32 * 2  # layers, key and value, heads, width, bf16
+    token_bytes = 2 * 2 * 32 * 2  # key and value, heads, width, bf16
     step_bytes = check["baseline"]["weight_bytes_read"] + 3 * 23 * token_bytes
     assert rows["baseline", "decode", 3]["bandwidth_share"] == pytest.approx(step_bytes * 100 / 1e9)
     assert "tell nothing about a GPU" in check["notes"][0]
@@ -73,7 +73,6 @@ def test_a_memory_limit_holds_for_the_candidate_alone(model):
 @pytest.mark.gpu
 def test_a_peak_is_the_sides_own_also_with_a_cached_baseline(model, tmp_path, monkeypatch):
     monkeypatch.setenv("GATES_CACHE_DIR", str(tmp_path))
-    run_gate(model, device="cuda")  # cuBLAS keeps the workspaces that it allocates now
     resident = torch.empty(1 << 30, dtype=torch.uint8, device="cuda")
 
     def spike(step, positions, phase):

@@ -13,24 +13,24 @@ Flip = Divergence | ComparedStep
 def explain(
     flips: Sequence[Flip],
     broken_at: tuple[int, int] | None,
-    noise_margin: float | None,
+    tie_margin: float,
+    measured: bool,
     settings: GateSettings,
     arguments: Sequence[str],
 ) -> Explanation | None:
     """`broken_at` is the prompt and step of the first logits that were not finite."""
     if not flips and broken_at is None:
         return None
-    tie_margin = settings.tie_margin if noise_margin is None else noise_margin
     basis = (
         f"{tie_margin:g} (gate.tie_margin, a rule of thumb: no noise floor was measured)"
-        if noise_margin is None
+        if not measured
         else f"{tie_margin:.3g} (the baseline's own noise, measured against fp32)"
     )
     explanation: Explanation = {
         "kind": "unknown",
         "sentence": "The margins of the flips could not be read, so they are not classed.",
         "tie_margin": tie_margin,
-        "measured": noise_margin is not None,
+        "measured": measured,
         "next_steps": [],
     }
     damage = [flip for flip in flips if flip["kind"] == "damage"]

@@ -18,6 +18,12 @@ def slot_lengths(prompts: Tokens, settings: GenerationSettings) -> list[int]:
     return sorted(lengths, reverse=True)[: settings.batch_size]
 
 
+def warm_up(engine: Engine) -> None:
+    """cuBLAS keeps the workspaces of its first call, which would count against the first side alone."""
+    if engine.device.type == "cuda":
+        engine.open([2]).prefill(0, [0, 0], 0)
+
+
 @contextmanager
 def measuring_peak(engine: Engine, lengths: Sequence[int]) -> Iterator[Memory]:
     """The peak is complete when the block ends. The CPU has no counter, so there it is computed."""

@@ -30,10 +30,11 @@ def throughput_check(
         speed = "No speed-up is claimed" if timings else "Not timed"
     if least is not None:
         speed += f", which {'meets' if fast else 'misses'} the limit of {least:g}×"
-    size = f"peak memory is {candidate['peak_bytes'] / baseline['peak_bytes']:.0%} of the baseline's"
+    peak = "peak memory" if candidate["peak_measured"] else "estimated peak memory"
+    size = f"{peak} is {candidate['peak_bytes'] / baseline['peak_bytes']:.0%} of the baseline's"
     if most is not None:
         size = (
-            f"peak memory is {candidate['peak_bytes'] / GIB:.3g} GiB, "
+            f"{peak} is {candidate['peak_bytes'] / GIB:.3g} GiB, "
             f"{'within' if small else 'above'} the limit of {settings.max_memory_gib:g} GiB"
         )
 
