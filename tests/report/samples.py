@@ -8,6 +8,7 @@ HOSTILE = (
     "[/] :smile: `a``b` **c** _d_ [e](http://example.com) www.example.com $x$ ${oc.env:HOME} {{7*7}} a\\|b"
     "\x1b]0;title\x07\x1b[2J\x9b\x00\r\n# head\n\ud800 \uffff \u202e 长江"
 )
+BATCH = "On both sides, a row's logits are bit-identical alone and in a batch."
 
 
 def divergence(prompt, text):
@@ -178,7 +179,7 @@ def gate_result(diverged=0, prompts=64, gate="strict", policy="fp8_int4", mean_k
             "compared": 6543,
             "matching_prompts": prompts - diverged,
         },
-        "batch": {"passed": True, "decides": True, "summary": "bit-identical", "bit_identical": True},
+        "batch": {"passed": True, "decides": True, "summary": BATCH, "bit_identical": True},
         "quality": measured,
         "throughput": throughput(speedup),
     }
@@ -186,11 +187,13 @@ def gate_result(diverged=0, prompts=64, gate="strict", policy="fp8_int4", mean_k
         command = f"python -m gates policy={policy}{text}"
         result["explanation"] = {
             "kind": "near_tie",
-            "sentence": f"Every flip is a near-tie: its margin lies within what rounding alone moves.{text}",
+            "sentence": "This looks like a near-tie: the widest margin among 64 flips is 0.0314, within 0.1 "
+            f"(gate.tie_margin, a rule of thumb: no noise floor was measured).{text}",
             "tie_margin": 0.05,
             "measured": False,
             "next_steps": [
                 {"purpose": "Measure the damage", "command": f"{command} gate=quality"},
+                {"purpose": "Measure the noise floor", "command": f"{command} gate.noise_floor=true"},
                 {
                     "purpose": "Find the layer",
                     "command": f"{command} mode=trace trace.prompt=0 trace.step=100",

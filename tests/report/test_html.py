@@ -70,7 +70,7 @@ def test_the_verdict(pages):
 def test_the_texts_stand_side_by_side_with_the_divergence_marked(pages):
     page = pages["plain"]
     assert page["texts"][:2] == ["Cold speeds up the process.", "Cold speeds up a change."]
-    assert page["marks"] == [" the", " a"]
+    assert page["marks"] == [" the", " a"] * 2  # under the first divergence, and in the list of all prompts
     (left, left_top), (right, right_top) = page["corners"][:2]
     assert left_top == right_top
     assert right - left > 400

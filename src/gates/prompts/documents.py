@@ -6,6 +6,7 @@ from typing import Any
 from gates.errors import InputError
 from gates.prompts.conversations import role_of
 from gates.prompts.entry import Source
+from gates.prompts.limits import MAX_PROMPTS
 from gates.prompts.records import SYSTEM_KEYS, TEXT_KEYS, Bare, is_token_id, key_of, prompt_key, wanted_keys
 
 Records = Iterator[tuple[str, Any]]
@@ -37,7 +38,7 @@ def _is_one_prompt(items: list[Any], source: Source) -> bool:
                 "each prompt in quotes, or the ids in a list of their own, as in `- [1, 2, 3]`."
             )
         return not isinstance(items[0], Bare)
-    roles = [role_of(item) for item in items if source.settings.column is None]
+    roles = [role_of(item) for item in items[:MAX_PROMPTS] if source.settings.column is None]
     if len(roles) > 1 and set(roles) == {"user"}:
         raise InputError(
             f"{source.name} lists only user messages, which may be one conversation or a prompt each. Put "

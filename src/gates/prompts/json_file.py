@@ -11,6 +11,7 @@ from gates.prompts.entry import Source, excerpt
 from gates.prompts.limits import MAX_DEPTH, MAX_PROMPTS, too_deep
 
 _VISIBLE = re.compile(r"\S")
+_NESTING = (dict, list)
 
 
 def read_json(text: str, source: Source) -> Records:
@@ -53,11 +54,11 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _require_shallow(value: Any, where: str) -> None:
-    level = [value] if isinstance(value, dict | list) else []
+    level = [value] if type(value) in _NESTING else []
     for _ in range(MAX_DEPTH):
         if not level:
             return
         children = (each.values() if isinstance(each, dict) else each for each in level)
-        level = [child for group in children for child in group if isinstance(child, dict | list)]
+        level = [child for group in children for child in group if type(child) in _NESTING]
     if level:
         raise too_deep(where)

@@ -10,18 +10,17 @@ from gates.prompts.documents import Records
 from gates.prompts.entry import Source, excerpt
 from gates.prompts.limits import MAX_BYTES, MAX_PROMPTS
 from gates.prompts.records import SYSTEM_KEYS, key_of, listed, wanted_keys
-from gates.prompts.table_layout import Layout, find_layout
+from gates.prompts.table_layout import Layout, find_layout, line_of
 
 Row = tuple[int, list[str]]
 """Its first line, and its cells."""
 
 
 def read_table(text: str, source: Source) -> Records:
-    lines = io.StringIO(text).readlines() or [""]
     usual_limit = csv.field_size_limit(MAX_BYTES)
     try:
-        layout = find_layout(lines, source)
-        rows = list(islice(_rows(lines, layout, source), MAX_PROMPTS + 1))
+        layout = find_layout(text, source)
+        rows = list(islice(_rows(text, layout, source), MAX_PROMPTS + 1))
     finally:
         csv.field_size_limit(usual_limit)
     if not rows:
@@ -33,8 +32,8 @@ def read_table(text: str, source: Source) -> Records:
         yield source.line(line), dict(zip(names, padded, strict=False))
 
 
-def _rows(lines: list[str], layout: Layout, source: Source) -> Iterator[Row]:
-    body = lines[layout.header_line :]
+def _rows(text: str, layout: Layout, source: Source) -> Iterator[Row]:
+    body = islice(io.StringIO(text), layout.header_line, None)
     reader = csv.reader(body, delimiter=layout.delimiter, skipinitialspace=True, strict=True)
     header = [name.strip() for name in layout.names or []]
     while True:
@@ -44,7 +43,7 @@ def _rows(lines: list[str], layout: Layout, source: Source) -> Iterator[Row]:
         except csv.Error:
             raise InputError(
                 f"{source.line(line)} has a quote that is not closed, or text after a closing quote: "
-                f'{excerpt(lines[line - 1].strip())}. Put the whole cell in quotes, and write "" for each '
+                f'{excerpt(line_of(text, line))}. Put the whole cell in quotes, and write "" for each '
                 "quote inside it."
             ) from None
         if cells is None:

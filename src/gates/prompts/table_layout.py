@@ -1,8 +1,10 @@
 """Finds a CSV or TSV file's delimiter and its header, which may stand under a title."""
 
 import csv
+import io
 import re
 from dataclasses import dataclass
+from itertools import islice
 
 from gates.errors import InputError
 from gates.prompts.entry import Source, excerpt
@@ -26,23 +28,29 @@ class Layout:
         return [key_of(name) for name in self.names or [] if name.strip()]
 
 
-def find_layout(lines: list[str], source: Source) -> Layout:
+def line_of(text: str, number: int) -> str:
+    """Empty past the end."""
+    return next(islice(io.StringIO(text), min(number - 1, len(text)), None), "").strip("\n")
+
+
+def find_layout(text: str, source: Source) -> Layout:
     settings = source.settings
+    lines = list(islice(io.StringIO(text), 1000)) or [""]
     # Excel's way to name the delimiter. It is not a row.
     declared = re.fullmatch(r'"?sep=(.)"?[,;\s]*', lines[0], re.IGNORECASE)
     if settings.delimiter is not None:
         delimiters = [DELIMITERS[settings.delimiter] or NO_DELIMITER]
     else:
         delimiters = [declared[1]] if declared else [each for each in DELIMITERS.values() if each]
-    top = [(number, line) for number, line in enumerate(lines[:1000], 1) if re.search(r'[^\s,;|"]', line)]
+    top = [(number, line) for number, line in enumerate(lines, 1) if re.search(r'[^\s,;|"]', line)]
     top = top[1 if declared else 0 :][:SEARCHED_LINES]
 
     if settings.header == 0:
         return Layout(_even_delimiter([line for _, line in top], delimiters), int(bool(declared)), None)
     if settings.header is not None:
-        if settings.header > len(lines) or not lines[settings.header - 1].strip():
+        if not (line := line_of(text, settings.header)).strip():
             raise InputError(f"prompts.header={settings.header}, but that line of {source.name} is empty.")
-        return _split(settings.header, lines[settings.header - 1], delimiters, source)
+        return _split(settings.header, line, delimiters, source)
 
     layouts = [_split(number, line, delimiters, source) for number, line in top]
     found = [layout for layout in layouts if set(layout.filled()) & set(wanted_keys(source))]

@@ -76,9 +76,14 @@ class Chart:
 
 @dataclass(frozen=True)
 class SideBySide:
-    """Each prompt's two generations. Only HTML shows it."""
+    """Two generations for each prompt. Only HTML shows it."""
 
-    prompts: list[PromptResult]
+    prompts: dict[int, PromptResult]
+    """By their index."""
+    anchors: bool = False
+    """Links to `#prompt-INDEX` lead here."""
+    otherwise: Table | None = None
+    """What the other formats show in its place."""
 
 
 Block = Paragraph | Table | Command | Chart | SideBySide

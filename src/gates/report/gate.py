@@ -12,7 +12,7 @@ CONTEXT_ON_SCREEN = 50
 
 def gate_sections(result: Result, brief: bool) -> list[Section]:
     return [
-        _checks_section(result),
+        _checks_section(result, brief),
         _divergence_section(result, brief),
         quality_section(result, brief),
         noise_section(result),
@@ -22,9 +22,15 @@ def gate_sections(result: Result, brief: bool) -> list[Section]:
     ]
 
 
-def _checks_section(result: Result) -> Section:
+def _checks_section(result: Result, brief: bool) -> Section:
     rows: list[list[Line]] = [
-        [name, _status(check), check["summary"]] for name, check in checks_of(result).items()
+        [
+            name,
+            _status(check),
+            "see below" if brief and check["summary"] == result["summary"] else check["summary"],
+        ]
+        for name, check in checks_of(result).items()
+        if not (brief and name == "throughput" and not check["decides"])  # its table says as much
     ]
     return Section("Checks", [Table([], rows, "lll")])
 
@@ -39,7 +45,7 @@ def _divergence_section(result: Result, brief: bool) -> Section:
     blocks: list[Block] = []
     check = result["gates"].get("tokens")
     if check and check["first_divergence"] and (check["decides"] or not brief):
-        blocks += _first_divergence(check["first_divergence"], brief)
+        blocks += _first_divergence(result, check["first_divergence"], brief)
         if brief:
             blocks += _diverged_prompts(result)
     if "explanation" in result:
@@ -47,7 +53,7 @@ def _divergence_section(result: Result, brief: bool) -> Section:
     return Section("Where the tokens part", blocks)
 
 
-def _first_divergence(divergence: Divergence, brief: bool) -> list[Block]:
+def _first_divergence(result: Result, divergence: Divergence, brief: bool) -> list[Block]:
     place = f"First divergence: prompt {divergence['prompt']}, step {divergence['step']}"
     if divergence["margin"] is not None:
         place += f", baseline's margin {number(divergence['margin'])}"
@@ -59,7 +65,8 @@ def _first_divergence(divergence: Divergence, brief: bool) -> list[Block]:
         [Span("baseline", "dim"), _token(divergence, "baseline")],
         [Span("candidate", "dim"), _token(divergence, "candidate")],
     ]
-    return [Paragraph(place), Table([], rows, "ll")]
+    index = divergence["prompt"]
+    return [Paragraph(place), SideBySide({index: result["prompts"][index]}, otherwise=Table([], rows, "ll"))]
 
 
 def _token(divergence: Divergence, side: SideName) -> Line:
@@ -103,5 +110,5 @@ def _prompt_sections(result: Result) -> list[Section]:
     columns = ["prompt", "step", "after", "baseline", "candidate", "margin", "kind"]
     return [
         Section("Prompts that diverge", [Table(columns, rows, "rrlllrl")] if rows else []),
-        Section("Both texts", [SideBySide(result["prompts"])] if result["prompts"] else []),
+        Section("Both texts", [SideBySide(dict(enumerate(result["prompts"])), anchors=True)]),
     ]

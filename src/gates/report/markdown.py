@@ -2,7 +2,7 @@
 
 import re
 
-from gates.report.document import Block, Command, Document, Line, Paragraph, Span, Table, spans
+from gates.report.document import Block, Command, Document, Line, Paragraph, SideBySide, Span, Table, spans
 from gates.report.text import one_line, visible
 
 MAX_ROWS = 200  # GitHub drops a step summary of more than 1 MiB
@@ -39,6 +39,8 @@ def _block(block: Block) -> str:
             return f"{_line(block.purpose.rstrip('.:'))}:\n\n{fence}sh\n{visible(block.text)}\n{fence}"
         case Table():
             return _table(block)
+        case SideBySide(otherwise=Table() as table):
+            return _table(table)
     return ""
 
 

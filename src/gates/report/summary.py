@@ -7,7 +7,7 @@ from pathlib import Path
 from urllib.parse import quote
 
 from gates.report import outcome
-from gates.report.document import Block, Chart, Document, Line, Point, Section, Span, Table
+from gates.report.document import Block, Chart, Document, Line, Paragraph, Point, Section, Span, Table
 from gates.report.job import Job
 from gates.report.text import MISSING, counted, number, size, times
 from gates.results import Result, quality_of
@@ -17,6 +17,8 @@ COUNTED_AS = {
     "reject": "rejected",
     "aligned": "traced and aligned",
     "diverged": "traced and diverged",
+    "found": "searched with a policy found",
+    "not found": "searched with none found",
     "error": "with an error",
 }
 
@@ -44,7 +46,7 @@ def summary_document(jobs: Sequence[Job], folder: Path | None = None, brief: boo
     ]
     sections = [
         Section("Jobs", [Table(columns, rows, "lllrrrr"[: len(columns)])]),
-        Section("Speed-up against KL", _chart(jobs, labels)),
+        Section("Speed-up against KL", [] if brief else _chart(jobs, labels)),
         Section("Rejections and errors", [Table([], reasons, "ll")] if reasons else []),
     ]
     words = Counter(outcome.verdict_word(job.result) for job in jobs)
@@ -105,7 +107,7 @@ def _first_divergence(result: Result, brief: bool) -> str:
 def _worst(jobs: Sequence[Job]) -> Span:
     """The outcome behind the exit code. It is a promotion only if every job is a promoted gate."""
     results = [job.result for job in jobs]
-    worst = max(results, key=lambda each: (outcome.job_exit_code(each), each["mode"] == "trace"))
+    worst = max(results, key=lambda each: (outcome.job_exit_code(each), each["mode"] != "gate"))
     if outcome.job_exit_code(worst) == 0 and any(map(outcome.expects_rejection, results)):
         return Span("AS EXPECTED", "info")
     label = outcome.outcome(worst)
@@ -138,4 +140,10 @@ def _chart(jobs: Sequence[Job], labels: list[str]) -> list[Block]:
             style = outcome.STYLES[job.result["verdict"]]
             points.append(Point(quality["mean_kl"], throughput["speedup"], label, style))
     axes = ("mean KL (nats)", "decode speed-up at batch 1")
-    return [Chart(*axes, points=points, log_x=True, y_limit=("baseline", 1.0))] if points else []
+    blocks: list[Block] = (
+        [Chart(*axes, points=points, log_x=True, y_limit=("baseline", 1.0))] if points else []
+    )
+    if unmeasured := sum("tokens" in job.result["gates"] and not quality_of(job.result) for job in jobs):
+        hint = "gate.measure_quality=true measures it under the strict gate too."
+        blocks.append(Paragraph(Span(f"KL was not measured in {counted(unmeasured, 'job')}. {hint}", "dim")))
+    return blocks

@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.table import Table as RichTable
 from rich.text import Text
 
-from gates.report.document import Block, Command, Document, Line, Paragraph, Span, Table, spans
+from gates.report.document import Block, Command, Document, Line, Paragraph, SideBySide, Span, Table, spans
 from gates.report.text import visible
 
 STYLES = {
@@ -23,7 +23,6 @@ STYLES = {
 ASCII = {"×": "x", "±": "+-", "…": "...", "≥": ">=", "≤": "<=", "µ": "u", "‖": "||"}
 PIPED_WIDTH = 100
 SHORT_COLUMN = 12
-MANY_COLUMNS = 7
 
 
 def print_document(document: Document, folder: Path | None = None) -> None:
@@ -38,7 +37,7 @@ def print_document(document: Document, folder: Path | None = None) -> None:
             _print_block(block, console)
         console.print()
     for note in document.notes:
-        console.print(_text([Span("Note: ", "warn"), note], console))
+        _print_wrapped(_text([Span("Note: ", "warn"), note], console), console)
     if folder is not None:
         _print_unwrapped([Span("Reports: ", "dim"), str(folder)], console)
     _print_unwrapped([document.outcome, f": {document.headline}"], console)
@@ -48,12 +47,22 @@ def print_document(document: Document, folder: Path | None = None) -> None:
 def _print_block(block: Block, console: Console) -> None:
     match block:
         case Paragraph():
-            console.print(_text(block.line, console))
+            _print_wrapped(_text(block.line, console), console)
         case Command():
             console.print(_text(Span(f"{block.purpose.rstrip('.:')}:", "dim"), console))
             _print_unwrapped(f"  {block.text}", console)
         case Table():
-            console.print(_table(block, console))
+            _print_wrapped(_table(block, console), console)
+        case SideBySide(otherwise=Table() as table):
+            _print_block(table, console)
+
+
+def _print_wrapped(content: Text | RichTable, console: Console) -> None:
+    """Without the spaces that rich leaves at the ends of lines."""
+    for segments in console.render_lines(content, pad=False):
+        line = Text.assemble(*((segment.text, segment.style or "") for segment in segments))
+        line.rstrip()
+        console.print(line, soft_wrap=True)
 
 
 def _print_unwrapped(line: Line, console: Console) -> None:
@@ -63,7 +72,6 @@ def _print_unwrapped(line: Line, console: Console) -> None:
 
 def _table(table: Table, console: Console) -> RichTable:
     grid = RichTable(box=None, show_header=bool(table.columns), pad_edge=False, header_style="dim")
-    grid.collapse_padding = len(table.align) > MANY_COLUMNS
     rows = [[_text(cell, console) for cell in row] for row in table.rows]
     for index, align in enumerate(table.align):
         # Where the screen is too narrow, the long columns wrap, and numbers and verdicts stay whole.
@@ -76,6 +84,10 @@ def _table(table: Table, console: Console) -> RichTable:
         )
     for row in rows:
         grid.add_row(*row)
+    unbounded = console.options.update_width(10 * console.width)
+    grid.collapse_padding = (
+        len(table.align) > 3 and console.measure(grid, options=unbounded).maximum > console.width
+    )
     return grid
 
 
