@@ -40,8 +40,8 @@ def matrix(engine, role):
 
 def after(engine, role, change):
     piece = matrix(engine, role)
-    for name in ("multiply", "vendor"):
-        setattr(piece, name, lambda x, right=getattr(piece, name): change(right(x)))
+    multiply, vendor = piece.multiply, piece.vendor
+    piece.multiply, piece.vendor = lambda x: change(multiply(x)), lambda x: change(vendor(x))
 
 
 def norm_epsilon(engine):

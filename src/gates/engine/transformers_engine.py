@@ -47,8 +47,8 @@ class TransformersEngine:
         else:
             prefill = self._phase("prefill", policy, decode.module)
         self._phases = prefill, decode
-        self.ops = frozenset({"logits"} | {op for op, _ in decode.breakpoints})
-        """The breakpoints that this architecture has."""
+        self.breakpoints = frozenset({*decode.breakpoints, ("logits", None)})
+        """The (op, layer) that this architecture has."""
 
         held = {*self._original.parameters(), *decode.module.parameters()}
         self.bytes_held = sum(parameter.nbytes for parameter in held)

@@ -162,7 +162,8 @@ def _by_size(pairing: Pairing, suspect: Breakpoint, wrong: Pair, whole: Pair) ->
     """For an op that stands out with an error of no known shape. None where rounding can explain it."""
     op, size = suspect["op"], float(wrong.errors.median())
     formats = _formats(pairing, suspect)
-    if (op in _PRODUCTS and size <= max(map(_format_error, formats))) or _error(suspect) <= ROUNDING:
+    product = op in _PRODUCTS or any(formats)
+    if (product and size <= max(map(_format_error, formats))) or _error(suspect) <= ROUNDING:
         return None
     first = int(wrong.positions[0])
     sees_attention = "attention" in pairing.ops and op not in ("rope", "attention")
@@ -173,7 +174,7 @@ def _by_size(pairing: Pairing, suspect: Breakpoint, wrong: Pair, whole: Pair) ->
             "the cache, none of which matters to the first token",
         )
     found = f"the error jumps to {_error(suspect):.2g}"
-    if op not in _PRODUCTS:
+    if not product:
         return Finding("unknown", f"{found} and fits no known fault: look at what this op computes")
     known = " or ".join(sorted({name for name in formats if name}))
     found += f", more than {known or 'quantization'} explains"
@@ -197,7 +198,8 @@ def _formats(pairing: Pairing, place: Place) -> list[str | None]:
 def _format_error(name: str | None) -> float:
     if name is None:
         return _UNKNOWN_FORMAT_ERROR
-    return _FORMAT_ERRORS.get(name, _FP8_ERROR if "fp8" in name else _FOUR_BIT_ERROR)
+    parts = name.split("+")
+    return sum(_FORMAT_ERRORS.get(part, _FP8_ERROR if "fp8" in part else _FOUR_BIT_ERROR) for part in parts)
 
 
 def _noise(pairing: Pairing, breakpoints: Sequence[Breakpoint]) -> Cause:

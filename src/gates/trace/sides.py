@@ -54,12 +54,23 @@ def side_of_engine(engine: Engine, name: str, model: Model) -> Side:
 
         return forward
 
-    formats = {
-        ("logits" if each.role == "head" else each.role, each.layer, each.phase): each.format
-        for each in engine.placements
-    }
-    ops = frozenset(getattr(engine, "ops", OPS))
-    return Side(name, engine.device, ops, start, native.prefill_chunk if native else None, formats, model)
+    places = getattr(engine, "breakpoints", None)
+    ops = frozenset(OPS if places is None else (op for op, _ in places))
+    chunk = native.prefill_chunk if native else None
+    return Side(name, engine.device, ops, start, chunk, _formats(engine, places), model)
+
+
+def _formats(
+    engine: Engine, places: Collection[tuple[str, int | None]] | None
+) -> dict[tuple[str, int | None, str], str]:
+    """A product without a breakpoint of its own, such as the experts' `gate_up`, shows in the next."""
+    found: dict[tuple[str, int | None, str], set[str]] = {}
+    for each in engine.placements:
+        op = "logits" if each.role == "head" else each.role
+        if places is not None and (op, each.layer) not in places:
+            op = {"qkv": "attention", "gate_up": "down"}.get(op, op)
+        found.setdefault((op, each.layer, each.phase), set()).add(each.format)
+    return {place: "+".join(sorted(names)) for place, names in found.items()}
 
 
 def function_side(
