@@ -44,7 +44,8 @@ def gate_result(job: Job, engines: Engines, record: Record, gates: Gates, argume
         quality = quality_of(result) if gate.name == "quality" else None
         flips = quality["flips"] if quality else flipped(record.divergences)
         measured = bool(record.floor and record.floor["margin"])
-        if explanation := explain(flips, record.broken_at, record.tie_margin, measured, gate, arguments):
+        explanation = explain(flips, record.broken_at, record.tie_margin, measured, job.settings, arguments)
+        if explanation:
             result["explanation"] = explanation
     return result
 

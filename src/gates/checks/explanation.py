@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from gates.checks.flips import counted
 from gates.results import ComparedStep, Divergence, Explanation, NextStep
-from gates.settings.gate import GateSettings
+from gates.settings.run import Settings
 
 Flip = Divergence | ComparedStep
 
@@ -15,7 +15,7 @@ def explain(
     broken_at: tuple[int, int] | None,
     tie_margin: float,
     measured: bool,
-    settings: GateSettings,
+    settings: Settings,
     arguments: Sequence[str],
 ) -> Explanation | None:
     """`broken_at` is the prompt and step of the first logits that were not finite."""
@@ -62,20 +62,20 @@ def explain(
 
 
 def _next_steps(
-    point: tuple[int, int], finite: bool, settings: GateSettings, arguments: Sequence[str]
+    point: tuple[int, int], finite: bool, settings: Settings, arguments: Sequence[str]
 ) -> list[NextStep]:
     def step(purpose: str, *added: str) -> NextStep:
         # A later run must not write the tokens file again, and only a strict gate can read one.
-        dropped = {_key(each) for each in added} | {"expect", "gate.save_baseline_tokens"}
+        dropped = {_key(each) for each in added} | {"expect", "resume", "gate.save_baseline_tokens"}
         if "gate" in dropped:
             dropped |= {"gate.name", "gate.baseline_tokens"}
         kept = [each for each in arguments if _key(each) not in dropped]
         return {"purpose": purpose, "command": shlex.join(["python", "-m", "gates", *kept, *added])}
 
     steps = []
-    if finite and settings.name == "strict":
+    if finite and settings.gate.name == "strict":
         steps.append(step("Judge every step by its logits", "gate=quality"))
-    if finite and not settings.noise_floor:
+    if finite and not settings.gate.noise_floor and settings.model.engine == "gates":
         steps.append(step("Measure the noise floor", "gate.noise_floor=true"))
     traced = ("mode=trace", f"trace.prompt={point[0]}", f"trace.step={point[1]}", "trace.keep_going=true")
     return [*steps, step("Find the layer and op", *traced)]

@@ -10,6 +10,7 @@ from gates.results import ComparedStep, Metric, QualityCheck, QualityNotMeasured
 from gates.settings.gate import QualityLimits, TopKSettings
 
 RESAMPLES = 2000
+_AT_ONCE = 100
 WORST_STEPS = 5
 NOT_MEASURED: QualityNotMeasured = {
     "passed": None,
@@ -63,8 +64,8 @@ def interval(steps: pd.DataFrame, column: str) -> list[float] | None:
     if len(sums) < 2:
         return None
     random = np.random.default_rng(0)
-    draws = (random.integers(len(sums), size=len(sums)) for _ in range(RESAMPLES))
-    means = [sums[draw].sum() / counts[draw].sum() for draw in draws]
+    draws = (random.integers(len(sums), size=(_AT_ONCE, len(sums))) for _ in range(RESAMPLES // _AT_ONCE))
+    means = np.concatenate([sums[draw].sum(1) / counts[draw].sum(1) for draw in draws])
     return [float(bound) for bound in np.quantile(means, [0.025, 0.975])]
 
 
