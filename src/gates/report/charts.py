@@ -17,7 +17,11 @@ from matplotlib.transforms import Bbox
 from gates.report.document import Chart, Point
 from gates.report.text import one_line
 
-MARKS = {"good": ("#1a7f37", "o", "passes"), "bad": ("#cf222e", "X", "fails")}
+MARKS = {
+    "good": ("#1a7f37", "o", "passes"),
+    "warn": ("#bf8700", "^", "passes too narrowly"),
+    "bad": ("#cf222e", "X", "fails"),
+}
 OTHER_MARK = ("#0969da", "s", "")
 GREY = "#59636e"
 SETTINGS: dict[Any, Any] = {

@@ -39,8 +39,8 @@ def _case(job: Job) -> Element:
         SubElement(case, "error", type=label, message=message).text = details
     elif not outcome.meets_expectation(result):
         SubElement(case, "failure", type=label, message=message).text = details
-    elif result["mode"] == "trace":
-        SubElement(case, "skipped", message=f"A trace is not a gate. {message}")
+    elif result["mode"] != "gate":
+        SubElement(case, "skipped", message=f"A {result['mode']} is not a gate. {message}")
     SubElement(case, "system-out").text = details
     return case
 

@@ -1,4 +1,4 @@
-"""The words for a result's outcome, which every report shares. A trace never reads as a passed gate."""
+"""The words for a result's outcome, which every report shares. Only a gate reads as promoted."""
 
 from gates.report.document import Span, Style
 from gates.report.text import counted
@@ -9,14 +9,18 @@ STYLES: dict[str, Style] = {
     "reject": "bad",
     "aligned": "info",
     "diverged": "bad",
+    "found": "info",
+    "not found": "bad",
     "error": "warn",
+}
+MODE_WORDS = {
+    "trace": {"promote": "aligned", "reject": "diverged"},
+    "search": {"promote": "found", "reject": "not found"},
 }
 
 
 def verdict_word(result: Result) -> str:
-    if result["mode"] == "trace":
-        return {"promote": "aligned", "reject": "diverged", "error": "error"}[result["verdict"]]
-    return result["verdict"]
+    return MODE_WORDS.get(result["mode"], {}).get(result["verdict"], result["verdict"])
 
 
 def outcome(result: Result) -> Span:
@@ -26,6 +30,8 @@ def outcome(result: Result) -> Span:
         label = "BAD INPUT" if exit_code(result) == 2 else "FAULT"
     elif result["mode"] == "trace":
         label = f"TRACE {label}"
+    elif result["mode"] == "search":
+        label = f"POLICY {label}"
     elif result.get("control"):
         label += " (control)"
     if word != "error" and expects_rejection(result):
@@ -54,6 +60,8 @@ def setting(result: Result, section: str, key: str) -> str | None:
 
 
 def policy_name(result: Result) -> str | None:
+    if result["mode"] == "search":
+        return "search"  # it judges its own mixes, and never the policy of its config
     return result["candidate"]["policy"] if "candidate" in result else setting(result, "policy", "name")
 
 
@@ -75,8 +83,7 @@ def title(result: Result) -> str:
     policy, baseline, model = policy_name(result), baseline_name(result), model_name(result)
     if not (policy and baseline and model):
         return "gates"
-    subject = "search" if result["mode"] == "search" else policy
-    return f"{subject} against {baseline} on {model}" + (" (random weights)" * has_random_weights(result))
+    return f"{policy} against {baseline} on {model}" + (" (random weights)" * has_random_weights(result))
 
 
 def headline(result: Result) -> str:
@@ -85,4 +92,10 @@ def headline(result: Result) -> str:
     device = result.get("device", "an unknown device")
     if result["mode"] == "trace":
         return f"on {device}; a trace is not a gate"
+    if result["mode"] == "search":
+        return f"by a search on {device}" + (
+            f", {counted(result['tokens_compared'], 'held-out token')} compared"
+            if "tokens_compared" in result
+            else ""
+        )
     return f"{counted(result.get('tokens_compared', 0), 'token')} compared on {device}"

@@ -12,9 +12,11 @@ from gates.report.job import Job
 from gates.report.junit import to_junit
 from gates.report.markdown import to_markdown
 from gates.report.run import run_document, trace_document
+from gates.report.search import search_files
 from gates.report.summary import summary_document
 from gates.report.terminal import print_document
 from gates.results import Result
+from gates.search.results import SEARCH_FILES
 from gates.trace.results import Trace
 
 RUN_FILES = ("result.json", "junit.xml", "summary.md", "report.html", "throughput.csv")
@@ -23,10 +25,12 @@ SUMMARY_FILES = ("junit.xml", "summary.csv", "summary.md", "report.html")
 
 def write_run(result: Result, folder: Path) -> None:
     """result.json comes last: where it is there, so are the other files, and they are of the same run."""
-    for name in RUN_FILES:
+    # A gate leaves a search's files alone, as it may have taken its policy from one of them.
+    for name in RUN_FILES + (SEARCH_FILES if result["mode"] == "search" else ()):
         (folder / name).unlink(missing_ok=True)
     document = run_document(result)
     texts = {"throughput.csv": throughput_csv(result)} if "throughput" in result["gates"] else {}
+    texts |= search_files(result)
     texts |= {
         "report.html": to_html(document),
         "summary.md": to_markdown(document),

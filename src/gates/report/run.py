@@ -4,6 +4,7 @@ from gates.report import outcome
 from gates.report.details import detail_sections
 from gates.report.document import Document, Section, Span
 from gates.report.gate import gate_sections
+from gates.report.search import search_sections
 from gates.report.trace import trace_sections
 from gates.results import Result
 from gates.trace.results import Trace, trace_of
@@ -17,6 +18,7 @@ def run_document(result: Result, brief: bool = False) -> Document:
     if trace := trace_of(result):
         kept_going = outcome.setting(result, "trace", "keep_going") == "True"
         sections += trace_sections(trace, brief, by_layer=kept_going or not brief)
+    sections += search_sections(result, brief)
     if not brief:
         sections += detail_sections(result)
     return Document(

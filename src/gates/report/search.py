@@ -2,7 +2,6 @@
 
 import shlex
 from pathlib import Path
-from typing import cast
 
 import yaml
 
@@ -132,7 +131,7 @@ def _confirmation(result: Result, search: Search, brief: bool) -> list[Section]:
     if search["confirmation"] is None:
         return []
     lead = "The winner on the held-out prompts, numbered here from 0:"
-    first, *others = gate_sections(cast(Result, result | search["confirmation"]), brief)
+    first, *others = gate_sections(result | search["confirmation"], brief)
     return [Section("Confirmation", [Paragraph(lead), *first.blocks]), *others]
 
 
