@@ -3,6 +3,7 @@ import csv
 import io
 import json
 import threading
+from dataclasses import asdict
 
 import psutil
 import pytest
@@ -51,7 +52,7 @@ def script(monkeypatch, cells):
             if callable(fate):
                 return fate()
             result = read_result(cells / fate)
-            result["config"]["expect"] = settings.expect
+            result["config"] = asdict(settings)
             return result
 
         monkeypatch.setattr(runner, "run", run)

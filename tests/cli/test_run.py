@@ -90,10 +90,11 @@ def test_nothing_stale_is_there_while_the_job_runs(script, reused):
     assert left == []
 
 
-@pytest.mark.parametrize("override", ["policy=losless", "--config-dir=nowhere", "policy.head=fp7"])
+@pytest.mark.parametrize("override", ["policy=losless", "--config-dir=nowhere", "gate.tie_margin=nan"])
 def test_a_bad_config_replaces_the_earlier_result(reused, override):
     assert run(reused, override) == 2
     assert result_in(reused)["error"]["kind"] == "input"
+    assert "<error" in (reused / "junit.xml").read_text()
 
 
 def test_a_disk_that_fills_at_the_end_leaves_no_verdict(script, reused, monkeypatch, capsys):

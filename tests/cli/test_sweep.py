@@ -4,7 +4,6 @@ import json
 import shutil
 import signal
 import weakref
-from pathlib import Path
 
 import pytest
 import torch
@@ -13,6 +12,7 @@ from tiny import write_checkpoint
 from gates import provenance, runner
 from gates.cli import main
 from gates.config.app import App
+from gates.errors import InputError
 from gates.launch import drive, resume
 
 THREE = ["-m", "device=cpu", "policy=bf16,lossless,nvfp4_all"]
@@ -74,6 +74,16 @@ def test_a_smaller_sweep_leaves_no_result_of_a_larger_one(script, verdicts, tmp_
     assert list(tmp_path.glob("*/result.json")) == [tmp_path / "0/result.json"]
 
 
+def test_another_runs_result_does_not_count(script, cells, verdicts, tmp_path):
+    def overwrite_the_first():
+        shutil.copy(cells / "promoted/result.json", tmp_path / "0")
+        raise InputError("bad")
+
+    script("rejected", overwrite_the_first)
+    assert main(["-m", "device=cpu", "policy=nvfp4_all,bf16", f"hydra.sweep.dir={tmp_path}"]) == 3
+    assert verdicts(tmp_path) == ["fault", "input"]
+
+
 def test_resume_keeps_a_result_only_while_everything_matches(quick, tmp_path, monkeypatch):
     model = shutil.copytree(quick[0].partition("=")[2], tmp_path / "model")
     prompts, root = tmp_path / "prompts.txt", tmp_path / "sweep"
@@ -133,7 +143,7 @@ def test_memory_does_not_grow_and_each_peak_is_the_jobs_own(tmp_path, monkeypatc
             *("gate.cache_baseline=false", f"hydra.sweep.dir={tmp_path / 'sweep'}"),
         ]
     )
-    assert code in (0, 1), Path(tmp_path / "sweep/summary.md").read_text()
+    assert code in (0, 1), (tmp_path / "sweep/summary.md").read_text()
     assert policies[0] == "bf16"
     assert len(after) == len(policies)
     # What lasts for the process, such as the kernels' scratch space, is there after the first job.

@@ -1,6 +1,7 @@
 """A single run or a sweep, from the plan to the exit code."""
 
 import tempfile
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -101,15 +102,15 @@ def _announce(task: Task, result: Result) -> None:
 def _end(processes: set[psutil.Process]) -> None:
     """A job that outlived its sweep would write a result that contradicts the summary."""
     for process in processes:
-        try:
+        with suppress(psutil.NoSuchProcess):
             process.kill()
-        except psutil.NoSuchProcess:
-            continue
 
 
 def _collect(task: Task, cause: Error) -> Result:
-    try:
-        return folders.read_result(task.folder)
-    except folders.UnusableResult:
-        folders.clear(task.folder)
-        return folders.record(task.failed(cause), task.folder)
+    with suppress(folders.UnusableResult):
+        result = folders.read_result(task.folder)
+        if task.owns(result):
+            return result
+        cause = fault("Another run wrote its result here. End what is left of it, and run the sweep again.")
+    folders.clear(task.folder)
+    return folders.record(task.failed(cause), task.folder)

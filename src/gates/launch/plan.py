@@ -1,9 +1,10 @@
 """What one command line asks for."""
 
+import json
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Literal, Protocol
+from typing import Any, Literal, Protocol
 
 from gates.results import Error, Result, error_result
 from gates.settings.run import Settings
@@ -23,7 +24,17 @@ class Task:
     """What follows `gates` to repeat it alone."""
 
     def failed(self, error: Error) -> Result:
-        return error_result(error, self.settings.mode, asdict(self.settings))
+        return error_result(error, self.settings.mode, _as_stored(asdict(self.settings)))
+
+    def owns(self, result: Result) -> bool:
+        """The workers of a sweep that was killed may live on, and write into a later sweep's folders."""
+        ignored = {"resume": None}
+        return _as_stored(result["config"] | ignored) == _as_stored(asdict(self.settings) | ignored)
+
+
+def _as_stored(config: dict[str, Any]) -> dict[str, Any]:
+    """Strict JSON has text for keys, and no NaN, which a bad setting may be."""
+    return json.loads(json.dumps(config), parse_constant=str)
 
 
 class Launch(Protocol):

@@ -65,6 +65,6 @@ def _submitted(folder: Path) -> set[str]:
 
 def _queued(jobs: set[str]) -> bool:
     """True too where Slurm does not answer."""
-    command = ["squeue", "--noheader", "--format=%F", f"--user={getpass.getuser()}"]
+    command = ["squeue", "--all", "--noheader", "--format=%F", f"--user={getpass.getuser()}"]
     answer = subprocess.run(command, capture_output=True, text=True, check=False)
     return answer.returncode != 0 or bool(jobs & set(answer.stdout.split()))
