@@ -37,7 +37,8 @@ class TopKSettings:
 class PrefillSettings:
     enabled: bool = False
     """Also require the candidate's prefill to agree with its own token-by-token decode."""
-    max_relative_l2: float = 0.03
+    max_relative_l2: float = 0.1
+    """For the worst prompt, as in the batch check. Rounding alone reaches 0.03 on SmolLM2-135M."""
 
     def validate(self) -> None:
         _require_range("gate.prefill.max_relative_l2", self.max_relative_l2, 0)
