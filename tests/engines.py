@@ -26,7 +26,7 @@ def random_tokens(count, seed=0, vocab=301):
 
 
 def forced_logits(engine, sequences, steps, slots=None):
-    """[sequences, steps + 1, vocab]: all but each one's last `steps` tokens in prefill, then those together."""
+    """[sequences, steps + 1, vocab]: prefill up to each one's last `steps` tokens, then decode those."""
     slots = slots or list(range(len(sequences)))
     session = engine.open([max(map(len, sequences))] * (max(slots) + 1))
     session.cache.pool.fill_(torch.nan)  # what was never written must never be read

@@ -1,10 +1,10 @@
 import dataclasses
 
 import pytest
-import torch
-
 import tiny
+import torch
 from engines import everywhere, forced_logits, open_engine, open_store, random_tokens, relative_error
+
 from gates.engine.native import NativeEngine
 from gates.formats import FORMATS
 from gates.settings.policy import Policy

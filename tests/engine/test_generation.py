@@ -1,8 +1,8 @@
 import pytest
-import torch
-
 import tiny
+import torch
 from engines import open_engine, random_tokens
+
 from gates.engine.generation import generate
 from gates.settings.generation import GenerationSettings
 

@@ -1,12 +1,12 @@
 import pytest
 import torch
-
 from engines import relative_error, same_bits
+from weights import normal, rough_weight
+
 from gates.engine.dense import DenseMatrix
 from gates.engine.heads import HEAD_MATRICES, make_head, score_slack
 from gates.engine.ops import ops_for
 from gates.formats import FORMATS, BlockFp8, RowFp8
-from weights import normal, rough_weight
 
 VOCAB, HIDDEN = 1501, 200
 

@@ -1,8 +1,8 @@
 import pytest
-import torch
-
 import tiny
+import torch
 from engines import everywhere, forced_logits, open_engine, open_store, random_tokens, same_bits
+
 from gates.engine.native import NativeEngine
 from gates.settings.policy import Policy, RoleFormats
 

@@ -19,8 +19,6 @@ from gates.kernels import linear, nvrtc, ops, overlap  # noqa: E402
 
 def cubin(kernel, format, out, columns, *, rows=1, gated=False, x_scaled=False, arch=90):
     plan = plan_for(format, out, columns, rows)
-    if kernel != "linear":
-        plan = plan._replace(tiles=1)
     constants = linear.constants(format, out, columns, gated, plan, x_scaled)
     return bytes(nvrtc.compile_files(linear.SOURCES[kernel], constants, arch).code)
 

@@ -3,13 +3,13 @@
 import pytest
 import torch
 import torch.nn.functional as F
-
 from engines import relative_error, same_bits
-from gates.engine.dense import DenseMatrix
-from gates.formats import FORMATS, Bf16, BlockFp8, Lossless12, Nvfp4, RowFp8
 from weights import every_bf16, normal, rough_weight
 
-SHAPES = [(5, 3), (301, 150), (4104, 576), (19, 33000)]
+from gates.engine.dense import DenseMatrix
+from gates.formats import FORMATS, Bf16, BlockFp8, Lossless12, Nvfp4, RowFp8
+
+SHAPES = [(5, 3), (301, 150), (4104, 576), (16390, 200), (19, 33000)]
 BATCHES = [1, 2, 7, 16, 33]
 
 

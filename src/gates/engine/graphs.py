@@ -29,7 +29,7 @@ class GraphPool:
         self._pool = torch.cuda.graph_pool_handle()
 
     def capture(self, work: Callable[[], Output]) -> tuple[torch.cuda.CUDAGraph, Output]:
-        """Record `work` without running it. Unlike `torch.cuda.graph`, this neither waits nor drops caches."""
+        """Record `work` without running it. `torch.cuda.graph` would also wait, and drop caches."""
         graph = torch.cuda.CUDAGraph()
         collecting = gc.isenabled()
         gc.disable()  # freeing an old graph in the middle of a capture would void it

@@ -25,7 +25,7 @@ HEAD_MATRICES = {
 
 REFINED_ROWS = 128
 
-# Relative error for each term of an fp32 sum, on matrix units that may truncate. docs/formats.md has the proof.
+# For each term of an fp32 sum, on matrix units that may truncate. docs/formats.md has the proof.
 ROUNDING_PER_TERM = 2.0**-22
 
 
@@ -70,7 +70,7 @@ def make_head(format: str, matrices: Sequence[Matrix], slack: Callable[[], Tenso
 
 
 def plain_head(format: str, weight: Tensor) -> Head:
-    """One of these heads in plain torch, on the weight's device. It takes any float input, rounded to bf16."""
+    """One of these heads in plain torch, on the weight's device. It rounds its input to bf16."""
     matrices = [DenseMatrix(FORMATS[name].quantize_slabs(weight)) for name in HEAD_MATRICES[format]]
     head = make_head(format, matrices, partial(score_slack, weight), torch_ops)
     return lambda x: head(x.bfloat16())

@@ -31,10 +31,10 @@ class Matrix(Protocol):
         """The batch-invariant product. `x_scales` [rows, blocks] multiplies each 128 columns of `x`."""
 
     def multiply_gated(self, x: Tensor, keep_halves: bool) -> tuple[Tensor, Tensor | None] | None:
-        """`swiglu` of the product in one kernel, and the product if asked for. None if there is no such kernel."""
+        """`swiglu` of the product, and the product if asked for. None if no one kernel does both."""
 
     def score(self, x: Tensor, ids: Tensor) -> tuple[Tensor, Tensor]:
-        """For each row, `multiply(x)[row, ids[row]]`, and `guard_factor` of its L2 norm. A negative id reads as 0."""
+        """Each row's `multiply(x)[row, max(ids[row], 0)]`, and `guard_factor` of its L2 norm."""
 
     def rescore(
         self, x: Tensor, scores: Tensor, floors: Tensor, reach: tuple[Tensor, Tensor] | None = None
@@ -48,7 +48,7 @@ class Matrix(Protocol):
 @dataclass
 class Linear:
     pieces: list[Matrix]
-    """Stacked along `out`. There are several only where a checkpoint stores fused parts in different formats."""
+    """Stacked along `out`. Several only where a checkpoint stores fused parts in different formats."""
     invariant: bool
     placement: Placement
 

@@ -24,7 +24,7 @@ def cache_bytes(spec: ModelSpec, lengths: Sequence[int]) -> int:
 def weight_bytes(
     spec: ModelSpec, policies: Sequence[Policy], device: torch.device, stored_bits: float = 16
 ) -> int:
-    """For policies that share one `WeightStore`, on a checkpoint with `stored_bits` a weight in its layers."""
+    """For policies that share a `WeightStore`. The checkpoint's layers have `stored_bits` a weight."""
 
     def size(count: int, formats: set[str], as_stored: float) -> float:
         if device.type == "cpu":  # each format is held as fp32

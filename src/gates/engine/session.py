@@ -35,11 +35,15 @@ class NativeSession:
         self._loaded: tuple[int, ...] = ()  # the slots whose tables and positions are on the device
         self._graphs = GraphPool(self._device) if self._device.type == "cuda" else None
 
+    def reserve(self, slot: int, length: int, room: int) -> None:
+        """Start a sequence whose first `length` keys and values the caller will write."""
+        self.cache.allocate(slot, length + room)
+        self._lengths[slot], self._limits[slot], self._loaded = length, length + room, ()
+
     def prefill(self, slot: int, tokens: Sequence[int], room: int, tap: Tap | None = None) -> Step:
         if not tokens or min(tokens) < 0 or max(tokens) >= self._decoder.spec.vocab_size:
             raise ValueError("A prompt needs at least one token, and only ids of the model's vocabulary.")
-        self.cache.allocate(slot, len(tokens) + room)
-        self._lengths[slot], self._limits[slot], self._loaded = len(tokens), len(tokens) + room, ()
+        self.reserve(slot, len(tokens), room)
         table = self.cache.tables([slot]).to(self._device)
         with activate(self._device):
             for start in range(0, len(tokens), self._chunk):

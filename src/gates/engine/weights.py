@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
@@ -60,9 +61,11 @@ def _convert(sources: list[Weight], format: str) -> tuple[list[list[Weight]], st
 
 
 class WeightStore:
+    """A matrix stays loaded for as long as some engine holds it."""
+
     def __init__(self, checkpoint: Checkpoint, device: torch.device) -> None:
         self.checkpoint, self.spec, self.device = checkpoint, checkpoint.spec, device
-        self._matrices: dict[tuple[str, int | None, str], Stored] = {}
+        self._matrices: WeakValueDictionary[tuple[str, int | None, str], Stored] = WeakValueDictionary()
         self._vectors: dict[str, Tensor] = {}
         self._embedding: tuple[Weight, Tensor] | None = None
         self._slack: Tensor | None = None
@@ -85,11 +88,11 @@ class WeightStore:
     def matrix(self, role: str, layer: int | None, format: str) -> Stored:
         """`role` is `head`, with no layer, or one of the four of a layer."""
         key = (role, layer, format)
-        if key not in self._matrices:
+        if (stored := self._matrices.get(key)) is None:
             with activate(self.device):
-                self._matrices[key] = self._build(role, layer, format)
+                stored = self._matrices[key] = self._build(role, layer, format)
             synchronize(self.device)  # kernels read weights without waiting for the kernel before them
-        return self._matrices[key]
+        return stored
 
     def head_slack(self) -> Tensor:
         """`score_slack` of the stored head."""

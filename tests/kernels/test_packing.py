@@ -1,0 +1,85 @@
+"""Reads packed matrices back one lane at a time, by the addresses and bit tricks of `operands.cuh`."""
+
+import numpy as np
+import pytest
+import torch
+from weights import every_bf16, rough_weight
+
+from gates.formats import FORMATS, Lossless12, TileFp8
+from gates.kernels.packing import PACKERS, can_fuse, pack
+
+
+def as_float(bf16_bits):
+    return (np.asarray(bf16_bits, np.uint32) << 16).view(np.float32)
+
+
+def e4m3(codes):
+    return as_float(codes.view(np.int8).astype(np.int32) << 4 & 0x87F0) * np.float32(2.0**120)
+
+
+def nibbles(word):
+    return np.array([word >> (4 * (column // 2) + 16 * (column % 2)) & 15 for column in range(8)])
+
+
+def operand(format, packed, tile, unit, lane, lower, half):
+    data, g = packed.data[tile, unit].numpy(), lane // 4
+    row_value = None if packed.row_values is None else packed.row_values[tile, 0, g, lower].numpy()
+    codes = data[512 * lower + 16 * lane + 8 * half :][:8]
+
+    def word(chunk):
+        return int(chunk[:16].view(np.uint32)[2 * lower + half])
+
+    if format == "row_fp8":
+        return e4m3(codes) * row_value
+    if format == "block_fp8":
+        return e4m3(codes) * packed.block_values[tile, unit // 2, g, lower].numpy()
+    if format == "tile_fp8":
+        return e4m3(codes) * packed.block_values[tile, unit // 2, lower].numpy()
+    if format == "fp8_int4":
+        residual = as_float(nibbles(word(data[1024 + 16 * lane :])) | 0x4300) - 136
+        return e4m3(codes) * row_value + residual * packed.block_values[tile, unit // 2, g, lower].numpy()
+    if format == "nvfp4":
+        values = as_float(nibbles(word(data[16 * lane :])) * 0x1040 & 0x81C0) * np.float32(2.0**126)
+        return values * (e4m3(data[512 + lane // 2 * 4 + 2 * lower + half :][:1]) * row_value)
+    start, listed = divmod(packed.block_values[tile, unit].item(), 1 << 32)
+    drops = word(packed.side[start + (listed % (1 << lane)).bit_count()].numpy()) if listed >> lane & 1 else 0
+    signs, bases = word(data[1024 + 16 * lane :]), int(row_value) * 0x01010101
+    first = (signs & 0x87878787) + bases - (drops << 3 & 0x78787878)
+    second = ((signs << 4 | signs >> 28) & 0x87878787) + bases - (drops >> 1 & 0x78787878)
+    return as_float(np.array([first, second], np.uint32).view(np.uint8).astype(np.uint32) << 8 | codes)
+
+
+def read_back(format, packed):
+    """[tiles, 2, 8, columns]."""
+    tiles, units = packed.data.shape[:2]
+    values = np.empty((tiles, 2, 8, units, 2, 4, 8), np.float32)
+    for tile, lower, g, unit, half, t in np.ndindex(values.shape[:-1]):
+        values[tile, lower, g, unit, half, t] = operand(format, packed, tile, unit, 4 * g + t, lower, half)
+    return torch.from_numpy(values).flatten(3)
+
+
+@pytest.mark.parametrize("gated", [False, True])
+@pytest.mark.parametrize("format", PACKERS)
+def test_each_lane_finds_its_weights(format, gated):
+    rows = 21 if gated else 24
+    parts = [FORMATS[format].quantize(rough_weight(rows, 150, seed) * (1 + seed)) for seed in (0, 4)]
+    values = read_back(format, pack([[part] for part in parts], gated))
+    halves = values.transpose(0, 1).flatten(1, 2) if gated else values.flatten(0, 2).unflatten(0, (2, rows))
+    assert torch.equal(halves[:, :rows, :150], torch.stack([part.dequantize() for part in parts]))
+    assert values.isfinite().all()  # padding meets zeros in x
+
+
+def test_lossless_packs_every_bit_pattern():
+    weight = every_bf16(seed=3)
+    values = read_back("lossless12", pack([[Lossless12.quantize(weight)]], False))
+    assert torch.equal(values.flatten(0, 2).view(torch.int32) >> 16, weight.view(torch.int16).int())
+
+
+def test_parts_that_one_launch_cannot_read_are_kept_apart():
+    def parts(*formats, rows):
+        return [[FORMATS[format].quantize(rough_weight(rows, 20))] for format in formats]
+
+    assert can_fuse(parts("row_fp8", "row_fp8", rows=5))
+    assert not can_fuse(parts("row_fp8", "bf16", rows=16))
+    assert can_fuse(parts(TileFp8.name, TileFp8.name, rows=8))
+    assert not can_fuse(parts(TileFp8.name, TileFp8.name, rows=12))
