@@ -13,12 +13,7 @@ Output = TypeVar("Output")
 @functools.cache
 def _capture_stream(device: torch.device) -> torch.cuda.Stream:
     """One for each device, since cuBLAS keeps a workspace for every stream that it has seen."""
-    stream = torch.cuda.Stream(device)
-    with torch.cuda.stream(stream):
-        ones = torch.ones(16, 16, dtype=torch.bfloat16, device=device)
-        torch.mm(ones, ones, out_dtype=torch.float32)  # allocates that workspace outside any graph
-    stream.synchronize()
-    return stream
+    return torch.cuda.Stream(device)
 
 
 class GraphPool:
@@ -27,6 +22,9 @@ class GraphPool:
     def __init__(self, device: torch.device) -> None:
         self._stream = _capture_stream(device)
         self._pool = torch.cuda.graph_pool_handle()
+        with torch.cuda.stream(self._stream):  # so that cuBLAS makes its workspace outside any graph
+            ones = torch.ones(16, 16, dtype=torch.bfloat16, device=device)
+            torch.mm(ones, ones, out_dtype=torch.float32)
 
     def capture(self, work: Callable[[], Output]) -> tuple[torch.cuda.CUDAGraph, Output]:
         """Record `work` without running it. `torch.cuda.graph` would also wait, and drop caches."""
