@@ -141,17 +141,19 @@ def _chart(result: Result, search: Search) -> Chart | None:
     def point(trial: Trial, kl: float, label: str, style: Style) -> Point:
         return Point(bytes_of(trial, minimize) / MIB, kl, label, style)
 
+    confirmation = search["confirmation"]
+    held_out_kl = confirmation["gates"]["quality"]["mean_kl"] if confirmation else None
+    verdict = f"winner, held out: {'passes' if search['outcome'] == 'found' else 'fails'}"
+    labelled = winner["trial"] if winner and held_out_kl is None else None
     points = [
-        point(trial, kl, "winner" if winner and index == winner["trial"] else "", _status(trial).style)
+        point(trial, kl, verdict if index == labelled else "", _status(trial).style)
         for index, trial in enumerate(search["trials"])
         if (kl := trial["mean_kl"]) is not None
     ]
     if not points:
         return None
-    confirmation = search["confirmation"]
-    if winner and confirmation and (kl := confirmation["gates"]["quality"]["mean_kl"]) is not None:
-        label = "held out: " + ("passes" if search["outcome"] == "found" else "fails")
-        points.append(point(search["trials"][winner["trial"]], kl, label, "info"))
+    if winner and held_out_kl is not None:
+        points.append(point(search["trials"][winner["trial"]], held_out_kl, verdict, "info"))
     points.append(Point(bytes_of(search["baseline"], minimize) / MIB, 0, "baseline", "info"))
     gate = result["config"]["gate"]
     limit = ("limit on mean KL", gate["quality"]["max_mean_kl"]) if gate["name"] == "quality" else None
