@@ -65,6 +65,14 @@ def test_a_lossless_policy_is_bit_identical(model, device):
     assert (trace["aligned"], trace["first_difference"], trace["causes"]) == (True, None, [])
 
 
+def test_a_lossless_format_is_not_blamed_for_rounding(model):
+    lossless = gates.engine_side(model, device="cpu", weights={"qkv": "lossless12"})
+    (cause,) = gates.align(gates.engine_side(model, engine="transformers", device="cpu"), lossless, TOKENS)[
+        "causes"
+    ]
+    assert ": rounding noise" in cause["sentence"]
+
+
 @pytest.mark.parametrize("format", ["fp8_int4", "block_fp8", "nvfp4"])
 def test_quantization_is_called_noise(model, format):
     candidate = gates.engine_side(model, device="cpu", weights={"gate_up": format})

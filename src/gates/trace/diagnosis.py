@@ -23,7 +23,7 @@ _FP32_ROUNDING = 1e-4
 ROUNDING = 0.02
 """The relative L2 that 16-bit operands can give one op."""
 # The most that a format's rounding gives one product: about twice what it gives a real model's.
-_FORMAT_ERRORS = {"bf16": ROUNDING, "lossless12": ROUNDING, "fp8_int4": ROUNDING}
+_FORMAT_ERRORS = {"bf16": ROUNDING, "fp8_int4": ROUNDING}
 _FP8_ERROR, _FOUR_BIT_ERROR, _UNKNOWN_FORMAT_ERROR = 0.08, 0.25, 0.15
 _PRODUCTS = ("embedding", "qkv", "attn_out", "gate_up", "down", "logits")
 _FP16_MAX = 65504
@@ -213,7 +213,7 @@ def _noise(pairing: Pairing, breakpoints: Sequence[Breakpoint]) -> Cause:
         text += " ({1} against {0})".format(*_formats(pairing, origin))
     elif large:
         source = "quantization or rounding"
-    if largest is not origin:
+    if (largest["op"], largest["layer"]) != (origin["op"], origin["layer"]):
         text += f", and reaches {_error(largest):.2g} at {place_name(largest['op'], largest['layer'])}"
     text += f": {source} noise, with no sign of a faulty op"
     if not breakpoints[-1]["passed"] and not pairing.isolate:

@@ -39,5 +39,5 @@ def diagnose_logits(
         "correlation": finite_or_none((ours.dot(theirs) / (ours.norm() * theirs.norm())).clamp(-1, 1)),
         "slope": slope,
         "intercept": float(candidate.mean() - slope * reference.mean()),
-        "largest_residuals": [scores(token) for token in largest.tolist()],
+        "largest_residuals": [scores(token) for token in largest.tolist() if residuals[token] != 0],
     }

@@ -120,6 +120,7 @@ class LogitsDiagnosis(TypedDict):
     slope: float
     intercept: float
     largest_residuals: list[TokenScores]
+    """The ten largest, less any that are 0."""
 
 
 class Cause(Place):

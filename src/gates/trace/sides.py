@@ -69,7 +69,8 @@ def _formats(
         op = "logits" if each.role == "head" else each.role
         if places is not None and (op, each.layer) not in places:
             op = {"qkv": "attention", "gate_up": "down"}.get(op, op)
-        found.setdefault((op, each.layer, each.phase), set()).add(each.format)
+        values = each.format.replace("lossless12", "bf16")  # The same values, so no source of error.
+        found.setdefault((op, each.layer, each.phase), set()).add(values)
     return {place: "+".join(sorted(names)) for place, names in found.items()}
 
 
