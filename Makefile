@@ -1,4 +1,4 @@
-# make run ARGS="policy=fp8_int4_gate_up"    set up, and run a gate
+# make run ARGS="policy=fp8_int4_gate_up"    set up, and run a gate (policy=lossless without ARGS)
 # make test                                  set up, and run the tests (ARGS go to pytest)
 # make lint                                  set up, and run ruff and mypy
 
@@ -15,7 +15,7 @@ INSTALL = $(BIN)/python -m pip install \
 .PHONY: run test lint install
 
 run: install
-	$(BIN)/python -m gates $(ARGS)
+	$(BIN)/python -m gates $(or $(ARGS),policy=lossless)
 
 test: $(VENV)/.installed-dev
 	$(BIN)/python -m pytest $(ARGS)

@@ -4,7 +4,7 @@ defaults:
   - model: smollm2_135m
   - prompts: default
   - gate: strict
-  - policy: lossless
+  - policy: bf16
   - baseline: bf16
   - override hydra/hydra_logging: none
   - override hydra/job_logging: none

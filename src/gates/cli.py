@@ -21,9 +21,9 @@ from gates.settings.policy import HEAD_FORMATS, ROLES, WEIGHT_FORMATS
 
 EXAMPLES = """\
 examples:
-  gates                                     the lossless policy against bf16
+  gates policy=lossless                     may this policy replace bf16?
   gates policy=block_fp8_all gate=quality   judge by the logits, not by equal tokens
-  gates policy=bf16 policy.weights.down=row_fp8 policy.layers.3.down=bf16
+  gates policy.weights.down=row_fp8 policy.layers.3.down=bf16
   gates model.path=ORG/MODEL prompts.file=prompts.txt device=cuda
   gates policy=block_fp8_all mode=trace     find the layer and op that diverge
   gates -m 'policy=glob(*)'                 a sweep over every policy

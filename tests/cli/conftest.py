@@ -33,7 +33,7 @@ def cells(quick, tmp_path_factory):
     """The folders of two real runs, `promoted` and `rejected`. Copy one to change it."""
     root = tmp_path_factory.mktemp("cells")
     with contextlib.redirect_stdout(io.StringIO()):
-        assert main([*quick, f"hydra.run.dir={root / 'promoted'}"]) == 0
+        assert main([*quick, "policy=lossless", f"hydra.run.dir={root / 'promoted'}"]) == 0
         assert main([*quick, "policy=nvfp4_all", f"hydra.run.dir={root / 'rejected'}"]) == 1
     return root
 

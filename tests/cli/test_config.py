@@ -63,7 +63,7 @@ def test_each_shipped_policy_is_what_its_name_says():
 def test_defaults():
     settings = settings_of()
     settings.validate()
-    assert (settings.policy.name, settings.baseline, settings.gate.name) == ("lossless", Policy(), "strict")
+    assert (settings.policy.name, settings.baseline, settings.gate.name) == ("bf16", Policy(), "strict")
 
 
 def test_the_length_is_the_suites_unless_given():
@@ -105,7 +105,7 @@ def test_layers_from_the_command_line_add_to_the_files(conf):
 
 
 def test_a_changed_policy_does_not_keep_the_presets_name():
-    assert settings_of("policy.weights.down=nvfp4").policy.name == "lossless+weights.down=nvfp4"
+    assert settings_of("policy.weights.down=nvfp4").policy.name == "bf16+weights.down=nvfp4"
     assert settings_of("policy.weights.down=nvfp4", "policy.name=mine").policy.name == "mine"
 
 

@@ -47,6 +47,8 @@ def _convert(sources: list[Weight], format: str) -> tuple[list[list[Weight]], st
     stored = _label(sources)
     if format == AS_STORED:
         kept = f"runs as the checkpoint stores it, in {stored}"
+        if any(isinstance(source, Dequantized) for source in sources):
+            kept = "runs from a bf16 copy of what the checkpoint stores"
         return [[source] for source in sources], None if stored == format else kept
     parts = [
         [source] if source.label == format else FORMATS[format].quantize_slabs(_values(source))
