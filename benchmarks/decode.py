@@ -55,7 +55,7 @@ def measure_transformers(cases: list[Case], device: torch.device) -> Iterator[Ro
     for case in cases:
         yield _decode_row(EAGER, case, peer.step_seconds(models[case.shape], case))
     torch.cuda.empty_cache()
-    for case, seconds in peer.compiled_step_seconds(models, cases).items():
+    for case, seconds in peer.compiled_step_seconds(models, cases):
         yield _decode_row(COMPILED, case, seconds)
 
 

@@ -6,7 +6,7 @@ they run in parallel processes that share the weights, and are then timed one at
 
 import os
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
 from multiprocessing.connection import wait
@@ -61,53 +61,78 @@ def prefill_seconds(model: Any, length: int) -> float:
     return median_seconds(lambda: model(ids, use_cache=True, logits_to_keep=1))
 
 
-def _compile_and_time(
-    model: Any, case: Case, start: Any, prefilled: Any, compiled: Any, turn: Any, results: Any
-) -> None:
+class _Signals(NamedTuple):
+    start: Any
+    prefilled: Any
+    all_here: Any
+    turn: Any
+    results: Any
+
+
+def _compile_and_time(model: Any, case: Case, signals: _Signals) -> None:
+    """Reports None if the GPU had no room for this case beside the others."""
+    has_turn = False
+
     def on_step(step: int) -> None:
+        nonlocal has_turn
         if step == 0:
             torch.cuda.empty_cache()
-            prefilled.set()
+            signals.prefilled.set()
         elif step == WARM_STEPS - 2:
             torch.cuda.synchronize()
-            compiled.wait()
-            turn.acquire()
+            signals.all_here.wait()
+            has_turn = signals.turn.acquire()
 
-    start.wait()
-    seconds = step_seconds(model, case, on_step, cache_implementation="static")
-    if not hasattr(model, "_compiled_call"):
+    signals.start.wait()
+    seconds = None
+    try:
+        seconds = step_seconds(model, case, on_step, cache_implementation="static")
+    except RuntimeError as error:
+        if "out of memory" not in str(error):
+            raise
+    if seconds and not hasattr(model, "_compiled_call"):
         raise RuntimeError("transformers did not compile the model.")
-    results.put((case, seconds))
-    turn.release()
-    compiled.wait()  # a process that ends would disturb those still being timed
+    signals.results.put((case, seconds))
+    if has_turn:
+        signals.turn.release()
+    else:
+        torch.cuda.empty_cache()
+        signals.prefilled.set()
+        signals.all_here.wait()
+    signals.all_here.wait()  # a process that ends would disturb those still being timed
 
 
-def compiled_step_seconds(models: dict[str, Any], cases: list[Case]) -> dict[Case, float]:
-    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
+def _run_together(models: dict[str, Any], cases: list[Case]) -> dict[Case, float | None]:
     spawn = multiprocessing.get_context("spawn")
-    compiled, turn, results = spawn.Barrier(len(cases)), spawn.Lock(), spawn.SimpleQueue()
+    shared = spawn.Barrier(len(cases)), spawn.Lock(), spawn.SimpleQueue()
     # Prefills run one at a time, the hungriest while the others have no cache yet.
     ordered = sorted(cases, key=lambda case: -case.batch * case.context * SHAPES[case.shape]["hidden_size"])
-    signals = [spawn.Event() for _ in range(len(cases) + 1)]
-    signals[0].set()
+    chain = [spawn.Event() for _ in range(len(cases) + 1)]
+    chain[0].set()
     workers = [
-        spawn.Process(
-            target=_compile_and_time,
-            args=(models[case.shape], case, *pair, compiled, turn, results),
-            daemon=True,
-        )
-        for case, pair in zip(ordered, pairwise(signals), strict=True)
+        spawn.Process(target=_compile_and_time, args=(models[case.shape], case, _Signals(*link, *shared)))
+        for case, link in zip(ordered, pairwise(chain), strict=True)
     ]
     with ThreadPoolExecutor(len(workers)) as pool:  # each start waits for its process's imports
         list(pool.map(lambda worker: worker.start(), workers))
-    while running := [worker for worker in workers if worker.is_alive()]:
-        wait([worker.sentinel for worker in running])
+    try:
+        while running := [worker for worker in workers if worker.is_alive()]:
+            if any(worker.exitcode for worker in workers):
+                break
+            wait([worker.sentinel for worker in running], timeout=1)
         if any(worker.exitcode for worker in workers):
-            break
-    if any(worker.exitcode != 0 for worker in workers):
+            raise RuntimeError("A compiled run failed. Its error is above.")
+    finally:
         for worker in workers:
             worker.kill()
-        raise RuntimeError(
-            "A compiled run failed; its error is above. With less memory, name fewer --shapes."
-        )
-    return dict(results.get() for _ in cases)
+    return dict(shared[-1].get() for _ in cases)
+
+
+def compiled_step_seconds(models: dict[str, Any], cases: list[Case]) -> Iterator[tuple[Case, float]]:
+    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
+    while cases:
+        timed = {case: seconds for case, seconds in _run_together(models, cases).items() if seconds}
+        if not timed:
+            raise MemoryError(f"transformers has too little GPU memory for {cases}.")
+        yield from timed.items()
+        cases = [case for case in cases if case not in timed]
