@@ -1,6 +1,7 @@
 import random
 
 import pytest
+import tiny
 import torch
 from engines import open_engine
 from planted import plant, run_gate, with_logits, with_steps
@@ -77,10 +78,12 @@ def test_kernels_that_promise_nothing_may_differ_in_a_bit(model, monkeypatch):
     assert (batch["passed"], batch["bit_identical"]) == (True, False)
 
 
-def test_vendor_kernels_are_shown_not_to_be_invariant(model):
-    batch = run_gate(model, policy__kernels="vendor")["gates"]["batch"]
-    assert batch["baseline"]["bit_identical"]
-    assert not batch["candidate"]["invariant"]
+def test_vendor_kernels_are_shown_not_to_be_invariant(device, tmp_path):
+    """cuBLAS splits a long sum by the number of rows, so one matrix is long."""
+    tiny.write_checkpoint(tmp_path, hidden_size=768, intermediate_size=8192, num_hidden_layers=1)
+    result = run_gate(tmp_path, policy__kernels="vendor", device=str(device), generation__batch_size=33)
+    assert result["gates"]["batch"]["baseline"]["bit_identical"]
+    assert not result["gates"]["batch"]["candidate"]["bit_identical"]
 
 
 @pytest.mark.parametrize("device_type", ["cpu", "cuda"])
