@@ -46,7 +46,8 @@ def test_logits_that_are_not_finite_end_that_sequence_alone(folder, device):
     engine = open_engine(folder, device)
     whole = tokens_of(engine, 7)
     poisoned = next(token for token in whole[1][3:] if token not in PROMPTS[1])
-    engine.decoder.embedding[poisoned] = torch.nan
+    rows = engine.decoder.embedding.rows
+    engine.decoder.embedding.rows = lambda ids: rows(ids).masked_fill(ids[:, None] == poisoned, torch.nan)
     advances = []
     results = generate(engine, PROMPTS, GenerationSettings(40, 3), (), advances.append)
     assert sum(advances) == 40 * len(PROMPTS)

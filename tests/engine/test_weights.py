@@ -34,9 +34,20 @@ def test_a_quantized_tied_head_leaves_the_embedding_alone_and_its_copy_is_counte
     store = open_store(tied, device)
     baseline, candidate = NativeEngine(store, Policy()), NativeEngine(store, Policy(head="row_fp8"))
     reference = tiny.load_reference(tied)
-    assert torch.equal(candidate.decoder.embedding.cpu().float(), reference.model.embed_tokens.weight)
+    assert torch.equal(
+        candidate.decoder.embedding.to_bf16().cpu().float(), reference.model.embed_tokens.weight
+    )
     assert baseline.bytes_held == pytest.approx(2 * reference.num_parameters(), rel=0.03)
     assert candidate.bytes_held - baseline.bytes_held == pytest.approx(301 * (192 + 4), rel=0.02)
+
+
+def test_a_lossless_tied_head_is_stored_once(tied, device):
+    store, tokens = open_store(tied, device), [random_tokens(20)]
+    lossless = NativeEngine(store, everywhere("lossless12"))
+    assert lossless.decoder.embedding is lossless.decoder.head.pieces[0]
+    baseline = NativeEngine(store, Policy())
+    assert lossless.bytes_held - lossless.bytes_read == baseline.bytes_held - baseline.bytes_read
+    assert same_bits(forced_logits(lossless, tokens, 3), forced_logits(baseline, tokens, 3))
 
 
 def test_bf16_prefill_changes_decode_alone(tied, device):

@@ -31,6 +31,7 @@ def test_each_format_compiles(format):
 
 
 def test_the_heads_and_the_bandwidth_probe_compile():
+    assert b"gather" in cubin("gather", "bf16", 49152, 576)
     assert b"rescore" in cubin("rescore", "bf16", 128256, 4096)
     assert b"linear" in cubin("linear", "row_fp8", 49152, 576, rows=16, x_scaled=True)
     assert b"read_all" in bytes(nvrtc.compile_files(("bandwidth.cu",), (("LOADS", 8),), 90).code)
@@ -54,7 +55,6 @@ def test_each_triton_launch_compiles(arch, dim, window, monkeypatch):
     monkeypatch.setattr(overlap, "can_overlap", lambda device: arch >= 90)
     x, pages = torch.zeros(2, 10 * dim), torch.zeros(1, 2, PAGE, dim).bfloat16()
     tokens, norm = torch.zeros(2, dtype=torch.int64), torch.ones(dim) if window else None
-    ops.embed(x.bfloat16(), tokens)
     ops.add_norm(x, x, x[0], 1e-5)
     ops.swiglu(x)
     ops.argmax(x)
@@ -63,6 +63,6 @@ def test_each_triton_launch_compiles(arch, dim, window, monkeypatch):
         ops.attend(ops.rope_store(x, Rotation(x, x, norm, norm, 1e-6), batch, cache), batch, cache, window)
 
     overlapping = {"_add_norm", "_swiglu", "_best", "_rope_store", "_attend_split", "_merge_splits"}
-    assert compiled.keys() == overlapping | {"_embed", "_attend_prefill"}
+    assert compiled.keys() == overlapping | {"_attend_prefill"}
     waiting = {name for name, ptx in compiled.items() if "griddepcontrol.wait" in ptx}
     assert waiting == (overlapping if arch >= 90 else set())

@@ -62,6 +62,9 @@ def test_lossless_products_have_the_bits_of_bf16(shape, device):
     plain, packed = place([Bf16(weight)]), place([Lossless12.quantize(weight)])
     assert same_bits(packed.multiply(x), plain.multiply(x))
     assert same_bits(packed.vendor(x), plain.vendor(x))
+    ids = torch.tensor([shape[0] - 1, -1, 3, shape[0] // 2], device=device)
+    for matrix in (plain, packed):
+        assert same_bits(matrix.rows(ids), weight[ids.clamp(min=0)].float())
 
 
 @pytest.mark.gpu

@@ -26,8 +26,6 @@ def on_gpu(op, *arguments):
 @pytest.mark.parametrize("width", [150, 576, 4096])
 def test_row_kernels(width):
     x, update, gain = normal(7, width), normal(7, width, seed=1), normal(width, seed=2)
-    tokens = torch.tensor([3, -1, 6])
-    assert same_bits(on_gpu("embed", x.bfloat16(), tokens), torch_ops.embed(x.bfloat16(), tokens))
     assert relative_error(on_gpu("swiglu", 5 * x), torch_ops.swiglu(5 * x)) < BF16
     total, normed = on_gpu("add_norm", x, update, gain, 0.5)
     assert same_bits(total, x + update)

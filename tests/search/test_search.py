@@ -43,10 +43,10 @@ def test_leaves_the_sensitive_matrices_exact_and_shrinks_the_others(model, devic
     assert search["winner"]["bytes_held"] == min(t["bytes_held"] for t in search["trials"] if t["accepted"])
 
 
-def test_a_tied_head_changes_only_when_bytes_read_count(found, model, tmp_path):
-    assert found[0]["search"]["winner"]["policy"]["head"] == "bf16"
-    result = run_search(model, tmp_path, search__minimize="read", search__formats=["lossless12"])
-    assert result["search"]["winner"]["policy"]["head"] == "lossless12"
+def test_a_tied_head_turns_lossy_only_when_bytes_read_count(found, model, tmp_path):
+    assert found[0]["search"]["winner"]["policy"]["head"] == "lossless12"
+    result = run_search(model, tmp_path, search__minimize="read", search__formats=["fp8_int4"])
+    assert result["search"]["winner"]["policy"]["head"] == "fp8_int4"
 
 
 def test_the_policy_file_runs_as_it_is(found, model, tmp_path):
@@ -125,10 +125,10 @@ def test_the_budget_is_a_hard_limit_on_the_engines_that_run(model, tmp_path, mon
         return open_session(engine, lengths)
 
     monkeypatch.setattr(NativeEngine, "open", opening)
-    search = run_search(model, tmp_path, search__budget=10)["search"]
+    search = run_search(model, tmp_path, search__budget=11)["search"]
     assert search["out_of_budget"]
-    assert search["evaluations"] == len(ran) + 1 == 10  # the floor is measured on unchanged weights
-    assert [probe["layers"] for probe in search["probes"]] == [[0, 1]] * 4
+    assert search["evaluations"] == len(ran) + 1 == 11  # the floor is measured on unchanged weights
+    assert [probe["layers"] for probe in search["probes"] if probe["role"] != "head"] == [[0, 1]] * 4
 
 
 def test_replaying_the_baseline_changes_no_figure(found, model, tmp_path, monkeypatch):
@@ -169,7 +169,7 @@ def test_a_baseline_that_is_not_finite_rejects(model, tmp_path, monkeypatch):
 def test_no_listed_format_is_smaller_than_a_quantized_checkpoint(tmp_path):
     source = write_checkpoint(tmp_path / "source", num_hidden_layers=1, tie_word_embeddings=True)
     quantized = write_quantized(source, tmp_path / "nvfp4", "modelopt_nvfp4")
-    result = run_search(quantized, tmp_path, search__formats=["lossless12", "row_fp8"])
+    result = run_search(quantized, tmp_path, search__formats=["block_fp8", "row_fp8"])
     assert (exit_code(result), result["search"]["evaluations"]) == (1, 0)
 
 
@@ -190,7 +190,7 @@ def test_starts_from_the_baseline_and_ignores_the_formats_of_policy(model, tmp_p
     [
         ({"search__formats": []}, "search.formats is empty"),
         ({"search__formats": ["int3"]}, "search.formats=int3"),
-        ({"search__budget": 9}, "Raise it to 10"),
+        ({"search__budget": 10}, "Raise it to 11"),
         ({"search__held_out": 1.0}, "search.held_out"),
         ({"search__margin": float("nan")}, "search.margin"),
         ({"prompts__texts": ["a b", "A  b", "c"]}, "leaves 1 and 1"),

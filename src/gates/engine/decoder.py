@@ -9,7 +9,7 @@ from gates.checkpoint.spec import ModelSpec
 from gates.engine import torch_ops
 from gates.engine.cache import PagedCache
 from gates.engine.interface import Tap
-from gates.engine.linear import Linear
+from gates.engine.linear import Linear, Matrix
 from gates.engine.ops import Ops
 from gates.kernels.layout import Batch, Rotation
 
@@ -34,7 +34,7 @@ def _show(tap: Tap | None, op: str, layer: int | None, output: Tensor) -> Tensor
 class Decoder:
     spec: ModelSpec
     ops: Ops
-    embedding: Tensor
+    embedding: Matrix
     layers: list[Layer]
     final_norm: Tensor
     head: Callable[[Tensor], Tensor]
@@ -42,7 +42,7 @@ class Decoder:
     def hidden(self, batch: Batch, cache: PagedCache, tap: Tap | None) -> tuple[Tensor, Tensor | None]:
         """The residual after the last layer, and an update that the next norm has yet to add to it."""
         ops, eps = self.ops, self.spec.norm_eps
-        residual = _show(tap, "embedding", None, ops.embed(self.embedding, batch.tokens))  # [rows, hidden]
+        residual = _show(tap, "embedding", None, self.embedding.rows(batch.tokens))  # [rows, hidden]
         update = None
         for index, layer in enumerate(self.layers):
             residual, x = ops.add_norm(residual, update, layer.attn_norm, eps)

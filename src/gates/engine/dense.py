@@ -19,11 +19,14 @@ class DenseMatrix:
 
     def __init__(self, parts: Sequence[Weight], bias: Tensor | None = None) -> None:
         self.values = torch.cat([part.dequantize() for part in parts])  # [out, in]
-        self.bias = bias
+        self.bias, self.device = bias, self.values.device
         self.nbytes = sum(part.nbytes for part in parts)
 
     def to_bf16(self) -> Tensor:
         return self.values.bfloat16()
+
+    def rows(self, ids: Tensor) -> Tensor:
+        return self.values[ids.clamp(min=0)]
 
     def vendor(self, x: Tensor) -> Tensor:
         return self._add_bias(x.float() @ self.values.T)

@@ -13,6 +13,7 @@ from gates.engine.ops import Ops
 class Matrix(Protocol):
     """Weights in one format, ready on a device. `x` is [rows, in] bf16, and products are [rows, out] fp32."""
 
+    device: torch.device
     nbytes: int
 
     @property
@@ -23,6 +24,9 @@ class Matrix(Protocol):
 
     def to_bf16(self) -> Tensor:
         """[out, in]."""
+
+    def rows(self, ids: Tensor) -> Tensor:
+        """[ids, in] fp32, of a matrix in bf16 or lossless12. A negative id reads as 0."""
 
     def vendor(self, x: Tensor) -> Tensor:
         """Torch's own product, whose bits may depend on the number of rows."""

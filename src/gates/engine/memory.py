@@ -33,10 +33,11 @@ def weight_bytes(
 
     copy = {"bf16"} if any(policy.prefill == "bf16" for policy in policies) else set()
     heads = copy | {name for policy in policies for name in HEAD_MATRICES.get(policy.head, (policy.head,))}
-    if spec.tied_head and device.type == "cuda":
-        heads -= {"bf16"}
     table = spec.vocab_size * spec.hidden_size
-    total = table * torch.bfloat16.itemsize + size(table, heads, 16)
+    if not spec.tied_head:
+        total = size(table, heads, 16) + size(table, {"bf16"}, 16)
+    else:  # the embedding is the head, in bf16 unless every policy has it in lossless12
+        total = size(table, heads if heads == {"lossless12"} else heads | {"bf16"}, 16)
     for role in ROLES:
         count = sum(rows * columns for rows, columns in spec.part_shapes(role))
         for layer in range(spec.layers):

@@ -33,8 +33,7 @@ class NativeEngine:
 
         self.prefiller, self.decoder = self._build("prefill"), self._build("decode")
         vector_bytes = sum(vector.nbytes for vector in self._vectors.values())
-        matrix_bytes = sum(stored.nbytes for stored in self._held if not store.is_embedding(stored))
-        self.bytes_held = matrix_bytes + vector_bytes + store.embedding().nbytes
+        self.bytes_held = sum(stored.nbytes for stored in self._held) + vector_bytes
         self.bytes_read = sum(place.bytes_read for place in self.placements if place.phase == "decode")
 
     def cache_bytes_read(self, length: int) -> int:
@@ -45,7 +44,9 @@ class NativeEngine:
 
     def _build(self, phase: str) -> Decoder:
         as_stored = phase == "prefill" and self._policy.prefill == "bf16"
-        head = self._head(phase, AS_STORED if as_stored else self._policy.head)
+        head_format = AS_STORED if as_stored else self._policy.head
+        self._held.add(embedding := self._store.embedding(head_format))
+        head = self._head(phase, head_format)
         norms = [name for name in LAYER_NORMS if self.spec.qk_norm or name not in ("q_norm", "k_norm")]
         layers = []
         for layer in range(self.spec.layers):
@@ -57,7 +58,7 @@ class NativeEngine:
             )
             weights = {name: self._norm(layer_module(layer, LAYER_NORMS[name])) for name in norms}
             layers.append(Layer(qkv, attn_out, gate_up, down, **weights))
-        return Decoder(self.spec, self._ops, self._store.embedding(), layers, self._norm(FINAL_NORM), head)
+        return Decoder(self.spec, self._ops, embedding.pieces[0], layers, self._norm(FINAL_NORM), head)
 
     def _hold(self, vector: Tensor) -> Tensor:
         return self._vectors.setdefault(id(vector), vector)

@@ -12,9 +12,6 @@ from gates.kernels.layout import Batch, LayerCache, Rotation
 class Ops(Protocol):
     """Each gives a row the same bits in any batch. What feeds a matrix product is bf16, the rest fp32."""
 
-    def embed(self, table: Tensor, tokens: Tensor) -> Tensor:
-        """Rows of the table, in fp32. A negative token reads as 0."""
-
     def add_norm(
         self, residual: Tensor, update: Tensor | None, weight: Tensor, eps: float
     ) -> tuple[Tensor, Tensor]:

@@ -12,10 +12,6 @@ from gates.engine.interface import NOT_FINITE
 from gates.kernels.layout import PAGE, Batch, LayerCache, Rotation
 
 
-def embed(table: Tensor, tokens: Tensor) -> Tensor:
-    return table[tokens.clamp(min=0)].float()
-
-
 def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     return x / (x.square().mean(-1, keepdim=True) + eps).sqrt() * weight
 

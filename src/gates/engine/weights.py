@@ -14,7 +14,7 @@ from gates.engine.devices import activate, synchronize
 from gates.engine.heads import score_slack
 from gates.engine.linear import Matrix
 from gates.formats import FORMATS, Bf16, Dequantized, Lossless12, Weight
-from gates.kernels.packing import UNIT, can_fuse
+from gates.kernels.packing import can_fuse
 
 AS_STORED = "bf16"
 """The format that leaves a checkpoint's weights as they are, a quantized one's codes included."""
@@ -22,7 +22,7 @@ AS_STORED = "bf16"
 
 @dataclass(frozen=True, eq=False)
 class Stored:
-    """One role of one layer, or the head, in one format."""
+    """One role of one layer, the head or the embedding, in one format."""
 
     pieces: list[Matrix]
     format: str
@@ -69,7 +69,6 @@ class WeightStore:
         self.checkpoint, self.spec, self.device = checkpoint, checkpoint.spec, device
         self._matrices: WeakValueDictionary[tuple[str, int | None, str], Stored] = WeakValueDictionary()
         self._vectors: dict[str, Tensor] = {}
-        self._embedding: tuple[Weight, Tensor] | None = None
         self._slack: Tensor | None = None
 
     def vector(self, name: str) -> Tensor:
@@ -77,18 +76,16 @@ class WeightStore:
             self._vectors[name] = self.checkpoint.vector(name, self.device)
         return self._vectors[name]
 
-    def embedding(self) -> Tensor:
-        """[vocab, hidden] bf16."""
-        return self._read_embedding()[1]
-
-    def is_embedding(self, stored: Stored) -> bool:
-        """Whether this matrix is a tied head that takes no memory of its own."""
-        in_place = self.device.type == "cpu" or self.spec.hidden_size % UNIT == 0
-        tied = self.spec.tied_head and stored is self._matrices.get(("head", None, AS_STORED))
-        return tied and in_place and isinstance(self._read_embedding()[0], Bf16)
+    def embedding(self, head_format: str) -> Stored:
+        """A tied head serves as the embedding too, in any format that keeps its values."""
+        if self.spec.tied_head:
+            head = self.matrix("head", None, head_format if head_format == Lossless12.name else AS_STORED)
+            if head.dequantized or head.format in (Bf16.name, Lossless12.name):
+                return head
+        return self.matrix("embedding", None, AS_STORED)
 
     def matrix(self, role: str, layer: int | None, format: str) -> Stored:
-        """`role` is `head`, with no layer, or one of the four of a layer."""
+        """`role` is one of the four of a layer, or `head` or `embedding` with no layer."""
         key = (role, layer, format)
         if (stored := self._matrices.get(key)) is None:
             with activate(self.device):
@@ -103,15 +100,9 @@ class WeightStore:
             self._slack = score_slack(_values(head))
         return self._slack
 
-    def _read_embedding(self) -> tuple[Weight, Tensor]:
-        if self._embedding is None:
-            weight = self.checkpoint.matrix(EMBEDDING, self.device)
-            self._embedding = weight, _values(weight).bfloat16().contiguous()
-        return self._embedding
-
     def _sources(self, role: str, layer: int | None) -> list[Weight]:
-        if layer is None and self.spec.tied_head:
-            return [self._read_embedding()[0]]
+        if role == "embedding":
+            return [Bf16.quantize(_values(self.checkpoint.matrix(EMBEDDING, self.device)))]
         loaded = self._matrices.get((role, layer, AS_STORED))
         if loaded and loaded.format == Bf16.name:
             rows = self.spec.vocab_size if layer is None else [out for out, _ in self.spec.part_shapes(role)]

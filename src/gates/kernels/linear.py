@@ -16,7 +16,9 @@ SOURCES = {
     "score": (*READERS, "multiply.cuh", "rescore.cu"),
     "rescore": (*READERS, "multiply.cuh", "rescore.cu"),
     "unpack": (*READERS, "unpack.cu"),
+    "gather": (*READERS, "unpack.cu"),
 }
+NEVER_WAIT = ("unpack", "gather")  # so they must not start early
 
 
 def constants(format: str, out: int, columns: int, gated: bool, plan: Plan, x_scaled: bool) -> Constants:
@@ -44,10 +46,18 @@ class PackedMatrix:
         self.nbytes = sum(tensor.nbytes for tensor in self.packed if tensor is not None)
         self.vendor_kernel = "cublas" if self.format == Bf16.name else "unpack+cublas"
         self._tiles = -(-self.out // 2 // HALF_TILE) if gated else -(-self.out // TILE)
-        self._device = self.packed.data.device
+        self.device = self.packed.data.device
 
     def to_bf16(self) -> Tensor:
         return self._unpacked()[:, : self.columns]
+
+    def rows(self, ids: Tensor) -> Tensor:
+        rows = ids.new_empty(len(ids), self.columns, dtype=torch.float32)
+        # One block reads each row, so it gets the many warps of a matrix of one row.
+        self._launch(
+            "gather", plan_for(self.format, 1, self.columns, rows=1), len(ids), ids.contiguous(), rows
+        )
+        return rows
 
     def vendor(self, x: Tensor) -> Tensor:
         products = torch.mm(pad(x, columns=UNIT), self._unpacked().T, out_dtype=torch.float32)
@@ -87,7 +97,7 @@ class PackedMatrix:
         if self.format == Bf16.name:
             return self.packed.data
         width = -(-self.columns // UNIT) * UNIT
-        matrix = torch.empty(self.out, width, dtype=torch.bfloat16, device=self._device)
+        matrix = torch.empty(self.out, width, dtype=torch.bfloat16, device=self.device)
         self._launch("unpack", self._one_tile_plan(), self._tiles, matrix)
         return matrix
 
@@ -108,8 +118,8 @@ class PackedMatrix:
         x_scaled: bool = False,
     ) -> None:
         defined = constants(self.format, self.out, self.columns, self.gated, plan, x_scaled)
-        kernel = load_kernel(name, SOURCES[name], defined, architecture(self._device))
-        overlap = name != "unpack" and can_overlap(self._device)  # unpack never waits
+        kernel = load_kernel(name, SOURCES[name], defined, architecture(self.device))
+        overlap = name not in NEVER_WAIT and can_overlap(self.device)
         launch(kernel, grid, 32 * plan.warps, *self.packed, *arguments, overlap=overlap)
 
 

@@ -1,6 +1,6 @@
 """Programmatic dependent launch for the Triton kernels: each starts under the one before it.
 
-Before `wait`, a kernel may read only what no kernel of the same pass writes. A pass begins with `embed`,
+Before `wait`, a kernel may read only what no kernel of the same pass writes. A pass begins with `gather`,
 which is launched without overlap, so that positions, page tables and weights are all settled by then.
 """
 

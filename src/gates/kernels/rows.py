@@ -1,4 +1,4 @@
-"""Kernels that work on each row by itself: the embedding, the norm with its residual, and SwiGLU."""
+"""Kernels that work on each row by itself: the norm with its residual, and SwiGLU."""
 
 import torch
 import triton
@@ -8,24 +8,6 @@ from torch import Tensor
 from gates.kernels.overlap import let_next_start, overlapped, wait
 
 SPAN = 1024
-
-
-@triton.jit
-def _embed(
-    table: tl.tensor, tokens: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, SPAN: tl.constexpr
-) -> None:
-    row = tl.program_id(0).to(tl.int64)
-    columns = tl.program_id(1) * SPAN + tl.arange(0, SPAN)
-    token = tl.maximum(tl.load(tokens + row), 0)
-    values = tl.load(table + token * WIDTH + columns, columns < WIDTH)
-    tl.store(out + row * WIDTH + columns, values.to(tl.float32), columns < WIDTH)
-
-
-def embed(table: Tensor, tokens: Tensor) -> Tensor:
-    width = table.shape[1]
-    out = table.new_empty(len(tokens), width, dtype=torch.float32)
-    _embed[len(tokens), triton.cdiv(width, SPAN)](table, tokens, out, width, SPAN)
-    return out
 
 
 @triton.jit

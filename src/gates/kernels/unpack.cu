@@ -1,8 +1,10 @@
-// Writes a packed matrix out as [OUT, PADDED_IN] bf16, for cuBLAS. One block for each tile.
+// Turns packed weights back into bf16 values.
 
-extern "C" __global__ void __launch_bounds__(WARPS * 32) unpack(WEIGHT_PARAMETERS, char* matrix) {
+// Calls emit(lower, column, 8 values from that column on) for the lane's share of a tile.
+template <class Emit>
+INLINE void read_tile(const Weights& weights, int tile, Emit emit) {
   FORMAT reader;
-  reader.open(WEIGHTS, blockIdx.x);
+  reader.open(weights, tile);
 #pragma unroll 2
   for (int unit = warp() * STEPS; unit < min((warp() + 1) * STEPS, UNITS); ++unit) {
     FORMAT::Raw raw = reader.fetch(unit);
@@ -21,9 +23,26 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32) unpack(WEIGHT_PARAMETER
         }
         return round_pair(first, second);
       };
-      i64 row = matrix_row(blockIdx.x, lower, lane_row());
-      if (row >= 0)
-        *(uint4*)(matrix + (row * PADDED_IN + unit * UNIT + half * 32 + lane_column()) * 2) = {pair(0), pair(1), pair(2), pair(3)};
+      emit(lower, unit * UNIT + half * 32 + lane_column(), uint4{pair(0), pair(1), pair(2), pair(3)});
     }
   }
+}
+
+// The whole matrix as [OUT, PADDED_IN] bf16, for cuBLAS. One block for each tile.
+extern "C" __global__ void __launch_bounds__(WARPS * 32) unpack(WEIGHT_PARAMETERS, char* matrix) {
+  read_tile(WEIGHTS, blockIdx.x, [&](int lower, int column, uint4 values) {
+    i64 row = matrix_row(blockIdx.x, lower, lane_row());
+    if (row >= 0) *(uint4*)(matrix + (row * PADDED_IN + column) * 2) = values;
+  });
+}
+
+// Rows of an embedding as [ids, IN] fp32. One block for each id.
+extern "C" __global__ void __launch_bounds__(WARPS * 32) gather(WEIGHT_PARAMETERS, const i64* ids, float* rows) {
+  const int id = max((int)ids[blockIdx.x], 0);
+  read_tile(WEIGHTS, id / 16, [&](int lower, int column, uint4 values) {
+    if (lower * 8 + lane_row() != id % 16) return;
+#pragma unroll
+    for (int j = 0; j < 8 && column + j < IN; ++j)
+      rows[(i64)blockIdx.x * IN + column + j] = j % 2 ? second_of(word(values, j / 2)) : first_of(word(values, j / 2));
+  });
 }

@@ -84,7 +84,7 @@ class Space:
         return bytes_of(size_of(engine), self._job.settings.search.minimize)
 
     def _options(self, matrix: Matrix) -> list[Option]:
-        """Those that save something, as the engine counts it: a tied head, for one, is held for free."""
+        """Those that save something, as the engine counts it: a lossy tied head is a second copy."""
         options = []
         for name, loaded in self._loaded.items():
             if matrix != HEAD and name not in WEIGHT_FORMATS:
