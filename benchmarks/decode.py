@@ -1,5 +1,6 @@
 """Decode and prefill speed of every shipped policy and of transformers, against the bandwidth limit."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import product
@@ -22,7 +23,8 @@ Row = dict[str, Any]
 
 
 def _decode_row(engine: str, case: Case, seconds: float) -> Row:
-    return {"engine": engine, "phase": "decode", **case._asdict(), "tokens_per_s": case.batch / seconds}
+    speed = {"tokens_per_s": case.batch / seconds, "weight_bytes": math.nan, "limit": math.nan}
+    return {"engine": engine, "phase": "decode", **case._asdict(), **speed}
 
 
 def _prefill_row(engine: str, shape: str, seconds: float) -> Row:
@@ -48,15 +50,19 @@ def measure_policies(shape: str, cases: list[Case], device: torch.device) -> Ite
         del engine
 
 
-def measure_transformers(cases: list[Case], device: torch.device) -> Iterator[Row]:
-    models = {shape: peer.random_model(shape, device) for shape in {case.shape for case in cases}}
+def measure_eager(models: dict[str, Any], cases: list[Case]) -> Iterator[Row]:
     for shape, model in models.items():
         yield _prefill_row(EAGER, shape, peer.prefill_seconds(model, PREFILL_TOKENS))
     for case in cases:
-        yield _decode_row(EAGER, case, peer.step_seconds(models[case.shape], case))
-    torch.cuda.empty_cache()
+        yield _decode_row(EAGER, case, peer.eager_step_seconds(models[case.shape], case))
+
+
+def measure_compiled(models: dict[str, Any], cases: list[Case]) -> Iterator[Row]:
     for case, seconds in peer.compiled_step_seconds(models, cases):
         yield _decode_row(COMPILED, case, seconds)
+
+
+PEERS = {"eager": measure_eager, "compiled": measure_compiled}
 
 
 def main() -> None:
@@ -64,7 +70,7 @@ def main() -> None:
     options.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
     options.add_argument("--batches", nargs="+", type=int, default=[1, 8, 32])
     options.add_argument("--contexts", nargs="+", type=int, default=[256, 4096])
-    options.add_argument("--no-transformers", action="store_true")
+    options.add_argument("--engines", nargs="+", choices=["gates", *PEERS], default=["gates", *PEERS])
     chosen, device = options.parse_args(), gpu()
     cases = [Case(*case) for case in product(chosen.shapes, chosen.batches, chosen.contexts)]
     run = {"device": describe_device(device), "bandwidth": read_bandwidth(device)}
@@ -76,10 +82,12 @@ def main() -> None:
             save(pd.DataFrame(rows).to_csv(index=False, float_format="%.6g"), chosen.out / "decode.csv")
         torch.cuda.empty_cache()
 
-    for shape in chosen.shapes:
+    for shape in chosen.shapes if "gates" in chosen.engines else ():
         record(measure_policies(shape, [case for case in cases if case.shape == shape], device))
-    if not chosen.no_transformers:
-        record(measure_transformers(cases, device))
+    if peers := [measure for name, measure in PEERS.items() if name in chosen.engines]:
+        models = {shape: peer.random_model(shape, device) for shape in chosen.shapes}
+        for measure in peers:
+            record(measure(models, cases))
     print(write_report(pd.DataFrame(rows), chosen.out))
 
 

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import torch
 import transformers
 from torch import Tensor, multiprocessing
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from benchmarks.common import SHAPES
 from benchmarks.own_engine import median_seconds
@@ -54,6 +55,12 @@ def step_seconds(
     model.generate(ids, attention_mask=torch.ones_like(ids), **greedy, **options)
     torch.cuda.synchronize()
     return statistics.median(a.elapsed_time(b) for a, b in pairwise(events[WARM_STEPS:])) / 1000
+
+
+def eager_step_seconds(model: Any, case: Case) -> float:
+    """Without cuDNN's attention, which would make a new plan at each step, as the cache has a new length."""
+    with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]):
+        return step_seconds(model, case)
 
 
 def prefill_seconds(model: Any, length: int) -> float:

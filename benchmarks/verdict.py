@@ -56,6 +56,7 @@ def measure(model: str, prompts: int, tokens: int, folder: Path, device: torch.d
         "gate.cache_baseline": "false",
         "hydra.run.dir": folder / "run",
     }
+    print(f"{model}: {prompts} × {tokens}", flush=True)
     seconds, peak = _watch(
         [sys.executable, "-m", "gates", *(f"{k}={v}" for k, v in overrides.items())], device
     )
@@ -68,7 +69,7 @@ def measure(model: str, prompts: int, tokens: int, folder: Path, device: torch.d
         "Model": f"`{model}`",
         "Prompts × tokens": f"{prompts} × {tokens:,}",
         "Wall time": f"{seconds:.0f} s",
-        "Less start-up": f"{result['seconds']:.0f} s",
+        "In `result.json`": f"{result['seconds']:.0f} s",
         "Peak memory": f"{peak / GB:.1f} GB",
         "Weights and cache": f"{needed / GB:.1f} GB",
     }
@@ -77,6 +78,8 @@ def measure(model: str, prompts: int, tokens: int, folder: Path, device: torch.d
 def main() -> None:
     out, device = parser(__doc__).parse_args().out, gpu()
     with tempfile.TemporaryDirectory() as folder:
+        for model in dict.fromkeys(model for model, _, _ in RUNS):  # so that every kernel is compiled
+            measure(model, BATCH, 4, Path(folder), device)
         text = markdown(pd.DataFrame([measure(*run, Path(folder), device) for run in RUNS]))
     save(text, out / "verdict.md")
     print(text)
