@@ -2,10 +2,10 @@
 
 import hashlib
 
-import httpx
 import huggingface_hub
 import pytest
 from huggingface_hub import constants
+from huggingface_hub.utils import httpx
 from huggingface_hub.utils._http import default_client_factory
 from tiny import edit_json, open_path, write_checkpoint
 

@@ -7,9 +7,9 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
-import httpx
 import huggingface_hub
 from huggingface_hub import errors, utils
+from huggingface_hub.utils import httpx  # whichever HTTP library this version of the hub client uses
 
 from gates.checkpoint.files import first_line, read_json
 from gates.checkpoint.shards import INDEX, SINGLE, indexed_files

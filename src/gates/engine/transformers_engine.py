@@ -25,7 +25,7 @@ from gates.formats import FORMATS
 from gates.settings.policy import ROLES, Policy
 
 _FP32_BYTES = 4
-_CACHE_ARGUMENTS = ("past_key_values", "cache_params")
+_CACHE_ARGUMENTS = ("past_key_values", "cache_params", "cache")  # by model, and by version of transformers
 
 
 class TransformersEngine:

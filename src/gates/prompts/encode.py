@@ -89,10 +89,16 @@ def _transcript(messages: list[Message]) -> str:
     return "\n".join(f"{message['role']}: {message['content']}" for message in messages)
 
 
+def _with_fixed_date(tokenizer: PreTrainedTokenizerBase) -> str:
+    """The calls are replaced in the template's text, since transformers lets no function be passed in."""
+    call = r"""\bstrftime_now\(\s*(["'])(.*?)\1\s*\)"""
+    return re.sub(call, lambda found: repr(TEMPLATE_DATE.strftime(found[2])), tokenizer.get_chat_template())
+
+
 def _chat_tokens(messages: list[Message], tokenizer: PreTrainedTokenizerBase, where: str) -> list[int]:
     try:
         rendered = tokenizer.apply_chat_template(
-            messages, add_generation_prompt=True, tokenize=False, strftime_now=TEMPLATE_DATE.strftime
+            messages, chat_template=_with_fixed_date(tokenizer), add_generation_prompt=True, tokenize=False
         )
     except (TemplateError, TypeError, ValueError) as error:
         raise InputError(
