@@ -4,6 +4,7 @@
 
 PYTHON ?= python3
 VENV ?= .venv
+JOBS ?= 2
 # Installed only where the environment has no torch yet. It may carry pip's options, such as an index.
 TORCH ?= torch==2.13.0
 
@@ -18,7 +19,7 @@ run: install
 	$(BIN)/python -m gates $(or $(ARGS),policy=lossless)
 
 test: $(VENV)/.installed-dev
-	$(BIN)/python -m pytest $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses $(JOBS) $(ARGS)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
