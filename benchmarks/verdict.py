@@ -80,9 +80,11 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         for model in dict.fromkeys(model for model, _, _ in RUNS):  # so that every kernel is compiled
             measure(model, BATCH, 4, Path(folder), device)
-        text = markdown(pd.DataFrame([measure(*run, Path(folder), device) for run in RUNS]))
-    save(text, out / "verdict.md")
-    print(text)
+        rows = []
+        for run in RUNS:
+            rows.append(measure(*run, Path(folder), device))
+            save(markdown(pd.DataFrame(rows)), out / "verdict.md")
+    print(markdown(pd.DataFrame(rows)))
 
 
 if __name__ == "__main__":
