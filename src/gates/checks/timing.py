@@ -37,10 +37,10 @@ class Plan:
 
 def plan_timing(settings: ThroughputSettings, batch_size: int, model_context: int, on_cpu: bool) -> Plan:
     """A run on the CPU is kept short, as its speeds say nothing about a GPU."""
-    context, steps, repeats = (16, 3, 3) if on_cpu else (256, 32, 5)
+    context, steps, repeats = (8, 2, 3) if on_cpu else (256, 32, 5)
     steps = min(settings.steps or steps, model_context // 2)
     context = min(settings.context or context, model_context - 1 - steps)
-    batch = max(2, min(batch_size, 4) if on_cpu else batch_size)
+    batch = 2 if on_cpu else max(2, batch_size)
     return Plan((1, batch), context, steps, settings.repeats or repeats)
 
 

@@ -1,6 +1,7 @@
 """Sequences in a paged cache, advanced by prefill and by decode steps. On a GPU, decode replays graphs."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
 import torch
@@ -45,7 +46,7 @@ class NativeSession:
             raise ValueError("A prompt needs at least one token, and only ids of the model's vocabulary.")
         self.reserve(slot, len(tokens), room)
         table = self.cache.tables([slot]).to(self._device)
-        with activate(self._device):
+        with self._running():
             for start in range(0, len(tokens), self._chunk):
                 ids = torch.tensor(tokens[start : start + self._chunk], device=self._device)
                 positions = torch.arange(start, start + len(ids), dtype=torch.int32, device=self._device)
@@ -62,7 +63,7 @@ class NativeSession:
             lane.batch.tokens.copy_(tokens)
         for slot in slots:
             self._lengths[slot] += 1
-        with activate(self._device):
+        with self._running():
             if self._graphs is None or tap is not None or not lane.warm:
                 lane.warm = lane.warm or tap is None  # this step compiles what the capture will need
                 return self._step(lane.batch, tap)
@@ -72,6 +73,10 @@ class NativeSession:
             graph.replay()
         self.activity.graph_replays[len(slots)] += 1
         return step
+
+    def _running(self) -> AbstractContextManager[object]:
+        # The CPU path is thousands of small ops, and autograd's bookkeeping would add a fifth to a step.
+        return activate(self._device) if self._graphs else torch.inference_mode()
 
     def _load(self, slots: tuple[int, ...]) -> _Lane:
         rows = len(slots)

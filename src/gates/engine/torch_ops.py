@@ -43,27 +43,28 @@ def rope_store(qkv: Tensor, rotation: Rotation, batch: Batch, cache: LayerCache)
     return rotated.flatten(1)
 
 
-def _attend_sequence(q: Tensor, length: int, table: Tensor, cache: LayerCache, window: int | None) -> Tensor:
-    """q: [rows, kv_heads, group, head_dim], the last rows of a sequence of `length` tokens."""
-    rows, kv_heads, group, head_dim = q.shape
-    pages = table[: -(-length // PAGE)]
-    keys, values = (part[pages].transpose(0, 1).flatten(1, 2)[:, :length].float() for part in cache)
-    scores = q.transpose(0, 1).flatten(1, 2).float() @ keys.mT * head_dim**-0.5  # [kv, rows × group, length]
-    if rows > 1 or window is not None:
-        seen = torch.arange(length, device=q.device)
-        age = seen[-rows:].repeat_interleave(group)[:, None] - seen
-        scores = scores.masked_fill((age < 0) | (age >= (window or length)), -torch.inf)
-    return (scores.softmax(-1) @ values).view(kv_heads, rows, -1).transpose(0, 1).flatten(1)
+def _gather(pages: Tensor, tables: Tensor) -> Tensor:
+    """[sequences, kv_heads, positions, head_dim] fp32."""
+    found = pages.index_select(0, tables.flatten()).unflatten(0, tables.shape).transpose(1, 2)
+    return found.to(torch.float32, memory_format=torch.contiguous_format).flatten(2, 3)
 
 
 def attend(rotated: Tensor, batch: Batch, cache: LayerCache, window: int | None) -> Tensor:
     _, kv_heads, _, head_dim = cache.keys.shape
-    q = rotated[:, : -kv_heads * head_dim].unflatten(1, (kv_heads, -1, head_dim))
-    lengths = [position + 1 for position in batch.positions.tolist()]
+    q = rotated[:, : -kv_heads * head_dim].float().unflatten(1, (kv_heads, -1, head_dim)) * head_dim**-0.5
+    ends = [position + 1 for position in batch.positions.tolist()]
+    keys, values = (_gather(pages, batch.tables[:, : -(-max(ends) // PAGE)]) for pages in cache)
     if batch.prefill:
-        return _attend_sequence(q, lengths[-1], batch.tables[0], cache, window).bfloat16()
-    sequences = zip(q.split(1), lengths, batch.tables, strict=True)
-    return torch.cat([_attend_sequence(*sequence, cache, window) for sequence in sequences]).bfloat16()
+        end = ends[-1]
+        scores = q.transpose(0, 1).flatten(1, 2) @ keys[0, :, :end].mT  # [kv_heads, rows × group, end]
+        age = batch.positions.repeat_interleave(q.shape[2])[:, None] - torch.arange(end, device=q.device)
+        weights = scores.masked_fill_((age < 0) | (age >= (window or end)), -torch.inf).softmax(2)
+        return (weights @ values[0, :, :end]).view(kv_heads, len(q), -1).transpose(0, 1).flatten(1).bfloat16()
+    mixed = []
+    for own_q, own_keys, own_values, end in zip(q, keys.mT, values, ends, strict=True):
+        seen = slice(max(0, end - (window or end)), end)
+        mixed.append(own_q.bmm(own_keys[:, :, seen]).softmax(2).bmm(own_values[:, seen]))
+    return torch.stack(mixed).flatten(1).bfloat16()
 
 
 def swiglu(gate_up: Tensor) -> Tensor:

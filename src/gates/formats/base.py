@@ -59,6 +59,11 @@ def slabs(matrix: Tensor) -> tuple[Tensor, ...]:
     return matrix.split(max(1, SLAB_WEIGHTS // (BLOCK * matrix.shape[1])) * BLOCK)
 
 
+def join_rows(parts: list[Tensor]) -> Tensor:
+    """Stack along `out`. A single contiguous part is not copied."""
+    return parts[0].contiguous() if len(parts) == 1 else torch.cat(parts)
+
+
 def pad(matrix: Tensor, rows: int = 1, columns: int = 1) -> Tensor:
     """Add zeros up to a multiple of `rows` and of `columns`. A matrix that fits is returned as it is."""
     below, right = -matrix.shape[0] % rows, -matrix.shape[1] % columns

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from gates.formats import Bf16, BlockFp8, Fp8Int4, Lossless12, Nvfp4, RowFp8, TileFp8, Weight
-from gates.formats.base import pack_nibbles, pad, unpack_nibbles
+from gates.formats.base import join_rows, pack_nibbles, pad, unpack_nibbles
 
 TILE = 16
 HALF_TILE = 8
@@ -143,18 +143,14 @@ PACKERS: dict[str, Callable[[Stack], Packed]] = {
 }
 
 
-def _join(planes: list[Tensor]) -> Tensor:
-    return planes[0].contiguous() if len(planes) == 1 else torch.cat(planes)
-
-
 def pack(parts: Parts, gated: bool) -> Packed:
     def natural(plane: Callable[[Any], Tensor]) -> Tensor:
-        return _join([plane(slab) for part in parts for slab in part])
+        return join_rows([plane(slab) for part in parts for slab in part])
 
     def stack(plane: Callable[[Any], Tensor]) -> Tensor:
         if not gated:
             return pad(natural(plane), rows=TILE)
-        halves = [pad(_join([plane(slab) for slab in part]), rows=HALF_TILE) for part in parts]
+        halves = [pad(join_rows([plane(slab) for slab in part]), rows=HALF_TILE) for part in parts]
         return torch.stack([half.unflatten(0, (-1, HALF_TILE)) for half in halves], dim=1).flatten(0, 2)
 
     name = parts[0][0].name
