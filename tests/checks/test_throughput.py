@@ -30,19 +30,19 @@ def clock(monkeypatch):
 
 
 def test_speeds_are_tokens_over_time(model, clock):
-    check = run_gate(model, **TIMED, generation__batch_size=3, gate__throughput__context=20)["gates"][
+    check = run_gate(model, **TIMED, generation__batch_size=2, gate__throughput__context=20)["gates"][
         "throughput"
     ]
     rows = {(each["side"], each["phase"], each["batch"]): each for each in check["timings"]}
     assert {key: row["tokens_per_second"] for key, row in rows.items()} == pytest.approx(
-        {(side, "prefill", batch): 2000 for side in ("baseline", "candidate") for batch in (1, 3)}
-        | {("baseline", "decode", 1): 100, ("baseline", "decode", 3): 300}
-        | {("candidate", "decode", 1): 200, ("candidate", "decode", 3): 600}
+        {(side, "prefill", batch): 2000 for side in ("baseline", "candidate") for batch in (1, 2)}
+        | {("baseline", "decode", 1): 100, ("baseline", "decode", 2): 200}
+        | {("candidate", "decode", 1): 200, ("candidate", "decode", 2): 400}
     )
     assert (check["speedup"], check["decides"]) == (pytest.approx(2), False)
     token_bytes = 2 * 2 * 32 * 2  # key and value, heads, width, bf16
-    step_bytes = check["baseline"]["weight_bytes_read"] + 3 * 23 * token_bytes
-    assert rows["baseline", "decode", 3]["bandwidth_share"] == pytest.approx(step_bytes * 100 / 1e9)
+    step_bytes = check["baseline"]["weight_bytes_read"] + 2 * 22 * token_bytes
+    assert rows["baseline", "decode", 2]["bandwidth_share"] == pytest.approx(step_bytes * 100 / 1e9)
     assert "tell nothing about a GPU" in check["notes"][0]
 
 
