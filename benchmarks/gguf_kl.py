@@ -40,8 +40,8 @@ def perplexity(file: Path, logits: Path, options: argparse.Namespace, *more: obj
     return call("llama-perplexity", "-m", file, "--kl-divergence-base", logits, *sizes, *threads, *more)
 
 
-def llama_cpp_kl(file: Path, logits: Path, options: argparse.Namespace, *more: object) -> float:
-    output = perplexity(file, logits, options, "--kl-divergence", *more)
+def llama_cpp_kl(file: Path, logits: Path, options: argparse.Namespace) -> float:
+    output = perplexity(file, logits, options, "--kl-divergence")
     if not (mean := re.search(r"Mean\s+KLD:\s+(\S+)", output)):
         raise SystemExit(f"llama-perplexity printed no mean KL:\n{output[-2000:]}")
     return float(mean[1])
@@ -64,7 +64,6 @@ def main() -> None:
     parser.add_argument("--text", type=Path, required=True)
     parser.add_argument("--context", type=int, default=128)
     parser.add_argument("--chunks", type=int, default=16)
-    parser.add_argument("--ubatch", type=int, default=512, help="llama.cpp's rows a pass, for files as is")
     options = parser.parse_args()
     paths = [options.original, *options.quantized]
     models = [open_checkpoint(ModelSettings(path=str(path))) for path in paths]
@@ -77,9 +76,7 @@ def main() -> None:
         logits = scratch / "logits"
         perplexity(widen(options.original, scratch), logits, options, "-f", options.text)
         prompts, sequences = scored_tokens(logits, models[0])
-        table["llama.cpp"] = [
-            llama_cpp_kl(path, logits, options, "-ub", options.ubatch) for path in paths[1:]
-        ]
+        table["llama.cpp"] = [llama_cpp_kl(path, logits, options) for path in paths[1:]]
         table["llama.cpp, widened"] = [
             llama_cpp_kl(widen(path, scratch), logits, options) for path in paths[1:]
         ]
