@@ -4,10 +4,8 @@ import math
 import re
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import cached_property
 from pathlib import Path
 from statistics import fmean
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -15,20 +13,17 @@ from torch import Tensor
 from gates.checkpoint.architecture import describe, matrix_shapes, vector_sizes
 from gates.checkpoint.base import Checkpoint
 from gates.checkpoint.files import read_json
-from gates.checkpoint.fingerprint import fingerprint_folder
 from gates.checkpoint.finite import require_finite
+from gates.checkpoint.folder_model import FolderModel
 from gates.checkpoint.inventory import require_tensors
 from gates.checkpoint.layouts import FLOATS, BadScale, Expected, Layout, Plain
 from gates.checkpoint.notes import not_emulated_note, storage_notes
 from gates.checkpoint.quantization import read_quantization
 from gates.checkpoint.shards import Shards
 from gates.checkpoint.spec import EMBEDDING, HEAD
-from gates.checkpoint.tokenizer import load_tokenizer, read_end_tokens
+from gates.checkpoint.tokenizer import read_end_tokens
 from gates.errors import InputError
 from gates.formats import Dequantized, Weight
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
 
 _ACTIVATION_SCALE = re.compile(
     r"\.((input|output|activation|q|prob_output)_(global_)?scale|input_zero_point)$"
@@ -38,7 +33,7 @@ _ROPE_TABLE = re.compile(r"\.rotary_emb\.inv_freq$")
 _CPU = torch.device("cpu")
 
 
-class FolderCheckpoint(Checkpoint):
+class FolderCheckpoint(FolderModel, Checkpoint):
     def __init__(self, name: str, folder: Path) -> None:
         self.name, self.folder = name, folder
         declared, self.context = describe(read_json(folder / "config.json"), name)
@@ -69,20 +64,6 @@ class FolderCheckpoint(Checkpoint):
 
     def vector(self, name: str, device: torch.device) -> Tensor:
         return self._read(name, device, torch.float32)
-
-    def fingerprint(self) -> str:
-        return self._fingerprint
-
-    def tokenizer(self) -> "PreTrainedTokenizerBase | None":
-        return self._tokenizer
-
-    @cached_property
-    def _fingerprint(self) -> str:
-        return fingerprint_folder(self.folder, self._shards.files)
-
-    @cached_property
-    def _tokenizer(self) -> "PreTrainedTokenizerBase | None":
-        return load_tokenizer(self.folder)
 
     def _read(self, name: str, device: torch.device, dtype: torch.dtype | None) -> Tensor:
         return require_finite(self._shards.read(name, device).to(dtype=dtype), name, self.name)

@@ -4,7 +4,6 @@ import copy
 from abc import abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from weakref import WeakValueDictionary
@@ -14,13 +13,13 @@ import torch
 from gates.checkpoint.architecture import FAMILIES
 from gates.checkpoint.base import Checkpoint, Model
 from gates.checkpoint.files import first_line, read_json
-from gates.checkpoint.fingerprint import fingerprint_folder
 from gates.checkpoint.finite import require_finite
 from gates.checkpoint.folder import FolderCheckpoint
+from gates.checkpoint.folder_model import FolderModel
 from gates.checkpoint.locate import locate
 from gates.checkpoint.opening import open_checkpoint
 from gates.checkpoint.shards import Shards
-from gates.checkpoint.tokenizer import load_tokenizer, read_end_tokens, token_ids
+from gates.checkpoint.tokenizer import read_end_tokens, token_ids
 from gates.checkpoint.transformers_rebuilt import config_for, fill
 from gates.errors import InputError
 from gates.settings.model import ModelSettings
@@ -73,13 +72,13 @@ class TransformersModel(Model):
             return AutoModelForCausalLM.from_config(copy.deepcopy(self.config), **_PLAIN)
 
 
-class _Folder(TransformersModel):
+class _Folder(FolderModel, TransformersModel):
     """transformers reads the config and the weights itself."""
 
     def __init__(self, name: str, folder: Path) -> None:
         from transformers import AutoConfig
 
-        self._folder, self._shards = folder, Shards(folder)
+        self.folder, self._shards = folder, Shards(folder)
         if (folder / "adapter_config.json").exists():
             raise InputError(f"{name} holds a PEFT adapter. Merge it into the weights, and give that folder.")
         try:
@@ -95,7 +94,7 @@ class _Folder(TransformersModel):
         from transformers import AutoModelForCausalLM
 
         loaded: Any = AutoModelForCausalLM.from_pretrained(
-            self._folder,
+            self.folder,
             use_safetensors=True,
             local_files_only=True,
             ignore_mismatched_sizes=True,  # So that they are listed, and refused by name below.
@@ -115,20 +114,6 @@ class _Folder(TransformersModel):
             if parameter.numel():
                 require_finite(parameter.data, tensor, self.name)
         return module
-
-    def fingerprint(self) -> str:
-        return self._fingerprint
-
-    def tokenizer(self) -> "PreTrainedTokenizerBase | None":
-        return self._tokenizer
-
-    @cached_property
-    def _fingerprint(self) -> str:
-        return fingerprint_folder(self._folder, self._shards.files)
-
-    @cached_property
-    def _tokenizer(self) -> "PreTrainedTokenizerBase | None":
-        return load_tokenizer(self._folder)
 
 
 class _Rebuilt(TransformersModel):
