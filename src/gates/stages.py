@@ -12,7 +12,7 @@ from gates.checks.comparison import compare_pairs
 from gates.checks.coverage import recording_calls
 from gates.checks.flips import Texts
 from gates.checks.noise import noise_floor
-from gates.checks.peak import measuring_peak, rehearse, slot_lengths, warm_up
+from gates.checks.peak import measuring_peak, rehearse, warm_up
 from gates.checks.prefill import prefill_check
 from gates.checks.throughput import throughput_check
 from gates.checks.timing import Plan, plan_timing, time_sides
@@ -23,7 +23,7 @@ from gates.checks.tokens import (
     flipped,
     margins_from_comparison,
 )
-from gates.engine.generation import generate
+from gates.engine.generation import generate, slot_lengths
 from gates.engine.interface import Engine
 from gates.job import Engines, Job, Side
 from gates.record import Generation, Record

@@ -3,7 +3,7 @@
 import shlex
 from collections.abc import Sequence
 
-from gates.checks.flips import counted
+from gates.report.text import counted
 from gates.results import ComparedStep, Divergence, Explanation, NextStep
 from gates.settings.run import Settings
 

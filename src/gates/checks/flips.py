@@ -26,7 +26,3 @@ class Texts:
 
 def flip_kind(margin: float, tie_margin: float) -> FlipKind:
     return "near_tie" if abs(margin) <= tie_margin else "damage"
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"

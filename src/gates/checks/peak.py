@@ -7,15 +7,10 @@ from contextlib import contextmanager
 import torch
 
 from gates.checks.comparison import Tokens
+from gates.engine.generation import slot_lengths
 from gates.engine.interface import Engine
 from gates.results import Memory
 from gates.settings.generation import GenerationSettings
-
-
-def slot_lengths(prompts: Tokens, settings: GenerationSettings) -> list[int]:
-    """The slots that generation opens."""
-    lengths = (len(prompt) + settings.max_new_tokens - 1 for prompt in prompts)
-    return sorted(lengths, reverse=True)[: settings.batch_size]
 
 
 def warm_up(engine: Engine) -> None:

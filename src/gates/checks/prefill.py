@@ -3,10 +3,10 @@
 import torch
 
 from gates.checks.comparison import Advance, Tokens, relative_l2, teacher_force
-from gates.checks.flips import counted
 from gates.checks.quality import number
 from gates.engine.interface import Engine
 from gates.errors import InputError
+from gates.report.text import counted
 from gates.results import PrefillCheck
 
 

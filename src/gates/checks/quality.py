@@ -5,7 +5,8 @@ from typing import Any, Literal
 import numpy as np
 import pandas as pd
 
-from gates.checks.flips import Texts, counted, flip_kind
+from gates.checks.flips import Texts, flip_kind
+from gates.report.text import counted
 from gates.results import ComparedStep, Metric, QualityCheck, QualityNotMeasured, TopKCheck
 from gates.settings.gate import QualityLimits, TopKSettings
 

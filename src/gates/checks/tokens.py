@@ -5,9 +5,10 @@ from collections.abc import Sequence
 import pandas as pd
 
 from gates.checks.comparison import Advance, teacher_force
-from gates.checks.flips import Texts, counted, flip_kind
+from gates.checks.flips import Texts, flip_kind
 from gates.engine.generation import Generated
 from gates.engine.interface import Engine
+from gates.report.text import counted
 from gates.results import Divergence, TokensCheck
 
 

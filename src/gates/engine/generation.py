@@ -20,6 +20,12 @@ class Generated:
     """False if the step after `tokens` had logits that were not finite."""
 
 
+def slot_lengths(prompts: Sequence[Sequence[int]], settings: GenerationSettings) -> list[int]:
+    """The slots that generation opens."""
+    lengths = (len(prompt) + settings.max_new_tokens - 1 for prompt in prompts)
+    return sorted(lengths, reverse=True)[: settings.batch_size]
+
+
 def _burst(
     session: Session, slots: list[int], last: list[int], steps: int, device: torch.device
 ) -> list[list[int]]:
@@ -43,7 +49,7 @@ def generate(
     results = [Generated() for _ in prompts]
     if not prompts:
         return results
-    longest = sorted((len(prompt) + limit - 1 for prompt in prompts), reverse=True)[: settings.batch_size]
+    longest = slot_lengths(prompts, settings)
     session = engine.open(longest)
     waiting = deque(zip(prompts, results, strict=True))
     free = deque(range(len(longest)))

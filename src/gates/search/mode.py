@@ -11,12 +11,12 @@ import torch
 from gates import runner
 from gates.baseline_cache import baseline_generation
 from gates.checks import coverage
-from gates.checks.flips import counted
-from gates.checks.peak import slot_lengths
+from gates.engine.generation import slot_lengths
 from gates.engine.interface import Engine
 from gates.errors import InputError
 from gates.job import Engines, Job
 from gates.report import progress
+from gates.report.text import counted
 from gates.results import Result
 from gates.search.budget import Budget, OutOfBudget
 from gates.search.probe import Prober
