@@ -9,8 +9,8 @@ import torch
 import yaml
 
 from gates.checkpoint import open_checkpoint
-from gates.engine.devices import describe_device, resolve_device
-from gates.engine.weights import WeightStore
+from gates.engines.devices import describe_device, resolve_device
+from gates.engines.native.weights import WeightStore
 from gates.settings.model import ModelSettings
 from gates.settings.policy import Policy, RoleFormats
 

@@ -13,8 +13,8 @@ from benchmarks import own_engine, peer
 from benchmarks.common import SHAPES, gpu, parser, random_store, save, shipped_policies
 from benchmarks.decode_report import COMPILED, EAGER, FP8_EVERYWHERE, VENDOR, write_report
 from benchmarks.peer import Case
-from gates.engine.devices import describe_device, read_bandwidth
-from gates.engine.native import NativeEngine
+from gates.engines.devices import describe_device, read_bandwidth
+from gates.engines.native.engine import NativeEngine
 from gates.settings.policy import Policy
 
 PREFILL_TOKENS = 2048

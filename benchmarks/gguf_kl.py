@@ -15,9 +15,9 @@ import pandas as pd
 import torch
 
 from gates.checkpoint import Checkpoint, open_checkpoint, require_same_model
-from gates.checks.comparison import compare_pairs
-from gates.engine.native import NativeEngine
-from gates.engine.weights import WeightStore
+from gates.compare.logits import compare_pairs
+from gates.engines.native.engine import NativeEngine
+from gates.engines.native.weights import WeightStore
 from gates.settings.model import ModelSettings
 from gates.settings.policy import Policy
 

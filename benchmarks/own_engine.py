@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import torch
 
-from gates.engine.native import NativeEngine
+from gates.engines.native.engine import NativeEngine
 
 WARM_STEPS = 3
 REPEATS = 3

@@ -15,7 +15,7 @@ import torch
 
 from benchmarks.common import CONF, gpu, markdown, parser, read_yaml, save, shipped_policies
 from gates.checkpoint import open_checkpoint
-from gates.engine import memory
+from gates.engines.native import memory
 from gates.settings.model import ModelSettings
 from gates.settings.policy import Policy
 

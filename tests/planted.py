@@ -5,10 +5,10 @@ from collections import Counter
 
 import torch
 
-from gates.engine.interface import NOT_FINITE, Step
-from gates.loading import Loader
-from gates.runner import run
+from gates.engines.protocols import NOT_FINITE, Step
+from gates.modes.gate.run import run
 from gates.settings.run import Settings
+from gates.sides.loading import Loader
 
 PROMPTS = ["Name a river.", "What is 17 times 3, and why?", "def add(a, b):"]
 

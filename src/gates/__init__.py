@@ -4,20 +4,20 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from gates.errors import InputError
+    from gates.common.errors import InputError
+    from gates.modes.trace.api import align, engine_side
+    from gates.modes.trace.sides import function_side, module_side
     from gates.report import print_trace
-    from gates.trace.api import align, engine_side
-    from gates.trace.sides import function_side, module_side
 
 __version__ = "0.1.0"
 __all__ = ["InputError", "align", "engine_side", "function_side", "module_side", "print_trace"]
 
 _HOMES = {
-    "InputError": "gates.errors",
-    "align": "gates.trace.api",
-    "engine_side": "gates.trace.api",
-    "function_side": "gates.trace.sides",
-    "module_side": "gates.trace.sides",
+    "InputError": "gates.common.errors",
+    "align": "gates.modes.trace.api",
+    "engine_side": "gates.modes.trace.api",
+    "function_side": "gates.modes.trace.sides",
+    "module_side": "gates.modes.trace.sides",
     "print_trace": "gates.report",
 }
 

@@ -8,15 +8,15 @@ from contextlib import suppress
 from pathlib import Path
 
 from gates import __version__
+from gates.common.errors import InputError
 from gates.config.app import App
-from gates.errors import InputError
 from gates.launch import folders
 from gates.launch.drive import drive
 from gates.launch.faults import describe
 from gates.launch.merge import merge
 from gates.launch.outcome import conclude_error
 from gates.launch.signals import stopping_on_signals
-from gates.results import error_result
+from gates.results.result import error_result
 from gates.settings.policy import HEAD_FORMATS, ROLES, WEIGHT_FORMATS
 
 EXAMPLES = """\

@@ -8,7 +8,7 @@ from tiny import edit_json, open_path, write_checkpoint
 from tiny_quantized import edit_tensors
 
 from gates.checkpoint import open_checkpoint
-from gates.errors import InputError
+from gates.common.errors import InputError
 from gates.settings.model import ModelSettings
 
 UP = "model.layers.1.mlp.up_proj"

@@ -8,7 +8,7 @@ from tiny_quantized import edit_tensors
 
 from gates.checkpoint import fingerprint, require_same_model
 from gates.checkpoint.architecture import matrix_shapes, vector_sizes
-from gates.errors import InputError
+from gates.common.errors import InputError
 
 CPU = torch.device("cpu")
 UP = "model.layers.1.mlp.up_proj"

@@ -5,9 +5,9 @@ import torch
 from tiny import load_reference, open_path
 from tiny_quantized import write_quantized
 
-from gates.engine.native import NativeEngine
-from gates.engine.weights import WeightStore
-from gates.runner import run
+from gates.engines.native.engine import NativeEngine
+from gates.engines.native.weights import WeightStore
+from gates.modes.gate.run import run
 from gates.settings.gate import GateSettings, ThroughputSettings
 from gates.settings.generation import GenerationSettings
 from gates.settings.model import ModelSettings

@@ -8,7 +8,7 @@ from tiny import open_path, write_checkpoint, write_variant
 
 from gates.checkpoint import require_same_model
 from gates.checkpoint.architecture import matrix_shapes, vector_sizes
-from gates.errors import InputError
+from gates.common.errors import InputError
 
 gguf = pytest.importorskip("gguf")
 write_gguf = pytest.importorskip("gguf_writer").write_gguf

@@ -7,8 +7,8 @@ from tiny import open_path, write_checkpoint
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, trainers
 
 from gates.checkpoint import require_same_model
-from gates.checkpoint.gguf_tokenizer import SPLITTINGS, gguf_tokenizer
-from gates.errors import InputError
+from gates.checkpoint.gguf.tokenizer import SPLITTINGS, gguf_tokenizer
+from gates.common.errors import InputError
 
 write_gguf = pytest.importorskip("gguf_writer").write_gguf
 

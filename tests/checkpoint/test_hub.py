@@ -10,7 +10,7 @@ from huggingface_hub.utils._http import default_client_factory
 from tiny import edit_json, open_path, write_checkpoint
 
 from gates.checkpoint import open_checkpoint
-from gates.errors import InputError
+from gates.common.errors import InputError
 from gates.settings.model import ModelSettings
 
 REPO, COMMIT = "owner/tiny", "1" * 40

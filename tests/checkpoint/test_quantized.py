@@ -8,7 +8,7 @@ from tiny import edit_json, load_reference, open_path
 from tiny_quantized import LAYOUTS, edit_tensors, write_quantized
 
 from gates.checkpoint import require_same_model
-from gates.errors import InputError
+from gates.common.errors import InputError
 
 CPU = torch.device("cpu")
 UP = "model.layers.1.mlp.up_proj"

@@ -9,9 +9,9 @@ import psutil
 import pytest
 from tiny import write_checkpoint
 
-from gates import runner
 from gates.cli import main
 from gates.launch.folders import read_result
+from gates.modes.gate import run as runner
 
 
 @pytest.fixture(scope="session")

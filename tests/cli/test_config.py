@@ -11,9 +11,9 @@ import yaml
 from omegaconf import OmegaConf
 
 from gates.cli import main
+from gates.common.errors import InputError
 from gates.config.app import App
 from gates.config.literal import escape, unescape
-from gates.errors import InputError
 from gates.settings.policy import ROLES, Policy, RoleFormats
 
 POLICIES = {

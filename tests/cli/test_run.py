@@ -11,7 +11,7 @@ import torch
 
 from gates import report
 from gates.cli import main
-from gates.errors import InputError
+from gates.common.errors import InputError
 from gates.launch import folders
 
 FULL = OSError(errno.ENOSPC, "No space left on device")

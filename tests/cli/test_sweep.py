@@ -9,11 +9,12 @@ import pytest
 import torch
 from tiny import write_checkpoint
 
-from gates import provenance, runner
 from gates.cli import main
+from gates.common.errors import InputError
 from gates.config.app import App
-from gates.errors import InputError
 from gates.launch import drive, resume
+from gates.modes.gate import run as runner
+from gates.sides import provenance
 
 THREE = ["-m", "device=cpu", "policy=bf16,lossless,nvfp4_all"]
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from engines import same_bits
+from driving import same_bits
 from weights import every_bf16, normal, rough_weight
 
 from gates.formats import FORMATS, Lossless12, base

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from gates.formats import FORMATS
-from gates.kernels.layout import PAGE, Batch, LayerCache, Rotation
-from gates.kernels.plan import plan_for
+from gates.kernels.contract import PAGE, Batch, LayerCache, Rotation
+from gates.kernels.tiling import tiling_for
 
 triton = pytest.importorskip("triton", reason="Triton exists for Linux only")
 pytest.importorskip("cuda.core", reason="cuda-core is installed on Linux only")
@@ -18,8 +18,8 @@ from gates.kernels import linear, nvrtc, ops, overlap  # noqa: E402
 
 
 def cubin(kernel, format, out, columns, *, rows=1, gated=False, x_scaled=False, arch=90):
-    plan = plan_for(format, out, columns, rows)
-    constants = linear.constants(format, out, columns, gated, plan, x_scaled)
+    tiling = tiling_for(format, out, columns, rows)
+    constants = linear.constants(format, out, columns, gated, tiling, x_scaled)
     return bytes(nvrtc.compile_files(linear.SOURCES[kernel], constants, arch).code)
 
 

@@ -3,10 +3,10 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from engines import relative_error, same_bits
+from driving import relative_error, same_bits
 from weights import every_bf16, normal, rough_weight
 
-from gates.engine.dense import DenseMatrix
+from gates.engines.native.dense import DenseMatrix
 from gates.formats import FORMATS, Bf16, BlockFp8, Lossless12, Nvfp4, RowFp8
 
 SHAPES = [(5, 3), (301, 150), (4104, 576), (16390, 200), (19, 33000)]

@@ -2,12 +2,12 @@
 
 import pytest
 import torch
-from engines import relative_error, same_bits
+from driving import relative_error, same_bits
 from weights import normal
 
-from gates.engine import torch_ops
-from gates.engine.ops import ops_for
-from gates.kernels.layout import PAGE, Batch, LayerCache, Rotation
+from gates.engines.native import torch_ops
+from gates.engines.native.ops import ops_for
+from gates.kernels.contract import PAGE, Batch, LayerCache, Rotation
 
 BF16 = 2**-7  # both sides round their results, and attention also its weights
 

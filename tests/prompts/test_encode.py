@@ -7,7 +7,7 @@ import yaml
 from tiny import write_checkpoint
 from transformers import AutoTokenizer
 
-from gates.errors import InputError
+from gates.common.errors import InputError
 from gates.prompts import encode_prompts
 from gates.settings.prompts import PromptSettings
 

@@ -10,7 +10,7 @@ import sys
 import pytest
 import yaml
 
-from gates.errors import InputError
+from gates.common.errors import InputError
 from gates.prompts import files, limits
 from gates.prompts.files import read_file
 from gates.settings.prompts import PromptSettings

@@ -1,7 +1,7 @@
 """Results of every kind, written out by hand, with `text` planted wherever a result holds free text."""
 
-from gates.results import error_result
-from gates.trace.results import LAYER_OPS
+from gates.results.result import error_result
+from gates.results.trace import LAYER_OPS
 
 HOSTILE = (
     "=cmd|' /C calc'!A0;@SUM(1) <script>alert(1)</script><img src=x onerror=alert(1)> ]]> &amp; [bold red]"

@@ -4,7 +4,8 @@ import sys
 import pytest
 from report.samples import HOSTILE, failed_result, gate_result, trace_result
 
-from gates.report import Job, print_run, print_summary, print_trace, progress
+from gates.common.progress import progress
+from gates.report import Job, print_run, print_summary, print_trace
 
 
 @pytest.fixture

@@ -14,7 +14,7 @@ from gates.checkpoint.spec import (
     ModelSpec,
     layer_module,
 )
-from gates.errors import InputError
+from gates.common.errors import InputError
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from gates.errors import InputError
+from gates.common.errors import InputError
 
 _UNPICKLE = "which is never loaded, since that can run code. Convert it to safetensors."
 _REFUSED = {

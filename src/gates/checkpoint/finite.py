@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from gates.errors import InputError
+from gates.common.errors import InputError
 
 
 def require_finite(tensor: Tensor, name: str, source: str) -> Tensor:

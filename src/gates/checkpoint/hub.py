@@ -12,8 +12,8 @@ from huggingface_hub import errors, utils
 from huggingface_hub.utils import httpx  # whichever HTTP library this version of the hub client uses
 
 from gates.checkpoint.files import first_line, read_json
-from gates.checkpoint.shards import INDEX, SINGLE, indexed_files
-from gates.errors import InputError
+from gates.checkpoint.safetensors.shards import INDEX, SINGLE, indexed_files
+from gates.common.errors import InputError
 
 SMALL_FILES = [
     "config.json",

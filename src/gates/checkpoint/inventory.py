@@ -3,13 +3,13 @@
 from collections.abc import Collection, Mapping
 from typing import Protocol
 
-from gates.checkpoint.layouts import Expected
-from gates.errors import InputError
+from gates.checkpoint.safetensors.layouts import Expected
+from gates.common.errors import InputError
 
 _REMEDY = "The config and the weights do not belong together: download or export the checkpoint again."
 
 
-class Stored(Protocol):
+class TensorHeader(Protocol):
     @property
     def dtype(self) -> str: ...
 
@@ -18,7 +18,7 @@ class Stored(Protocol):
 
 
 def require_tensors(
-    expected: Mapping[str, Expected], stored: Mapping[str, Stored], unused: Collection[str], source: str
+    expected: Mapping[str, Expected], stored: Mapping[str, TensorHeader], unused: Collection[str], source: str
 ) -> None:
     """An unknown tensor is refused too: the model that it belongs to computes something that we would not."""
     for name, (dtypes, shapes) in expected.items():

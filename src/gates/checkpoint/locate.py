@@ -7,7 +7,7 @@ from typing import Any
 
 from gates.checkpoint.files import is_gguf, refuse_foreign
 from gates.checkpoint.hub import download
-from gates.errors import InputError
+from gates.common.errors import InputError
 from gates.settings.model import ModelSettings
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")

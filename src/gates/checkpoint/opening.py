@@ -5,11 +5,11 @@ from typing import Any
 
 from gates.checkpoint.architecture import describe
 from gates.checkpoint.base import Checkpoint
-from gates.checkpoint.folder import FolderCheckpoint
 from gates.checkpoint.locate import locate
-from gates.checkpoint.quantization import parse_quantization
 from gates.checkpoint.random_weights import RandomCheckpoint
-from gates.errors import InputError
+from gates.checkpoint.safetensors.folder import FolderCheckpoint
+from gates.checkpoint.safetensors.quantization import parse_quantization
+from gates.common.errors import InputError
 from gates.settings.model import ModelSettings
 
 
@@ -27,6 +27,6 @@ def open_checkpoint(model: ModelSettings) -> Checkpoint:
         return FolderCheckpoint(model.label, path)
     if find_spec("gguf") is None:
         raise InputError(f"{path} is a GGUF file, which needs the gguf package. Run `pip install gguf`.")
-    from gates.checkpoint.gguf_file import GgufCheckpoint
+    from gates.checkpoint.gguf.file import GgufCheckpoint
 
     return GgufCheckpoint(model.label, path)

@@ -6,7 +6,7 @@ from dataclasses import fields
 
 from gates.checkpoint.base import Checkpoint, Model
 from gates.checkpoint.spec import ModelSpec
-from gates.errors import InputError
+from gates.common.errors import InputError
 
 # Converters store a tied head twice, and call Mistral a Llama. Neither changes the computation.
 _FREE = ("tied_head", "family")

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from gates.checkpoint.files import first_line, read_optional_json, refuse_foreign
-from gates.errors import InputError
+from gates.common.errors import InputError
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase

@@ -27,11 +27,11 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
+from gates.common.errors import InputError
 from gates.config.files import SUFFIXES, ConfigFolder, check_folders, shipped_folder
 from gates.config.launching import launch_run, launch_sweep
 from gates.config.overrides import as_typed, for_hydra, is_hydras, key_of, labelled
 from gates.config.schema import to_settings, unknown_name
-from gates.errors import InputError
 from gates.launch.plan import Launcher, Plan, Task
 from gates.settings.run import Settings
 

@@ -10,8 +10,8 @@ from hydra.plugins.config_source import ConfigResult, ConfigSource
 from omegaconf import OmegaConf
 from omegaconf._utils import get_yaml_loader
 
+from gates.common.errors import InputError
 from gates.config.literal import escape_prompts
-from gates.errors import InputError
 
 SUFFIXES = (".yaml", ".yml")
 LABELLED_GROUPS = ("policy", "baseline", "model", "prompts")

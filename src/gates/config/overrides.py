@@ -9,9 +9,9 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override
 from hydra.errors import HydraException
 
+from gates.common.errors import InputError
 from gates.config.literal import escape, unescape
 from gates.config.schema import check_names, type_of
-from gates.errors import InputError
 from gates.settings.run import Settings
 
 _HOLDS_PROMPTS = re.compile(r"\+*prompts(\.texts)?=")

@@ -9,8 +9,8 @@ from typing import Any, cast, get_args, get_origin, get_type_hints
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from gates.common.errors import InputError
 from gates.config.literal import unescape
-from gates.errors import InputError
 from gates.settings.run import Settings
 
 

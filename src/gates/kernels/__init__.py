@@ -1,4 +1,4 @@
 """Batch-invariant GPU kernels, each beside its launcher.
 
-`layout`, `packing` and `plan` import on any machine. The others need Triton and cuda-core.
+`contract`, `packing` and `tiling` import on any machine. The others need Triton and cuda-core.
 """

@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from gates.kernels.layout import PAGE, Batch, LayerCache
+from gates.kernels.contract import PAGE, Batch, LayerCache
 from gates.kernels.overlap import let_next_start, overlapped, wait
 
 # At the 8B shape and 4,096 tokens on an H100, splits of 64 are up to 3% slower, and splits of 256 15%.

@@ -5,10 +5,10 @@ from torch import Tensor
 
 from gates.formats import FORMATS, Bf16
 from gates.formats.base import pad
-from gates.kernels.layout import LARGEST_FACTOR, SMALLEST_FACTOR
+from gates.kernels.contract import LARGEST_FACTOR, SMALLEST_FACTOR
 from gates.kernels.nvrtc import Constants, architecture, can_overlap, launch, load_kernel
 from gates.kernels.packing import HALF_TILE, TILE, UNIT, Parts, pack, row_count
-from gates.kernels.plan import GROUP_ROWS, Plan, plan_for
+from gates.kernels.tiling import GROUP_ROWS, Tiling, tiling_for
 
 READERS = ("primitives.cuh", "operands.cuh")
 SOURCES = {
@@ -21,7 +21,7 @@ SOURCES = {
 NEVER_WAIT = ("unpack", "gather")  # so they must not start early
 
 
-def constants(format: str, out: int, columns: int, gated: bool, plan: Plan, x_scaled: bool) -> Constants:
+def constants(format: str, out: int, columns: int, gated: bool, tiling: Tiling, x_scaled: bool) -> Constants:
     return (
         ("FORMAT", FORMATS[format].__name__),
         ("OUT", out),
@@ -30,12 +30,12 @@ def constants(format: str, out: int, columns: int, gated: bool, plan: Plan, x_sc
         ("X_SCALED", int(x_scaled)),
         ("SMALLEST_FACTOR", f"{SMALLEST_FACTOR}f"),
         ("LARGEST_FACTOR", f"{LARGEST_FACTOR}f"),
-        *zip(map(str.upper, plan._fields), plan, strict=True),
+        *zip(map(str.upper, tiling._fields), tiling, strict=True),
     )
 
 
 class PackedMatrix:
-    """`gates.engine.linear.Matrix` on a GPU. It keeps no wider copy of its weights."""
+    """`gates.engines.native.linear.Matrix` on a GPU. It keeps no wider copy of its weights."""
 
     kernel = "cuda_mma"
 
@@ -55,7 +55,7 @@ class PackedMatrix:
         rows = ids.new_empty(len(ids), self.columns, dtype=torch.float32)
         # One block reads each row, so it gets the many warps of a matrix of one row.
         self._launch(
-            "gather", plan_for(self.format, 1, self.columns, rows=1), len(ids), ids.contiguous(), rows
+            "gather", tiling_for(self.format, 1, self.columns, rows=1), len(ids), ids.contiguous(), rows
         )
         return rows
 
@@ -78,19 +78,19 @@ class PackedMatrix:
 
     def score(self, x: Tensor, ids: Tensor) -> tuple[Tensor, Tensor]:
         scores, norms = x.new_empty(2, len(x), dtype=torch.float32)
-        self._launch("score", self._one_tile_plan(), len(x), _operand(x), ids, scores, norms)
+        self._launch("score", self._one_tile_tiling(), len(x), _operand(x), ids, scores, norms)
         return scores, norms
 
     def rescore(
         self, x: Tensor, scores: Tensor, floors: Tensor, reach: tuple[Tensor, Tensor] | None = None
     ) -> Tensor:
-        plan = self._one_tile_plan()
-        grid = (-(-self._tiles // (2 * plan.warps)), -(-len(x) // GROUP_ROWS))
-        self._launch("rescore", plan, grid, _operand(x), len(x), scores, floors, *(reach or (None, None)))
+        tiling = self._one_tile_tiling()
+        grid = (-(-self._tiles // (2 * tiling.warps)), -(-len(x) // GROUP_ROWS))
+        self._launch("rescore", tiling, grid, _operand(x), len(x), scores, floors, *(reach or (None, None)))
         return scores
 
-    def _one_tile_plan(self) -> Plan:
-        return plan_for(self.format, self.out, self.columns, rows=1)
+    def _one_tile_tiling(self) -> Tiling:
+        return tiling_for(self.format, self.out, self.columns, rows=1)
 
     def _unpacked(self) -> Tensor:
         """[out, in] bf16, padded to whole units."""
@@ -98,29 +98,29 @@ class PackedMatrix:
             return self.packed.data
         width = -(-self.columns // UNIT) * UNIT
         matrix = torch.empty(self.out, width, dtype=torch.bfloat16, device=self.device)
-        self._launch("unpack", self._one_tile_plan(), self._tiles, matrix)
+        self._launch("unpack", self._one_tile_tiling(), self._tiles, matrix)
         return matrix
 
     def _linear(
         self, x: Tensor, x_scales: Tensor | None, products: Tensor | None, activated: Tensor | None
     ) -> None:
-        plan = plan_for(self.format, self.out, self.columns, len(x))
-        grid = -(-self._tiles // plan.tiles) * -(-len(x) // (plan.groups * GROUP_ROWS))
+        tiling = tiling_for(self.format, self.out, self.columns, len(x))
+        grid = -(-self._tiles // tiling.tiles) * -(-len(x) // (tiling.groups * GROUP_ROWS))
         arguments = (self.bias, _operand(x), x_scales, len(x), products, activated)
-        self._launch("linear", plan, grid, *arguments, x_scaled=x_scales is not None)
+        self._launch("linear", tiling, grid, *arguments, x_scaled=x_scales is not None)
 
     def _launch(
         self,
         name: str,
-        plan: Plan,
+        tiling: Tiling,
         grid: int | tuple[int, int],
         *arguments: Tensor | int | None,
         x_scaled: bool = False,
     ) -> None:
-        defined = constants(self.format, self.out, self.columns, self.gated, plan, x_scaled)
+        defined = constants(self.format, self.out, self.columns, self.gated, tiling, x_scaled)
         kernel = load_kernel(name, SOURCES[name], defined, architecture(self.device))
         overlap = name not in NEVER_WAIT and can_overlap(self.device)
-        launch(kernel, grid, 32 * plan.warps, *self.packed, *arguments, overlap=overlap)
+        launch(kernel, grid, 32 * tiling.warps, *self.packed, *arguments, overlap=overlap)
 
 
 def _operand(x: Tensor) -> Tensor:

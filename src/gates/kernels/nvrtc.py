@@ -9,7 +9,7 @@ from cuda import core
 from cuda.core.utils import FileStreamProgramCache
 from torch import Tensor
 
-from gates.paths import cache_root
+from gates.common.paths import cache_root
 
 Constants = tuple[tuple[str, int | str], ...]
 

@@ -1,4 +1,4 @@
-"""`gates.engine.ops.Ops` on a GPU."""
+"""`gates.engines.native.ops.Ops` on a GPU."""
 
 from gates.kernels.argmax import argmax
 from gates.kernels.attention import attend

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from gates.kernels.layout import PAGE, Batch, LayerCache, Rotation
+from gates.kernels.contract import PAGE, Batch, LayerCache, Rotation
 from gates.kernels.overlap import let_next_start, overlapped, wait
 
 

@@ -12,7 +12,7 @@ from gates.launch import folders
 from gates.launch.execute import execute
 from gates.launch.faults import MEMORY_REMEDY, fault
 from gates.launch.plan import Task
-from gates.results import Result
+from gates.results.result import Result
 
 
 def execute_in_child(task: Task, visible_gpus: str | None = None) -> Result:

@@ -18,7 +18,7 @@ from gates.launch.outcome import conclude_many, conclude_run, say
 from gates.launch.plan import Plan, Task
 from gates.launch.signals import raise_if_stopped
 from gates.report.outcome import verdict_word
-from gates.results import Error, Result
+from gates.results.result import Error, Result
 
 
 def drive(plan: Plan) -> int:

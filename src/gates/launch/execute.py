@@ -7,7 +7,7 @@ from gates.launch import folders, resume
 from gates.launch.faults import describe
 from gates.launch.plan import Task
 from gates.launch.signals import raise_if_stopped
-from gates.results import Result
+from gates.results.result import Result
 
 
 def execute(task: Task) -> Result:
@@ -24,7 +24,9 @@ def execute(task: Task) -> Result:
 
 def _run(task: Task) -> Result:
     task.settings.validate()
-    from gates import runner  # torch takes seconds to import, and a bad value need not wait for it
+    from gates.modes.gate import (
+        run as runner,  # torch takes seconds to import, and a bad value need not wait for it
+    )
 
     surroundings = resume.surroundings(task)
     if task.settings.resume and (task.folder / resume.FILE).exists():

@@ -4,8 +4,8 @@ import errno
 import traceback
 from collections.abc import Iterator
 
-from gates.errors import InputError
-from gates.results import Error
+from gates.common.errors import InputError
+from gates.results.result import Error
 
 # Libraries written in C++ and Rust give only these words, in exceptions of many types.
 NO_MEMORY = ("out of memory", "can't allocate memory", "cannot allocate memory", "alloc_failed")

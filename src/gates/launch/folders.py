@@ -7,10 +7,12 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from gates import report, results
-from gates.errors import InputError
+from gates import report
+from gates.common.errors import InputError
+from gates.common.files import write_atomically
 from gates.launch.faults import describe
-from gates.results import Result, error_result
+from gates.results import result as results
+from gates.results.result import Result, error_result
 
 RESULT = "result.json"
 JOB_LOG = "job.log"
@@ -72,7 +74,7 @@ def record(result: Result, folder: Path) -> Result:
 
 
 def _write_json(result: Result, folder: Path) -> None:
-    report.write_atomically(folder / RESULT, json.dumps(result))
+    write_atomically(folder / RESULT, json.dumps(result))
 
 
 def read_result(folder: Path) -> Result:
@@ -87,7 +89,7 @@ def write_manifest(folder: Path, jobs: list[tuple[str, Path]]) -> None:
         for name, job in jobs
     ]
     manifest = {"schema_version": MANIFEST_VERSION, "jobs": entries}
-    report.write_atomically(folder / MANIFEST, json.dumps(manifest, indent=1))
+    write_atomically(folder / MANIFEST, json.dumps(manifest, indent=1))
 
 
 def read_manifest(folder: Path) -> dict[str, Path] | None:

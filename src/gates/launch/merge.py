@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from gates import report
-from gates.errors import InputError
+from gates.common.errors import InputError
 from gates.launch import folders
 from gates.launch.faults import fault
 from gates.launch.outcome import conclude_many
-from gates.results import Result, error_result
+from gates.results.result import Result, error_result
 
 
 def merge(cells: Sequence[Path], output: Path, count: int | None = None) -> int:

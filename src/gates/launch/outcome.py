@@ -7,7 +7,7 @@ from pathlib import Path
 
 from gates import report
 from gates.report.outcome import job_exit_code
-from gates.results import Error, Result
+from gates.results.result import Error, Result
 
 
 def say(message: str) -> None:

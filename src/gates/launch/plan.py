@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Literal, Protocol
 
-from gates.results import Error, Result, error_result
+from gates.results.result import Error, Result, error_result
 from gates.settings.run import Settings
 
 Launcher = Literal["basic", "joblib", "submitit_local", "slurm", "other"]

@@ -5,9 +5,9 @@ import json
 from dataclasses import asdict
 from pathlib import Path
 
-from gates import report
+from gates.common.files import write_atomically
 from gates.launch.plan import Task
-from gates.results import Result
+from gates.results.result import Result
 
 FILE = ".resume.json"
 VERSION = 1
@@ -23,7 +23,7 @@ def keep(task: Task, key: str, result: Result) -> None:
         return  # such a job is run for the file that it writes
     result = json.loads(json.dumps(result))  # as it will be read: integer keys sort differently as text
     entry = {"schema_version": VERSION, "key": key, "checksum": _hash(result), "result": result}
-    report.write_atomically(task.folder / FILE, json.dumps(entry))
+    write_atomically(task.folder / FILE, json.dumps(entry))
 
 
 def recall(task: Task, key: str) -> Result | None:
@@ -43,8 +43,8 @@ def recall(task: Task, key: str) -> Result | None:
 
 def surroundings(task: Task) -> str:
     """A hash of the config, the devices and the libraries."""
-    from gates import provenance
-    from gates.engine.devices import resolve_device
+    from gates.engines.devices import resolve_device
+    from gates.sides import provenance
 
     settings = task.settings
     devices = [

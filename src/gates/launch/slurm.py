@@ -12,7 +12,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from gates.errors import InputError
+from gates.common.errors import InputError
 
 POLL_SECONDS = 2
 GRACE_SECONDS = 5

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from gates.errors import InputError
+from gates.common.errors import InputError
 from gates.prompts.entry import Message, Source, excerpt
 
 ROLES = {

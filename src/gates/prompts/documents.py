@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from gates.errors import InputError
+from gates.common.errors import InputError
 from gates.prompts.conversations import role_of
 from gates.prompts.entry import Source
 from gates.prompts.limits import MAX_PROMPTS

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from jinja2 import TemplateError
 
-from gates.errors import InputError
+from gates.common.errors import InputError
 from gates.prompts.entry import Entry, Message
 from gates.prompts.files import read_file
 from gates.settings.prompts import PromptSettings

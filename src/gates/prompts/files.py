@@ -5,7 +5,7 @@ from collections.abc import Callable
 from itertools import islice
 from pathlib import Path
 
-from gates.errors import InputError
+from gates.common.errors import InputError
 from gates.prompts.decoding import decode
 from gates.prompts.documents import Records
 from gates.prompts.entry import Entry, Source

@@ -5,7 +5,7 @@ import re
 from collections import Counter
 from typing import Any
 
-from gates.errors import InputError
+from gates.common.errors import InputError
 from gates.prompts.documents import Records, records_of
 from gates.prompts.entry import Source, excerpt
 from gates.prompts.limits import MAX_DEPTH, MAX_PROMPTS, too_deep

@@ -1,6 +1,6 @@
 """How large and how deep a prompt file may be. All are far above real use."""
 
-from gates.errors import InputError
+from gates.common.errors import InputError
 
 MAX_BYTES = 64 * 2**20
 """Of the file, and of what YAML's aliases or Parquet's compression make of it."""

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from gates.errors import InputError
+from gates.common.errors import InputError
 from gates.prompts.documents import Records
 from gates.prompts.entry import Source
 from gates.prompts.limits import MAX_BYTES, too_large

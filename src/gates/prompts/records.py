@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
-from gates.errors import InputError
+from gates.common.errors import InputError
 from gates.prompts.conversations import read_conversation
 from gates.prompts.entry import Entry, Source, excerpt
 

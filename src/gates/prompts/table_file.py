@@ -5,7 +5,7 @@ import io
 from collections.abc import Iterator
 from itertools import islice
 
-from gates.errors import InputError
+from gates.common.errors import InputError
 from gates.prompts.documents import Records
 from gates.prompts.entry import Source, excerpt
 from gates.prompts.limits import MAX_BYTES, MAX_PROMPTS

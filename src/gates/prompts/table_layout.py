@@ -6,7 +6,7 @@ import re
 from dataclasses import dataclass
 from itertools import islice
 
-from gates.errors import InputError
+from gates.common.errors import InputError
 from gates.prompts.entry import Source, excerpt
 from gates.prompts.records import key_of, wanted_keys
 from gates.settings.prompts import DELIMITERS

@@ -3,7 +3,7 @@
 import io
 import re
 
-from gates.errors import InputError
+from gates.common.errors import InputError
 from gates.prompts.documents import Records
 from gates.prompts.entry import Source, excerpt
 from gates.prompts.records import PROMPT_KEYS, TEXT_KEYS, key_of

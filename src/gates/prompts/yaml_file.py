@@ -9,7 +9,7 @@ from typing import Any
 
 import yaml
 
-from gates.errors import InputError
+from gates.common.errors import InputError
 from gates.prompts.documents import Records, records_of
 from gates.prompts.entry import Source, excerpt
 from gates.prompts.limits import MAX_BYTES, MAX_DEPTH, MAX_YAML_VALUES, too_deep, too_large

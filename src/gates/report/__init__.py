@@ -1,6 +1,5 @@
 """Results -> terminal, JSON, CSV, JUnit, Markdown and HTML. Nothing here imports torch."""
 
-from gates.report.files import write_atomically
 from gates.report.job import Job
 from gates.report.output import (
     RUN_FILES,
@@ -11,7 +10,6 @@ from gates.report.output import (
     write_run,
     write_summary,
 )
-from gates.report.progress import progress
 
 __all__ = [
     "RUN_FILES",
@@ -20,8 +18,6 @@ __all__ = [
     "print_run",
     "print_summary",
     "print_trace",
-    "progress",
-    "write_atomically",
     "write_run",
     "write_summary",
 ]

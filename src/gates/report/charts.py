@@ -14,8 +14,8 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter
 from matplotlib.transforms import Bbox
 
+from gates.common.text import one_line
 from gates.report.document import Chart, Point
-from gates.report.text import one_line
 
 MARKS = {
     "good": ("#1a7f37", "o", "passes"),

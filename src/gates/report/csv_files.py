@@ -4,10 +4,10 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+from gates.common.text import one_line
 from gates.report import outcome
 from gates.report.job import Job
-from gates.report.text import one_line
-from gates.results import Result, Timing, quality_of
+from gates.results.result import Result, Timing, quality_of
 
 # Where a spreadsheet would start a formula. In many countries it splits cells at semicolons.
 _FORMULA = re.compile(r"""(^|;)(?=[\s"]*[-+=@])""")

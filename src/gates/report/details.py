@@ -1,8 +1,8 @@
 """The sections that say what ran, on what: for files, since the screen has no room."""
 
+from gates.common.text import ranges
 from gates.report.document import Line, Section, Span, Table
-from gates.report.text import ranges
-from gates.results import SIDES, PlacementResult, Result
+from gates.results.result import SIDES, PlacementResult, Result
 
 
 def detail_sections(result: Result) -> list[Section]:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from gates.results import PromptResult
+from gates.results.result import PromptResult
 
 Style = Literal["plain", "good", "bad", "warn", "info", "dim", "code"]
 

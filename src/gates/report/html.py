@@ -3,9 +3,9 @@
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
+from gates.common.text import number, visible
 from gates.report.document import Chart, Document, spans
-from gates.report.text import number, visible
-from gates.results import PromptResult, SideName
+from gates.results.result import PromptResult, SideName
 
 
 def to_html(document: Document) -> str:

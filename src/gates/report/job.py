@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from gates.results import Result
+from gates.results.result import Result
 
 
 @dataclass(frozen=True)

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
+from gates.common.text import one_line, visible
 from gates.report import outcome
 from gates.report.job import Job
-from gates.report.text import one_line, visible
-from gates.results import Result, checks_of
+from gates.results.result import Result, checks_of
 
 
 def to_junit(jobs: Sequence[Job]) -> str:

@@ -2,8 +2,8 @@
 
 import re
 
+from gates.common.text import one_line, visible
 from gates.report.document import Block, Command, Document, Line, Paragraph, SideBySide, Span, Table, spans
-from gates.report.text import one_line, visible
 
 MAX_ROWS = 200  # GitHub drops a step summary of more than 1 MiB
 

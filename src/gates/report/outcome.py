@@ -1,8 +1,8 @@
 """The words for a result's outcome, which every report shares. Only a gate reads as promoted."""
 
+from gates.common.text import counted
 from gates.report.document import Span, Style
-from gates.report.text import counted
-from gates.results import Result, exit_code
+from gates.results.result import Result, exit_code
 
 STYLES: dict[str, Style] = {
     "promote": "good",

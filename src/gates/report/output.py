@@ -5,8 +5,8 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
+from gates.common.files import write_together
 from gates.report.csv_files import summary_csv, throughput_csv
-from gates.report.files import write_together
 from gates.report.html import to_html
 from gates.report.job import Job
 from gates.report.junit import to_junit
@@ -15,9 +15,9 @@ from gates.report.run import run_document, trace_document
 from gates.report.search import search_files
 from gates.report.summary import summary_document
 from gates.report.terminal import print_document
-from gates.results import Result
-from gates.search.results import SEARCH_FILES
-from gates.trace.results import Trace
+from gates.results.result import Result
+from gates.results.search import SEARCH_FILES
+from gates.results.trace import Trace
 
 RUN_FILES = ("result.json", "junit.xml", "summary.md", "report.html", "throughput.csv")
 SUMMARY_FILES = ("junit.xml", "summary.csv", "summary.md", "report.html")

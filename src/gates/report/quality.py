@@ -2,9 +2,9 @@
 
 from collections.abc import Callable
 
+from gates.common.text import MISSING, counted, number, percent, quoted, tail
 from gates.report.document import Block, Chart, Line, Paragraph, Point, Section, Span, Table
-from gates.report.text import MISSING, counted, number, percent, quoted, tail
-from gates.results import SIDES, ComparedStep, FlipKind, Metric, QualityCheck, Result, quality_of
+from gates.results.result import SIDES, ComparedStep, FlipKind, Metric, QualityCheck, Result, quality_of
 
 SHARES = ("top1_agreement", "top10_overlap")
 WORST_ON_SCREEN = 3

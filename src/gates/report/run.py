@@ -6,8 +6,8 @@ from gates.report.document import Document, Section, Span
 from gates.report.gate import gate_sections
 from gates.report.search import search_sections
 from gates.report.trace import trace_sections
-from gates.results import Result
-from gates.trace.results import Trace, trace_of
+from gates.results.result import Result
+from gates.results.trace import Trace, trace_of
 
 
 def run_document(result: Result, brief: bool = False) -> Document:

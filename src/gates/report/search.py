@@ -5,12 +5,12 @@ from pathlib import Path
 
 import yaml
 
+from gates.common.text import counted, number, one_line, percent, ranges, size
 from gates.report import outcome
 from gates.report.document import Block, Chart, Command, Line, Paragraph, Point, Section, Span, Style, Table
 from gates.report.gate import gate_sections
-from gates.report.text import counted, number, one_line, percent, ranges, size
-from gates.results import Result
-from gates.search.results import PLOT_FILE, Search, Trial, Winner, bytes_of, search_of
+from gates.results.result import Result
+from gates.results.search import PLOT_FILE, Search, Trial, Winner, bytes_of, search_of
 
 MIB = 2**20
 MOST_SENSITIVE = 10

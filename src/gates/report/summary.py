@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from urllib.parse import quote
 
+from gates.common.text import MISSING, counted, number, size, times
 from gates.report import outcome
 from gates.report.document import Block, Chart, Document, Line, Paragraph, Point, Section, Span, Table
 from gates.report.job import Job
-from gates.report.text import MISSING, counted, number, size, times
-from gates.results import Result, quality_of
+from gates.results.result import Result, quality_of
 
 COUNTED_AS = {
     "promote": "promoted",

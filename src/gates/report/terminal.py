@@ -8,8 +8,8 @@ from rich.console import Console
 from rich.table import Table as RichTable
 from rich.text import Text
 
+from gates.common.text import visible
 from gates.report.document import Block, Command, Document, Line, Paragraph, SideBySide, Span, Table, spans
-from gates.report.text import visible
 
 STYLES = {
     "plain": "",

@@ -1,8 +1,8 @@
 """The table of speeds and memory."""
 
+from gates.common.text import MISSING, number, percent, size, times
 from gates.report.document import Block, Line, Paragraph, Section, Span, Table
-from gates.report.text import MISSING, number, percent, size, times
-from gates.results import Result, ThroughputCheck, Timing
+from gates.results.result import Result, ThroughputCheck, Timing
 
 
 def throughput_section(result: Result, brief: bool) -> Section:

@@ -1,8 +1,8 @@
 """The sections of a trace: where the sides part, why, the logits, the error by layer, and each op's time."""
 
+from gates.common.text import MISSING, counted, number, percent, quoted
 from gates.report.document import Block, Chart, Line, Paragraph, Point, Section, Span, Table
-from gates.report.text import MISSING, counted, number, percent, quoted
-from gates.trace.results import LAYER_OPS, Breakpoint, LayerError, Place, TokenScores, Trace, place_name
+from gates.results.trace import LAYER_OPS, Breakpoint, LayerError, Place, TokenScores, Trace, place_name
 
 CHARTED_OPS = ("attention", "down", "layer_output")
 

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, field
 
-from gates.errors import InputError, require_one_of
+from gates.common.errors import InputError, require_one_of
 
 
 @dataclass

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from gates.errors import InputError
+from gates.common.errors import InputError
 
 
 @dataclass

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from gates.errors import require_one_of
+from gates.common.errors import require_one_of
 
 
 @dataclass

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from gates.errors import InputError, require_one_of
+from gates.common.errors import InputError, require_one_of
 
 ROLES = ("qkv", "attn_out", "gate_up", "down")
 WEIGHT_FORMATS = ("bf16", "row_fp8", "block_fp8", "fp8_int4", "lossless12", "tile_fp8", "nvfp4")

@@ -3,7 +3,7 @@
 import io
 from dataclasses import dataclass, field
 
-from gates.errors import InputError, require_one_of
+from gates.common.errors import InputError, require_one_of
 
 FILE_FORMATS = ("txt", "jsonl", "json", "csv", "tsv", "yaml", "parquet")
 DELIMITERS = {"comma": ",", "semicolon": ";", "tab": "\t", "pipe": "|", "none": None}

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from gates.errors import require_one_of
+from gates.common.errors import require_one_of
 from gates.settings.gate import GateSettings
 from gates.settings.generation import GenerationSettings
 from gates.settings.model import ModelSettings

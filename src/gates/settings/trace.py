@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from gates.errors import InputError, require_one_of
+from gates.common.errors import InputError, require_one_of
 
 LIMIT_PRESETS: dict[str, dict[str, float]] = {
     "relative": {"max_relative_l2": 0.05},

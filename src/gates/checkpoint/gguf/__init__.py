@@ -1,0 +1,1 @@
+"""A GGUF file, read through the `gguf` package."""

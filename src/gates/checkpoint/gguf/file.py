@@ -1,0 +1,109 @@
+"""A GGUF file. Quantized matrices are dequantized by the `gguf` package as they are read."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+
+import gguf
+import torch
+from torch import Tensor
+from transformers import PreTrainedTokenizerBase
+
+from gates.checkpoint.architecture import describe, matrix_shapes, vector_sizes
+from gates.checkpoint.base import Checkpoint
+from gates.checkpoint.fingerprint import fingerprint_files
+from gates.checkpoint.finite import require_finite
+from gates.checkpoint.gguf.config import gguf_config
+from gates.checkpoint.gguf.header import read_header
+from gates.checkpoint.gguf.tokenizer import gguf_tokenizer
+from gates.checkpoint.inventory import require_tensors
+from gates.checkpoint.notes import not_emulated_note, storage_notes
+from gates.checkpoint.safetensors.layouts import FLOATS, Expected
+from gates.checkpoint.spec import EMBEDDING, HEAD
+from gates.checkpoint.tokenizer import token_ids
+from gates.common.errors import InputError
+from gates.formats import Bf16, Dequantized, Weight
+
+_ROPE_DIVISORS = "rope_freqs.weight"
+_ANY_TYPE = tuple(kind.name for kind in gguf.GGMLQuantizationType)
+_END_TOKENS = [f"tokenizer.ggml.{role}_token_id" for role in ("eos", "eot", "eom")]
+
+
+class GgufCheckpoint(Checkpoint):
+    def __init__(self, name: str, path: Path) -> None:
+        self.name, self._path = name, path
+        self._metadata, self._tensors = read_header(path)
+        self.spec, self.context = describe(gguf_config(self._metadata, self._tensors, name), name)
+        self.vocab_size, self.layer_count = self.spec.vocab_size, self.spec.layers
+        self.end_tokens = token_ids([self._metadata[k] for k in _END_TOKENS if k in self._metadata], name)
+        # Llama's map serves all three architectures, but for Qwen3's norms.
+        architecture = gguf.MODEL_ARCH.QWEN3 if self.spec.qk_norm else gguf.MODEL_ARCH.LLAMA
+        self._names = gguf.get_tensor_name_map(architecture, self.layer_count)
+        self._check_tensors()
+        if _ROPE_DIVISORS in self._tensors:
+            self._scale_rope()
+        self.notes = tuple(self._notes())
+
+    def matrix(self, module: str, device: torch.device) -> Weight:
+        name = f"{EMBEDDING if module == HEAD and self.spec.tied_head else module}.weight"
+        stored, values = self._tensors[self._stored_name(name)], self._read(name, device, torch.bfloat16)
+        if stored.dtype in FLOATS:
+            return Bf16(values)
+        return Dequantized(values, f"gguf_{stored.dtype.lower()}", stored.data.nbytes)
+
+    def vector(self, name: str, device: torch.device) -> Tensor:
+        return self._read(name, device, torch.float32)
+
+    def fingerprint(self) -> str:
+        return self._fingerprint
+
+    def tokenizer(self) -> PreTrainedTokenizerBase | None:
+        return self._tokenizer
+
+    def vocabulary(self) -> dict[str, int]:
+        return {token: index for index, token in enumerate(self._metadata.get("tokenizer.ggml.tokens", ()))}
+
+    @cached_property
+    def _fingerprint(self) -> str:
+        return fingerprint_files([self._path])
+
+    @cached_property
+    def _tokenizer(self) -> PreTrainedTokenizerBase | None:
+        return gguf_tokenizer(self._metadata, self.name)
+
+    def _stored_name(self, name: str) -> str:
+        module, _, kind = name.rpartition(".")
+        return f"{self._names[module]}.{kind}"
+
+    def _read(self, name: str, device: torch.device, dtype: torch.dtype) -> Tensor:
+        stored_name = self._stored_name(name)
+        values = torch.from_numpy(self._tensors[stored_name].values()).to(dtype)
+        if self.spec.family == "llama" and name.split(".")[-2] in ("q_proj", "k_proj"):
+            # llama.cpp rotates the neighbours (2i, 2i + 1) of a head, and we the pair (i, i + head_dim / 2).
+            values = values.unflatten(0, (-1, self.spec.head_dim // 2, 2)).transpose(1, 2).flatten(0, 2)
+        return require_finite(values.contiguous().to(device), stored_name, self.name)
+
+    def _check_tensors(self) -> None:
+        shapes: dict[str, tuple[int, ...]] = {f"{m}.weight": s for m, s in matrix_shapes(self.spec).items()}
+        shapes |= {name: (size,) for name, size in vector_sizes(self.spec).items()}
+        expected = {self._stored_name(name): Expected(_ANY_TYPE, (shape,)) for name, shape in shapes.items()}
+        if self.spec.family == "llama" and _ROPE_DIVISORS in self._tensors:
+            expected[_ROPE_DIVISORS] = Expected(FLOATS, ((self.spec.head_dim // 2,),))
+        require_tensors(expected, self._tensors, (), self.name)
+
+    def _scale_rope(self) -> None:
+        """llama3's rope scaling is stored as one divisor for each frequency."""
+        divisors = torch.from_numpy(self._tensors[_ROPE_DIVISORS].values())
+        frequencies = torch.tensor(self.spec.rope_frequencies) / divisors
+        if not (frequencies.isfinite() & (frequencies > 0)).all():
+            raise InputError(f"{_ROPE_DIVISORS} in {self.name} must be positive. Convert the model again.")
+        self.spec = replace(self.spec, rope_frequencies=tuple(frequencies.tolist()))
+
+    def _notes(self) -> Iterator[str]:
+        types = [tensor.dtype for tensor in self._tensors.values() if len(tensor.shape) == 2]
+        rounded = [dtype.replace("F", "fp") for dtype in types if dtype in ("F16", "F32")]
+        quantized = [dtype for dtype in types if dtype not in FLOATS]
+        yield from storage_notes(self.name, rounded=rounded, dequantized=quantized)
+        if quantized:
+            yield not_emulated_note(self.name, "its activations (in llama.cpp)")

@@ -1,0 +1,130 @@
+"""A folder of config.json and safetensors."""
+
+import math
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from statistics import fmean
+
+import torch
+from torch import Tensor
+
+from gates.checkpoint.architecture import describe, matrix_shapes, vector_sizes
+from gates.checkpoint.base import Checkpoint
+from gates.checkpoint.files import read_json
+from gates.checkpoint.finite import require_finite
+from gates.checkpoint.inventory import require_tensors
+from gates.checkpoint.notes import not_emulated_note, storage_notes
+from gates.checkpoint.safetensors.folder_model import FolderModel
+from gates.checkpoint.safetensors.layouts import FLOATS, BadScale, Expected, Layout, Plain
+from gates.checkpoint.safetensors.quantization import read_quantization
+from gates.checkpoint.safetensors.shards import Shards
+from gates.checkpoint.spec import EMBEDDING, HEAD
+from gates.checkpoint.tokenizer import read_end_tokens
+from gates.common.errors import InputError
+from gates.formats import Dequantized, Weight
+
+_ACTIVATION_SCALE = re.compile(
+    r"\.((input|output|activation|q|prob_output)_(global_)?scale|input_zero_point)$"
+)
+_CACHE_SCALE = re.compile(r"\.(k|v|kv)_(scale|zero_point|bias)$")
+_ROPE_TABLE = re.compile(r"\.rotary_emb\.inv_freq$")
+_CPU = torch.device("cpu")
+
+
+class FolderCheckpoint(FolderModel, Checkpoint):
+    def __init__(self, name: str, folder: Path) -> None:
+        self.name, self.folder = name, folder
+        declared, self.context = describe(read_json(folder / "config.json"), name)
+        self.vocab_size, self.layer_count = declared.vocab_size, declared.layers
+        self.end_tokens = read_end_tokens(folder)
+        self._quantization = read_quantization(folder, name)
+        self._shards = Shards(folder)
+        self.spec = replace(declared, tied_head=declared.tied_head and not self._has_own_head())
+        self._shapes = matrix_shapes(self.spec)
+        self._layouts = {module: self._choose_layout(module) for module in self._shapes}
+        self._check_tensors()
+        self.stored_bits = self._mean_bits()
+        self.notes = tuple(self._notes(untied=declared.tied_head != self.spec.tied_head))
+
+    def matrix(self, module: str, device: torch.device) -> Weight:
+        module = EMBEDDING if module == HEAD and self.spec.tied_head else module
+        layout, shape = self._layouts[module], self._shapes[module]
+        # Rounded first, because the largest fp32 values are infinite in bf16.
+        dtype = torch.bfloat16 if isinstance(layout, Plain) else None
+        stored = {part: self._read(f"{module}.{part}", device, dtype) for part in layout.tensors(shape)}
+        try:
+            return layout.build(stored, shape)
+        except BadScale as error:
+            raise InputError(
+                f"{module}.{error} in {self.name} holds a scale that is negative or makes weights infinite. "
+                "Download or export the checkpoint again."
+            ) from error
+
+    def vector(self, name: str, device: torch.device) -> Tensor:
+        return self._read(name, device, torch.float32)
+
+    def _read(self, name: str, device: torch.device, dtype: torch.dtype | None) -> Tensor:
+        return require_finite(self._shards.read(name, device).to(dtype=dtype), name, self.name)
+
+    def _has_own_head(self) -> bool:
+        """As in transformers, a stored head that differs from the embedding wins over the config's tie."""
+        entries, names = self._shards.entries, (f"{HEAD}.weight", f"{EMBEDDING}.weight")
+        if not all(name in entries and entries[name].dtype in FLOATS for name in names):
+            return any(name.startswith(f"{HEAD}.weight") for name in entries)
+        return not torch.equal(*(self._read(name, _CPU, torch.bfloat16) for name in names))
+
+    def _choose_layout(self, module: str) -> Layout:
+        """Where none fits, the one to name in the refusal."""
+        layouts = self._quantization.layouts(module)
+        for layout in layouts:
+            if all(
+                (entry := self._shards.entries.get(f"{module}.{part}")) and entry.dtype in expected.dtypes
+                for part, expected in layout.tensors(self._shapes[module]).items()
+            ):
+                return layout
+        return layouts[0]
+
+    def _check_tensors(self) -> None:
+        expected = {
+            f"{module}.{part}": tensor
+            for module, layout in self._layouts.items()
+            for part, tensor in layout.tensors(self._shapes[module]).items()
+        }
+        expected |= {name: Expected(FLOATS, ((size,),)) for name, size in vector_sizes(self.spec).items()}
+        unused = [f"{HEAD}.weight", *self._named(_ACTIVATION_SCALE, _CACHE_SCALE, _ROPE_TABLE)]
+        require_tensors(expected, self._shards.entries, unused, self.name)
+        if self._quantization.maker and set(self._layouts.values()) == {Plain()}:
+            raise InputError(
+                f"{self.name} declares {self._quantization.maker} quantization, but none of its weights is "
+                "quantized. Export it with compressed weights, or remove the declaration."
+            )
+
+    def _mean_bits(self) -> float:
+        sizes = {
+            name: math.prod(shape) for name, shape in self._shapes.items() if name not in (EMBEDDING, HEAD)
+        }
+        return fmean([self._layouts[module].format.bits for module in sizes], list(sizes.values()))
+
+    def _named(self, *patterns: re.Pattern[str]) -> list[str]:
+        return [name for name in self._shards.entries if any(pattern.search(name) for pattern in patterns)]
+
+    def _notes(self, untied: bool) -> Iterator[str]:
+        rounded, kept, dequantized = [], [], []
+        for module, layout in self._layouts.items():
+            if layout.format is Dequantized:
+                dequantized.append(layout.label)
+            elif not isinstance(layout, Plain):
+                kept.append(layout.label)
+            elif (dtype := self._shards.entries[f"{module}.weight"].dtype) != "BF16":
+                rounded.append(dtype.replace("F", "fp"))
+        yield from storage_notes(self.name, rounded=rounded, kept=kept, dequantized=dequantized)
+        also = {
+            "its activations": self._quantization.activations or self._named(_ACTIVATION_SCALE),
+            "its KV cache": self._quantization.kv_cache or self._named(_CACHE_SCALE),
+        }
+        if what := " and ".join(part for part, quantized in also.items() if quantized):
+            yield not_emulated_note(self.name, what)
+        if untied:
+            yield f"{self.name}: the config ties the head, but the weights hold another one, which is used."

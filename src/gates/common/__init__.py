@@ -1,0 +1,1 @@
+"""What any package may need: errors, paths, files, hashes, text and progress. Nothing here imports torch."""

@@ -1,0 +1,1 @@
+"""Two runners' tokens and logits, side by side. All modes share it."""

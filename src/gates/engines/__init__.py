@@ -1,0 +1,1 @@
+"""What runs a model: the protocols, and a folder for each backend."""

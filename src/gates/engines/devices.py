@@ -1,0 +1,76 @@
+"""Choosing, naming and measuring a device."""
+
+import functools
+import platform
+import re
+import statistics
+import time
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
+
+import torch
+
+from gates.common.errors import InputError
+
+OLDEST_GPU = (8, 0)  # bf16 matrix instructions
+
+
+def resolve_device(name: str) -> torch.device:
+    if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
+        return torch.device("cpu")
+    match = re.fullmatch(r"auto|cuda(?::(\d+))?", name)
+    if not match:
+        raise InputError(f"'{name}' is not a device. Choose one of: auto, cuda, cuda:N, cpu.")
+    if not torch.cuda.is_available():
+        cause = "finds no GPU" if torch.version.cuda else "was built without CUDA"
+        raise InputError(
+            f"The device '{name}' was asked for, but torch {torch.__version__} {cause}. "
+            "Check the driver and the torch build, or set device=cpu."
+        )
+    index, count = int(match[1] or 0), torch.cuda.device_count()
+    if index >= count:
+        raise InputError(f"There is no device '{name}'. The last visible GPU is cuda:{count - 1}.")
+    device = torch.device("cuda", index)
+    if torch.version.hip or torch.cuda.get_device_capability(device) < OLDEST_GPU:
+        raise InputError(
+            f"The kernels need an NVIDIA GPU of sm_80 (Ampere) or later, and {describe_device(device)} "
+            "is none. Use another GPU, or set device=cpu."
+        )
+    return device
+
+
+def describe_device(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    info = Path("/proc/cpuinfo")
+    model = re.search(r"^model name\s*:\s*(.+)$", info.read_text(), re.MULTILINE) if info.exists() else None
+    threads = torch.get_num_threads()
+    name = model[1] if model else platform.processor() or platform.machine()
+    return f"CPU ({name}, {threads} thread{'s' if threads > 1 else ''})"
+
+
+def activate(device: torch.device) -> AbstractContextManager[object]:
+    """Kernels launch on the current GPU, whichever one their tensors are on."""
+    return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
+
+
+def synchronize(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+
+
+@functools.cache
+def read_bandwidth(device: torch.device) -> float:
+    """Bytes a second, reading a buffer many times the size of any cache."""
+    if device.type == "cuda":
+        from gates.kernels.bandwidth import measure_read_bandwidth
+
+        with activate(device):
+            return measure_read_bandwidth(device)
+    buffer = torch.ones(1 << 26)
+    seconds = []
+    for _ in range(5):
+        start = time.perf_counter()
+        buffer.sum()
+        seconds.append(time.perf_counter() - start)
+    return buffer.nbytes / statistics.median(seconds)

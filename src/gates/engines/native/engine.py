@@ -1,0 +1,108 @@
+"""A policy applied to a checkpoint: picks each role's matrix and kernel, and records what it picked."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from gates.checkpoint.spec import FINAL_NORM, LAYER_NORMS, layer_module
+from gates.engines.native.decoder import Decoder, Layer
+from gates.engines.native.heads import HEAD_MATRICES, Head, make_head
+from gates.engines.native.linear import Linear
+from gates.engines.native.memory import token_bytes
+from gates.engines.native.ops import ops_for
+from gates.engines.native.session import NativeSession
+from gates.engines.native.weights import AS_STORED, Held, WeightStore
+from gates.engines.protocols import Placement
+from gates.formats import Bf16
+from gates.settings.policy import ROLES, Policy
+
+# A GPU unpacks each matrix once a chunk, so it wants long ones. The CPU holds a chunk's attention scores.
+PREFILL_CHUNK = {"cuda": 2048, "cpu": 512}
+
+
+class NativeEngine:
+    def __init__(self, store: WeightStore, policy: Policy) -> None:
+        self.spec, self.device = store.spec, store.device
+        self.invariant = policy.kernels == "invariant"
+        self.graphs = self.device.type == "cuda"
+        self.prefill_chunk = PREFILL_CHUNK[self.device.type]
+        self.placements: list[Placement] = []
+        self._store, self._policy, self._ops = store, policy, ops_for(store.device)
+        self._held: set[Held] = set()
+        self._vectors: dict[int, Tensor] = {}
+
+        self.prefiller, self.decoder = self._build("prefill"), self._build("decode")
+        vector_bytes = sum(vector.nbytes for vector in self._vectors.values())
+        self.bytes_held = sum(stored.nbytes for stored in self._held) + vector_bytes
+        self.bytes_read = sum(place.bytes_read for place in self.placements if place.phase == "decode")
+
+    def cache_bytes_read(self, length: int) -> int:
+        return token_bytes(self.spec) * sum(min(length, window or length) for window in self.spec.windows)
+
+    def open(self, lengths: Sequence[int]) -> NativeSession:
+        return NativeSession(self.prefiller, self.decoder, lengths, self.prefill_chunk)
+
+    def _build(self, phase: str) -> Decoder:
+        as_stored = phase == "prefill" and self._policy.prefill == "bf16"
+        head_format = AS_STORED if as_stored else self._policy.head
+        self._held.add(embedding := self._store.embedding(head_format))
+        head = self._head(phase, head_format)
+        norms = [name for name in LAYER_NORMS if self.spec.qk_norm or name not in ("q_norm", "k_norm")]
+        layers = []
+        for layer in range(self.spec.layers):
+            qkv, attn_out, gate_up, down = (
+                self._linear(
+                    role, layer, phase, AS_STORED if as_stored else self._policy.format_of(role, layer)
+                )
+                for role in ROLES
+            )
+            weights = {name: self._norm(layer_module(layer, LAYER_NORMS[name])) for name in norms}
+            layers.append(Layer(qkv, attn_out, gate_up, down, **weights))
+        return Decoder(self.spec, self._ops, embedding.pieces[0], layers, self._norm(FINAL_NORM), head)
+
+    def _hold(self, vector: Tensor) -> Tensor:
+        return self._vectors.setdefault(id(vector), vector)
+
+    def _norm(self, module: str) -> Tensor:
+        return self._hold(self._store.vector(f"{module}.weight"))
+
+    def _matrix(self, role: str, layer: int | None, format: str) -> Held:
+        stored = self._store.matrix(role, layer, format)
+        self._held.add(stored)
+        return stored
+
+    def _linear(self, role: str, layer: int | None, phase: str, format: str) -> Linear:
+        stored = self._matrix(role, layer, format)
+        # Prefill multiplies one sequence at a time, in chunks that depend on its length alone, so torch's
+        # product is invariant there. The head sees one row of it, as in decode.
+        own = self.invariant and (phase == "decode" or role == "head")
+        kernels = dict.fromkeys(piece.kernel if own else piece.vendor_kernel for piece in stored.pieces)
+        placement = Placement(
+            role, layer, phase, format, stored.format, "+".join(kernels), stored.nbytes, stored.note
+        )
+        placement.dequantized = stored.dequantized or (not self.invariant and stored.format != Bf16.name)
+        self.placements.append(placement)
+        return Linear(stored.pieces, own, placement)
+
+    def _head(self, phase: str, format: str) -> Head:
+        if format not in HEAD_MATRICES:
+            return self._linear("head", None, phase, format)
+        scored, *rescored = HEAD_MATRICES[format]
+        first_pass = self._linear("head", None, phase, scored)
+        matrices = first_pass.pieces + [self._matrix("head", None, name).pieces[0] for name in rescored]
+        placement = first_pass.placement
+        placement.requested = placement.format = format
+        placement.kernel += "+rescore" * len(rescored)
+
+        def slack() -> Tensor:
+            bounds = self._hold(self._store.head_slack())
+            placement.bytes_read += bounds.nbytes
+            return bounds
+
+        head = make_head(format, matrices, slack, self._ops)
+
+        def counted(x: Tensor) -> Tensor:
+            placement.calls += 1
+            return head(x)
+
+        return counted

@@ -1,0 +1,76 @@
+"""Output heads that do more than one matrix product. Each maps [rows, hidden] bf16 to [rows, vocab] fp32."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from gates.engines.native import torch_ops
+from gates.engines.native.dense import DenseMatrix
+from gates.engines.native.linear import Matrix
+from gates.engines.native.ops import Ops
+from gates.formats import FORMATS, BlockFp8
+from gates.formats.base import BLOCK, slabs
+from gates.kernels.contract import guard_factor
+
+Head = Callable[[Tensor], Tensor]
+
+HEAD_MATRICES = {
+    "w8a8_fp8": ("row_fp8",),
+    "refined_fp8": ("block_fp8", "bf16"),
+    "certified_fp8": ("block_fp8", "bf16"),
+}
+"""The format that scores every row, then the one that scores some again."""
+
+REFINED_ROWS = 128
+
+# For each term of an fp32 sum, on matrix units that may truncate. docs/formats.md has the proof.
+ROUNDING_PER_TERM = 2.0**-22
+
+
+def _quantized_input(matrix: Matrix, x: Tensor) -> Tensor:
+    """E4M3 codes are exact in bf16, so the products are those of an fp8 matrix unit."""
+    quantized = BlockFp8.quantize(x)
+    return matrix.multiply(quantized.codes.bfloat16(), quantized.scales)
+
+
+def _refined(approximate: Matrix, exact: Matrix, x: Tensor) -> Tensor:
+    """Rows that tie with the last of the top ones are scored again too."""
+    scores = approximate.multiply(x)
+    floors = scores.topk(min(REFINED_ROWS, scores.shape[1]), sorted=False).values.amin(1)
+    return exact.rescore(x, scores, floors)
+
+
+def _certified(approximate: Matrix, exact: Matrix, slack: Tensor, ops: Ops, x: Tensor) -> Tensor:
+    """Its argmax is that of `exact.multiply`, for every finite input."""
+    scores = approximate.multiply(x)
+    floors, norms = exact.score(x, ops.argmax(scores))
+    return exact.rescore(x, scores, floors, (norms, slack))
+
+
+def score_slack(weight: Tensor) -> Tensor:
+    """For each row, a bound on |exact score − `block_fp8` score| / ‖x‖, as the kernels compute the two."""
+    rounding = (weight.shape[1] + BLOCK) * ROUNDING_PER_TERM
+    bounds = []
+    for slab in slabs(weight):
+        exact, approximate = slab.double(), BlockFp8.quantize(slab).dequantize().double()
+        sizes = exact.norm(dim=1) + approximate.norm(dim=1)
+        bounds.append((exact - approximate).norm(dim=1) + rounding * sizes)
+    return guard_factor(torch.cat(bounds).float())
+
+
+def make_head(format: str, matrices: Sequence[Matrix], slack: Callable[[], Tensor], ops: Ops) -> Head:
+    """`matrices` are those of `HEAD_MATRICES[format]`."""
+    if format == "w8a8_fp8":
+        return partial(_quantized_input, matrices[0])
+    if format == "refined_fp8":
+        return partial(_refined, matrices[0], matrices[1])
+    return partial(_certified, matrices[0], matrices[1], slack(), ops)
+
+
+def plain_head(format: str, weight: Tensor) -> Head:
+    """One of these heads in plain torch, on the weight's device. It rounds its input to bf16."""
+    matrices = [DenseMatrix(FORMATS[name].quantize_slabs(weight)) for name in HEAD_MATRICES[format]]
+    head = make_head(format, matrices, partial(score_slack, weight), torch_ops)
+    return lambda x: head(x.bfloat16())

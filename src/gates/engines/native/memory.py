@@ -1,0 +1,45 @@
+"""How much memory a run will need, from shapes alone."""
+
+from collections.abc import Sequence
+
+import torch
+
+from gates.checkpoint.spec import ModelSpec
+from gates.engines.native.cache import pages_for
+from gates.engines.native.heads import HEAD_MATRICES
+from gates.formats import FORMATS
+from gates.kernels.contract import PAGE
+from gates.settings.policy import ROLES, Policy
+
+
+def token_bytes(spec: ModelSpec) -> int:
+    """The key and the value of one token in one layer."""
+    return 2 * spec.kv_heads * spec.head_dim * torch.bfloat16.itemsize
+
+
+def cache_bytes(spec: ModelSpec, lengths: Sequence[int]) -> int:
+    return spec.layers * token_bytes(spec) * PAGE * sum(map(pages_for, lengths))
+
+
+def weight_bytes(
+    spec: ModelSpec, policies: Sequence[Policy], device: torch.device, stored_bits: float = 16
+) -> int:
+    """For policies that share a `WeightStore`. The checkpoint's layers have `stored_bits` a weight."""
+
+    def size(count: int, formats: set[str], as_stored: float) -> float:
+        if device.type == "cpu":  # each format is held as fp32
+            return count * 4 * len(formats)
+        return sum(count * (as_stored if name == "bf16" else FORMATS[name].bits) / 8 for name in formats)
+
+    copy = {"bf16"} if any(policy.prefill == "bf16" for policy in policies) else set()
+    heads = copy | {name for policy in policies for name in HEAD_MATRICES.get(policy.head, (policy.head,))}
+    table = spec.vocab_size * spec.hidden_size
+    if not spec.tied_head:
+        total = size(table, heads, 16) + size(table, {"bf16"}, 16)
+    else:  # the embedding is the head, in bf16 unless every policy has it in lossless12
+        total = size(table, heads if heads == {"lossless12"} else heads | {"bf16"}, 16)
+    for role in ROLES:
+        count = sum(rows * columns for rows, columns in spec.part_shapes(role))
+        for layer in range(spec.layers):
+            total += size(count, copy | {policy.format_of(role, layer) for policy in policies}, stored_bits)
+    return round(total)

@@ -1,0 +1,100 @@
+"""Sequences in a paged cache, advanced by prefill and by decode steps. On a GPU, decode replays graphs."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from gates.engines.devices import activate
+from gates.engines.native.cache import PagedCache
+from gates.engines.native.decoder import Decoder
+from gates.engines.native.graphs import GraphPool
+from gates.engines.protocols import Activity, Step, Tap
+from gates.kernels.contract import Batch
+
+
+@dataclass
+class _Lane:
+    """The fixed buffers of decode steps with one number of rows, and their graph once it is captured."""
+
+    batch: Batch
+    replay: tuple[torch.cuda.CUDAGraph, Step] | None = None
+    warm: bool = False
+
+
+class NativeSession:
+    def __init__(self, prefiller: Decoder, decoder: Decoder, lengths: Sequence[int], chunk: int) -> None:
+        self.activity = Activity()
+        self._prefiller, self._decoder, self._chunk = prefiller, decoder, chunk
+        self._device = decoder.embedding.device
+        self.cache = PagedCache(decoder.spec, lengths, self._device)
+        self._lengths = [0] * len(lengths)
+        self._limits = [0] * len(lengths)
+        self._lanes: dict[int, _Lane] = {}
+        self._loaded: tuple[int, ...] = ()  # the slots whose tables and positions are on the device
+        self._graphs = GraphPool(self._device) if self._device.type == "cuda" else None
+
+    def reserve(self, slot: int, length: int, room: int) -> None:
+        """Start a sequence whose first `length` keys and values the caller will write."""
+        self.cache.allocate(slot, length + room)
+        self._lengths[slot], self._limits[slot], self._loaded = length, length + room, ()
+
+    def prefill(self, slot: int, tokens: Sequence[int], room: int, tap: Tap | None = None) -> Step:
+        if not tokens or min(tokens) < 0 or max(tokens) >= self._decoder.spec.vocab_size:
+            raise ValueError("A prompt needs at least one token, and only ids of the model's vocabulary.")
+        self.reserve(slot, len(tokens), room)
+        table = self.cache.tables([slot]).to(self._device)
+        with self._running():
+            for start in range(0, len(tokens), self._chunk):
+                ids = torch.tensor(tokens[start : start + self._chunk], device=self._device)
+                positions = torch.arange(start, start + len(ids), dtype=torch.int32, device=self._device)
+                residual, update = self._prefiller.hidden(Batch(ids, positions, table, True), self.cache, tap)
+            last = None if update is None else update[-1:].clone()
+            logits = self._prefiller.logits(residual[-1:].clone(), last, tap)
+            return Step(logits, self._prefiller.ops.argmax(logits))
+
+    def decode(self, slots: Sequence[int], tokens: Tensor, tap: Tap | None = None) -> Step:
+        if any(self._lengths[slot] >= self._limits[slot] for slot in slots):
+            raise ValueError("A sequence has used up the room that its prefill reserved.")
+        lane = self._load(tuple(slots))
+        if tokens is not lane.batch.tokens:
+            lane.batch.tokens.copy_(tokens)
+        for slot in slots:
+            self._lengths[slot] += 1
+        with self._running():
+            if self._graphs is None or tap is not None or not lane.warm:
+                lane.warm = lane.warm or tap is None  # this step compiles what the capture will need
+                return self._step(lane.batch, tap)
+            if lane.replay is None:
+                lane.replay = self._graphs.capture(lambda: self._step(lane.batch, None))
+            graph, step = lane.replay
+            graph.replay()
+        self.activity.graph_replays[len(slots)] += 1
+        return step
+
+    def _running(self) -> AbstractContextManager[object]:
+        # The CPU path is thousands of small ops, and autograd's bookkeeping would add a fifth to a step.
+        return activate(self._device) if self._graphs else torch.inference_mode()
+
+    def _load(self, slots: tuple[int, ...]) -> _Lane:
+        rows = len(slots)
+        if rows not in self._lanes:
+            tokens = torch.empty(rows, dtype=torch.int64, device=self._device)
+            positions = tokens.new_empty(rows, dtype=torch.int32)
+            tables = positions.new_empty(rows, self.cache.width)
+            self._lanes[rows] = _Lane(Batch(tokens, positions, tables, False))
+        lane = self._lanes[rows]
+        if slots != self._loaded:
+            lane.batch.positions.copy_(torch.tensor([self._lengths[slot] for slot in slots]))
+            lane.batch.tables.copy_(self.cache.tables(slots))
+            self._loaded = slots
+        return lane
+
+    def _step(self, batch: Batch, tap: Tap | None) -> Step:
+        """Leaves the batch ready for the next greedy step."""
+        logits = self._decoder.logits(*self._decoder.hidden(batch, self.cache, tap), tap)
+        self._decoder.ops.argmax(logits, out=batch.tokens)
+        batch.positions.add_(1)
+        return Step(logits, batch.tokens)

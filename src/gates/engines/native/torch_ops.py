@@ -1,0 +1,77 @@
+"""`Ops` in plain torch: the CPU path, and the reference for the kernels.
+
+Torch's vector code and its scalar tail round some functions differently, so a value's bits could depend on
+where its row lies in memory. Those steps run one row at a time.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from gates.engines.protocols import NOT_FINITE
+from gates.kernels.contract import PAGE, Batch, LayerCache, Rotation
+
+
+def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    return x / (x.square().mean(-1, keepdim=True) + eps).sqrt() * weight
+
+
+def add_norm(residual: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    if update is not None:
+        residual = residual + update
+    return residual, _rms_norm(residual, weight, eps).bfloat16()
+
+
+def store(pages: Tensor, batch: Batch, rows: Tensor) -> None:
+    """Write [rows, kv_heads × head_dim] into one layer's keys or values."""
+    positions = batch.positions.long()
+    page = batch.tables.expand(len(positions), -1).gather(1, positions[:, None] // PAGE).flatten()
+    pages[page, :, positions % PAGE] = rows.reshape(len(positions), pages.shape[1], -1).to(pages.dtype)
+
+
+def rope_store(qkv: Tensor, rotation: Rotation, batch: Batch, cache: LayerCache) -> Tensor:
+    _, kv_heads, _, head_dim = cache.keys.shape
+    heads = qkv.unflatten(1, (-1, head_dim))
+    q, k, v = heads.split((heads.shape[1] - 2 * kv_heads, kv_heads, kv_heads), dim=1)
+    if rotation.q_norm is not None and rotation.k_norm is not None:
+        q, k = _rms_norm(q, rotation.q_norm, rotation.eps), _rms_norm(k, rotation.k_norm, rotation.eps)
+    first, second = torch.cat((q, k), dim=1).chunk(2, dim=2)
+    cos, sin = rotation.cos[batch.positions, None], rotation.sin[batch.positions, None]
+    rotated = torch.cat((first * cos - second * sin, second * cos + first * sin), dim=2).bfloat16()
+    store(cache.keys, batch, rotated[:, -kv_heads:])
+    store(cache.values, batch, v)
+    return rotated.flatten(1)
+
+
+def _gather(pages: Tensor, tables: Tensor) -> Tensor:
+    """[sequences, kv_heads, positions, head_dim] fp32."""
+    found = pages.index_select(0, tables.flatten()).unflatten(0, tables.shape).transpose(1, 2)
+    return found.to(torch.float32, memory_format=torch.contiguous_format).flatten(2, 3)
+
+
+def attend(rotated: Tensor, batch: Batch, cache: LayerCache, window: int | None) -> Tensor:
+    _, kv_heads, _, head_dim = cache.keys.shape
+    q = rotated[:, : -kv_heads * head_dim].float().unflatten(1, (kv_heads, -1, head_dim)) * head_dim**-0.5
+    ends = [position + 1 for position in batch.positions.tolist()]
+    keys, values = (_gather(pages, batch.tables[:, : -(-max(ends) // PAGE)]) for pages in cache)
+    if batch.prefill:
+        end = ends[-1]
+        scores = q.transpose(0, 1).flatten(1, 2) @ keys[0, :, :end].mT  # [kv_heads, rows × group, end]
+        age = batch.positions.repeat_interleave(q.shape[2])[:, None] - torch.arange(end, device=q.device)
+        weights = scores.masked_fill_((age < 0) | (age >= (window or end)), -torch.inf).softmax(2)
+        return (weights @ values[0, :, :end]).view(kv_heads, len(q), -1).transpose(0, 1).flatten(1).bfloat16()
+    mixed = []
+    for own_q, own_keys, own_values, end in zip(q, keys.mT, values, ends, strict=True):
+        seen = slice(max(0, end - (window or end)), end)
+        mixed.append(own_q.bmm(own_keys[:, :, seen]).softmax(2).bmm(own_values[:, seen]))
+    return torch.stack(mixed).flatten(1).bfloat16()
+
+
+def swiglu(gate_up: Tensor) -> Tensor:
+    gate, up = gate_up.chunk(2, dim=1)
+    return (torch.stack([F.silu(row) for row in gate]) * up).bfloat16()
+
+
+def argmax(logits: Tensor, out: Tensor | None = None) -> Tensor:
+    tokens = torch.where(logits.isfinite().all(1), logits.argmax(1), NOT_FINITE)
+    return tokens if out is None else out.copy_(tokens)

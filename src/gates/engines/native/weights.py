@@ -1,0 +1,130 @@
+"""A checkpoint's weights on one device, quantized and packed on demand, and shared between policies."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from weakref import WeakValueDictionary
+
+import torch
+from torch import Tensor
+
+from gates.checkpoint.base import Checkpoint
+from gates.checkpoint.spec import EMBEDDING, HEAD, ROLE_PARTS, layer_module
+from gates.engines.devices import activate, synchronize
+from gates.engines.native.dense import DenseMatrix
+from gates.engines.native.heads import score_slack
+from gates.engines.native.linear import Matrix
+from gates.formats import FORMATS, Bf16, Dequantized, Lossless12, Weight
+from gates.kernels.packing import can_fuse
+
+AS_STORED = "bf16"
+"""The format that leaves a checkpoint's weights as they are, a quantized one's codes included."""
+
+
+@dataclass(frozen=True, eq=False)
+class Held:
+    """One role of one layer, the head or the embedding, in one format."""
+
+    pieces: list[Matrix]
+    format: str
+    note: str | None
+    dequantized: bool
+
+    @property
+    def nbytes(self) -> int:
+        return sum(piece.nbytes for piece in self.pieces)
+
+
+def _values(weight: Weight) -> Tensor:
+    return weight.values if isinstance(weight, Bf16) else weight.dequantize()
+
+
+def _label(weights: Sequence[Weight]) -> str:
+    return "+".join(dict.fromkeys(weight.label for weight in weights))
+
+
+def _convert(sources: list[Weight], format: str) -> tuple[list[list[Weight]], str | None]:
+    """Each source as slabs in `format`, and why that is not quite what the policy says, if it is not."""
+    stored = _label(sources)
+    if format == AS_STORED:
+        kept = f"runs as the checkpoint stores it, in {stored}"
+        if any(isinstance(source, Dequantized) for source in sources):
+            kept = "runs from a bf16 copy of what the checkpoint stores"
+        return [[source] for source in sources], None if stored == format else kept
+    parts = [
+        [source] if source.label == format else FORMATS[format].quantize_slabs(_values(source))
+        for source in sources
+    ]
+    if stored not in (AS_STORED, format):
+        return parts, f"dequantized from the checkpoint's {stored}, and quantized again"
+    packed_bytes = sum(slab.nbytes for part in parts for slab in part)
+    if format == Lossless12.name and packed_bytes >= sum(source.nbytes for source in sources):
+        return [[source] for source in sources], "stays bf16, as lossless12 would make it larger"
+    return parts, None
+
+
+class WeightStore:
+    """A matrix stays loaded for as long as some engine holds it."""
+
+    def __init__(self, checkpoint: Checkpoint, device: torch.device) -> None:
+        self.checkpoint, self.spec, self.device = checkpoint, checkpoint.spec, device
+        self._matrices: WeakValueDictionary[tuple[str, int | None, str], Held] = WeakValueDictionary()
+        self._vectors: dict[str, Tensor] = {}
+        self._slack: Tensor | None = None
+
+    def vector(self, name: str) -> Tensor:
+        if name not in self._vectors:
+            self._vectors[name] = self.checkpoint.vector(name, self.device)
+        return self._vectors[name]
+
+    def embedding(self, head_format: str) -> Held:
+        """A tied head serves as the embedding too, in any format that keeps its values."""
+        if self.spec.tied_head:
+            head = self.matrix("head", None, head_format if head_format == Lossless12.name else AS_STORED)
+            if head.dequantized or head.format in (Bf16.name, Lossless12.name):
+                return head
+        return self.matrix("embedding", None, AS_STORED)
+
+    def matrix(self, role: str, layer: int | None, format: str) -> Held:
+        """`role` is one of the four of a layer, or `head` or `embedding` with no layer."""
+        key = (role, layer, format)
+        if (stored := self._matrices.get(key)) is None:
+            with activate(self.device):
+                stored = self._matrices[key] = self._build(role, layer, format)
+            synchronize(self.device)  # kernels read weights without waiting for the kernel before them
+        return stored
+
+    def head_slack(self) -> Tensor:
+        """`score_slack` of the stored head."""
+        if self._slack is None:
+            (head,) = self._sources("head", None)
+            self._slack = score_slack(_values(head))
+        return self._slack
+
+    def _sources(self, role: str, layer: int | None) -> list[Weight]:
+        if role == "embedding":
+            return [Bf16.quantize(_values(self.checkpoint.matrix(EMBEDDING, self.device)))]
+        loaded = self._matrices.get((role, layer, AS_STORED))
+        if loaded and loaded.format == Bf16.name:
+            rows = self.spec.vocab_size if layer is None else [out for out, _ in self.spec.part_shapes(role)]
+            return [Bf16(part) for part in loaded.pieces[0].to_bf16().split(rows)]
+        modules = [HEAD] if layer is None else [layer_module(layer, part) for part in ROLE_PARTS[role]]
+        return [self.checkpoint.matrix(module, self.device) for module in modules]
+
+    def _build(self, role: str, layer: int | None, format: str) -> Held:
+        parts, note = _convert(self._sources(role, layer), format)
+        biases = []
+        if layer is not None and role in self.spec.biased_roles:
+            biases = [self.vector(f"{layer_module(layer, part)}.bias") for part in ROLE_PARTS[role]]
+        if can_fuse(parts):
+            pieces = [self._place(parts, torch.cat(biases) if biases else None, gated=role == "gate_up")]
+        else:
+            pieces = [self._place([part], biases[i] if biases else None) for i, part in enumerate(parts)]
+        weights = [part[0] for part in parts]
+        return Held(pieces, _label(weights), note, any(isinstance(w, Dequantized) for w in weights))
+
+    def _place(self, parts: list[list[Weight]], bias: Tensor | None, gated: bool = False) -> Matrix:
+        if self.device.type == "cpu":
+            return DenseMatrix([slab for part in parts for slab in part], bias)
+        from gates.kernels.linear import PackedMatrix
+
+        return PackedMatrix(parts, bias, gated)

@@ -1,0 +1,1 @@
+"""The backend over any causal LM that transformers runs."""

@@ -1,0 +1,1 @@
+"""What a run can do with its two sides: gate, trace or search."""

@@ -1,0 +1,1 @@
+"""`mode=gate`: may the candidate replace the baseline?"""

@@ -1,0 +1,124 @@
+"""The batch check: rows of different lengths, decoded together, give what each gives alone."""
+
+import random
+from collections.abc import Sequence
+from itertools import cycle, islice
+
+import torch
+from torch import Tensor
+
+from gates.common.errors import InputError
+from gates.compare.logits import Tokens, relative_l2, same_bits
+from gates.compare.quality import number
+from gates.engines.protocols import Engine, Session, Step
+from gates.kernels.contract import PAGE
+from gates.results.result import BatchCheck, BatchSide
+
+STEPS = 4
+"""A graph is replayed from the second step, and the first row enters a new page at the third."""
+MAX_RELATIVE_L2 = 0.1
+# Each row costs a prefill and its steps twice over, which takes seconds on the CPU.
+CPU_ROWS, CPU_LENGTH = 3, 256
+
+
+def batch_rows(
+    prompts: Tokens, batch_size: int, context: int, vocab_size: int, device: torch.device
+) -> list[list[int]]:
+    """At least two rows, made from the ends of the prompts: a short one, then the longest, then others."""
+    on_cpu = device.type == "cpu"
+    count = max(2, min(batch_size, CPU_ROWS) if on_cpu else batch_size)
+    longest = min(context - STEPS, CPU_LENGTH) if on_cpu else context - STEPS
+    if longest < 2:
+        raise InputError(
+            f"The batch check needs a context of {STEPS + 2} tokens, but the model has {context}. "
+            "Use another model."
+        )
+    sources = [prompts[0], max(prompts, key=len), *islice(cycle(reversed(prompts)), count - 2)]
+    filler = random.Random(0)  # a repeated token would hide attention that reads the wrong position
+    rows: list[list[int]] = []
+    for source in sources:
+        wanted = min(len(source) if rows else PAGE - 2, longest)
+        taken = {len(row) for row in rows}
+        nearby = range(max(1, wanted - count), min(longest, wanted + count) + 1)
+        length = min((each in taken, abs(each - wanted), each) for each in nearby)[-1]
+        rows.append([*filler.choices(range(vocab_size), k=max(0, length - len(source))), *source[-length:]])
+    return rows
+
+
+def batch_side(engine: Engine, rows: Sequence[Sequence[int]], context: int) -> BatchSide:
+    lengths = [len(row) for row in rows]
+    together = engine.open([length + STEPS for length in lengths])
+    batched = _run(together, rows)
+    alone = engine.open([max(lengths) + STEPS])
+    errors, identical, argmax_equal, sampler_equal = [], True, True, True
+    for slot, row in enumerate(rows):
+        logits, tokens = batched.logits[:, slot], batched.tokens[:, slot]
+        single = _run(alone, [row], fed=batched.tokens[:, slot : slot + 1])
+        ours, theirs = single.logits[:, 0].cpu(), logits.cpu()  # [steps, vocab]
+        errors.append(relative_l2(ours, theirs))
+        identical &= bool(same_bits(ours, theirs).all())
+        best, batched_best = ours.argmax(1), theirs.argmax(1)
+        argmax_equal &= best.equal(batched_best)
+        sampler_equal &= best.equal(single.tokens[:, 0].cpu()) and batched_best.equal(tokens.cpu())
+    error = number(torch.cat(errors).max().item())
+
+    replays = together.activity.graph_replays[len(rows)]
+    replayed = replays > 0 and alone.activity.graph_replays[1] > 0
+    crossed = any((length - 1) // PAGE != (length + STEPS - 1) // PAGE for length in lengths)
+    if error is None:
+        problems = {"its logits are not finite": True}
+    else:
+        problems = {
+            f"batching moves its logits by a relative L2 of {error:.3g}": error > MAX_RELATIVE_L2,
+            "batching changes an argmax": not argmax_equal,
+            "batching changes bits that its kernels promise to keep": engine.invariant and not identical,
+            "its sampler disagrees with the host's argmax": not sampler_equal,
+            "it replayed no CUDA graph": engine.graphs and not replayed,
+            "no row crossed a page boundary": context > PAGE and not crossed,
+        }
+    return {
+        "passed": not any(problems.values()),
+        "bit_identical": identical and error is not None,
+        "invariant": engine.invariant,
+        "relative_l2": error,
+        "argmax_equal": argmax_equal,
+        "sampler_equal": sampler_equal,
+        "lengths": lengths,
+        "steps": STEPS,
+        "graph_replays": replays if engine.graphs else None,
+        "problems": [problem for problem, found in problems.items() if found],
+    }
+
+
+def _run(session: Session, rows: Sequence[Sequence[int]], fed: Tensor | None = None) -> Step:
+    """Prefill, then decode `fed` or else greedily. Logits are [STEPS + 1, rows, vocab]."""
+    firsts = [Step(*map(torch.clone, session.prefill(slot, row, STEPS))) for slot, row in enumerate(rows)]
+    steps = [Step(*map(torch.cat, zip(*firsts, strict=True)))]
+    for step in range(STEPS):
+        tokens = steps[-1].tokens if fed is None else fed[step]
+        steps.append(Step(*map(torch.clone, session.decode(list(range(len(rows))), tokens))))
+    return Step(*map(torch.stack, zip(*steps, strict=True)))
+
+
+def batch_check(baseline: BatchSide, candidate: BatchSide) -> BatchCheck:
+    sides = {"baseline": baseline, "candidate": candidate}
+    failed = [f"The {name} fails: {'; '.join(s['problems'])}." for name, s in sides.items() if s["problems"]]
+    inexact = [
+        f"the {name}'s differ by a relative L2 of up to {side['relative_l2']:.2g}"
+        for name, side in sides.items()
+        if side["passed"] and not side["bit_identical"]
+    ]
+    if failed:
+        summary = " ".join(failed)
+    elif inexact:
+        summary = f"Batched logits keep their argmax but not their bits: {', and '.join(inexact)}."
+    else:
+        summary = "On both sides, a row's logits are bit-identical alone and in a batch."
+    return {
+        "passed": baseline["passed"] and candidate["passed"],
+        "decides": True,
+        "summary": summary,
+        "bit_identical": baseline["bit_identical"] and candidate["bit_identical"],
+        "baseline": baseline,
+        "candidate": candidate,
+    }

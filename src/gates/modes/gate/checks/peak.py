@@ -1,0 +1,49 @@
+"""One side's peak memory, as if the other side were not loaded."""
+
+import gc
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+
+from gates.compare.logits import Tokens
+from gates.engines.generation import slot_lengths
+from gates.engines.protocols import Engine
+from gates.results.result import Memory
+from gates.settings.generation import GenerationSettings
+
+
+def warm_up(engine: Engine) -> None:
+    """cuBLAS keeps the workspaces of its first call, which would count against the first side alone."""
+    if engine.device.type == "cuda":
+        engine.open([2]).prefill(0, [0, 0], 0)
+
+
+@contextmanager
+def measuring_peak(engine: Engine, lengths: Sequence[int]) -> Iterator[Memory]:
+    """The peak is complete when the block ends. The CPU has no counter, so there it is computed."""
+    memory: Memory = {
+        "weight_bytes_held": engine.bytes_held,
+        "weight_bytes_read": engine.bytes_read,
+        "peak_bytes": engine.bytes_held + engine.cache_bytes_read(1) * sum(lengths),
+        "peak_measured": engine.device.type == "cuda",
+    }
+    if not memory["peak_measured"]:
+        yield memory
+        return
+    gc.collect()  # garbage that was freed inside the block would hide as much of the peak
+    torch.cuda.reset_peak_memory_stats(engine.device)
+    before = torch.cuda.memory_allocated(engine.device)
+    yield memory
+    memory["peak_bytes"] = engine.bytes_held + torch.cuda.max_memory_allocated(engine.device) - before
+
+
+def rehearse(engine: Engine, prompts: Tokens, settings: GenerationSettings) -> None:
+    """Allocate what generation would, for a side whose tokens are already known."""
+    if engine.device.type != "cuda":
+        return
+    session = engine.open(slot_lengths(prompts, settings))
+    rows, room = sorted(prompts, key=len, reverse=True)[: settings.batch_size], settings.max_new_tokens - 1
+    tokens = torch.cat([session.prefill(slot, row, room).tokens.clone() for slot, row in enumerate(rows)])
+    for _ in range(min(room, 2)):  # the second step captures a graph
+        tokens = session.decode(list(range(len(rows))), tokens).tokens

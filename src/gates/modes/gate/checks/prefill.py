@@ -1,0 +1,52 @@
+"""The prefill check: a prompt read at once gives the logits that it gives token by token."""
+
+import torch
+
+from gates.common.errors import InputError
+from gates.common.text import counted
+from gates.compare.logits import Advance, Tokens, relative_l2, teacher_force
+from gates.compare.quality import number
+from gates.engines.protocols import Engine
+from gates.results.result import PrefillCheck
+
+
+def require_long_prompt(prompts: Tokens) -> None:
+    if all(len(prompt) < 2 for prompt in prompts):
+        raise InputError(
+            "gate.prefill.enabled=true needs a prompt of two tokens or more, or nothing is decoded. "
+            "Add one, or switch the check off."
+        )
+
+
+def prefill_check(
+    engine: Engine, prompts: Tokens, batch_size: int, limit: float, on_progress: Advance
+) -> PrefillCheck:
+    prompts = [prompt for prompt in prompts if len(prompt) > 1]
+    at_once = engine.open([max(map(len, prompts))])
+    errors, equal = [], []
+    firsts, rests = [prompt[:1] for prompt in prompts], [[*prompt[1:], 0] for prompt in prompts]
+    for forced in teacher_force([engine], firsts, rests, batch_size):
+        (decoded,) = forced.outputs
+        for row, index in enumerate(forced.prompts):
+            if forced.step == len(prompts[index]) - 1:
+                prefilled = at_once.prefill(0, prompts[index], 0)
+                errors.append(relative_l2(prefilled.logits, decoded.logits[row : row + 1]))
+                equal.append(prefilled.tokens == decoded.tokens[row])
+        on_progress(len(forced.prompts))
+    worst = number(torch.cat(errors).max().item())
+    if worst is None:
+        summary = "The candidate's logits are not finite."
+    else:
+        summary = (
+            f"On {counted(len(prompts), 'prompt')}, the candidate's prefill and decode differ by a "
+            f"relative L2 of up to {worst:.3g} (limit {limit:g})."
+        )
+    return {
+        "passed": worst is not None and worst <= limit,
+        "decides": True,
+        "summary": summary,
+        "prompts": len(prompts),
+        "relative_l2": worst,
+        "argmax_equal": bool(torch.cat(equal).all()),
+        "limit": limit,
+    }

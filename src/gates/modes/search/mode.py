@@ -1,0 +1,206 @@
+"""`mode=search`: probe each matrix, try mixes on some prompts, and confirm the winner once on the others."""
+
+import copy
+import dataclasses
+import gc
+from collections.abc import Sequence
+from typing import cast
+
+import torch
+
+from gates.common.errors import InputError
+from gates.common.progress import progress
+from gates.common.text import counted
+from gates.engines.generation import slot_lengths
+from gates.engines.protocols import Engine
+from gates.modes.gate import run as runner
+from gates.modes.search.budget import Budget, OutOfBudget
+from gates.modes.search.probe import Prober
+from gates.modes.search.ranking import descend, rank_moves
+from gates.modes.search.sensitivity import Sensitivities, measure_sensitivities, plan_probes
+from gates.modes.search.space import Space, mixed_policy, size_of, uniform_changes
+from gates.modes.search.split import Split, split_prompts
+from gates.modes.search.trials import Trials
+from gates.results.result import Result
+from gates.results.search import (
+    POLICY_FILE,
+    REJECTED_FILE,
+    SEARCH_FILES,
+    Confirmation,
+    FoundPolicy,
+    Search,
+    bytes_of,
+    search_of,
+)
+from gates.settings.policy import HEAD_ONLY_FORMATS, Policy
+from gates.sides import coverage
+from gates.sides.baseline_cache import baseline_generation
+from gates.sides.job import Engines, Job
+
+
+@torch.no_grad()
+def run_search(job: Job) -> Result:
+    for name in SEARCH_FILES:
+        (job.folder / name).unlink(missing_ok=True)
+    _require_searchable(job)
+    split = split_prompts([job.text(tokens) for tokens in job.prompt_tokens], job.settings.search.held_out)
+    # Any changed policy will do for the checks of input, which excuse a control.
+    changed = mixed_policy(job, uniform_changes(job, job.settings.search.formats[0]))
+    runner.require_checkable(_narrowed(job, split.held_out, changed))
+
+    result, winner = _search(job, _narrowed(job, split.searched, changed), split)
+    if winner is not None:
+        gc.collect()  # the formats that lost leave before the winner's memory and speed are measured
+        _confirm(result, _narrowed(job, split.held_out, winner))
+    if repeats := len(job.prompts) - len(split.searched) - len(split.held_out):
+        result["notes"].append(f"The search left out {counted(repeats, 'repeated prompt')}.")
+    if result["search"]["out_of_budget"]:
+        result["notes"].append("The budget ran out. A larger search.budget may find a smaller policy.")
+    return result
+
+
+def _require_searchable(job: Job) -> None:
+    settings = job.settings
+    if settings.model.engine == "transformers":
+        raise InputError(
+            "model.engine=transformers holds every format as fp32, so a search has no bytes to save. "
+            "Use the native engine."
+        )
+    for name in ("baseline_tokens", "save_baseline_tokens"):
+        if getattr(settings.gate, name) is not None:
+            raise InputError(f"gate.{name} covers all prompts, but a search parts them. Remove it.")
+    if settings.policy.prefill == "bf16" and settings.search.minimize == "held":
+        raise InputError(
+            "With policy.prefill=bf16, every format is held beside the bf16 copy and saves no memory. "
+            "Set search.minimize=read, or policy.prefill=same."
+        )
+    for name in (*settings.search.formats, settings.baseline.head):
+        if settings.policy.kernels == "vendor" and name in HEAD_ONLY_FORMATS:
+            raise InputError(
+                f"The search would try a {name} head, which exists only in the project's kernels. "
+                "Set policy.kernels=invariant, or leave that format out."
+            )
+
+
+def _narrowed(job: Job, indices: Sequence[int], policy: Policy) -> Job:
+    """The gate of `policy` on some of the prompts. It shares the job's checkpoints and loaded weights."""
+    part = copy.copy(job)
+    part.settings = dataclasses.replace(job.settings, mode="gate", policy=policy)
+    part.candidate = dataclasses.replace(job.candidate, policy=policy)
+    part.sides = (part.baseline, part.candidate)
+    part.prompts = [job.prompts[index] for index in indices]
+    return part
+
+
+def _search(job: Job, seen: Job, split: Split) -> tuple[Result, Policy | None]:
+    """A rejection, which only a confirmation can overturn, and the policy to confirm."""
+    settings = job.settings.search
+    budget = Budget(settings.budget - 1)  # the last one is the confirmation's
+    with progress("Loading each format"):
+        mixes = [{}, *(uniform_changes(job, name) for name in settings.formats)]
+        policies = [mixed_policy(job, changes) for changes in mixes]
+        engines = seen.load(slot_lengths(seen.prompt_tokens, job.settings.generation), policies)
+        space = Space(seen)
+    plan = plan_probes(space, budget)
+
+    answers = _answers(seen, engines.baseline)
+    trials = Trials(seen, space, engines.baseline, answers or [], len(split.held_out), budget)
+    found, out_of_budget = Sensitivities(), False
+    if answers:
+        prober = Prober(space.engine({}, prefill="same"), seen.prompt_tokens, answers, settings.probe_prompts)
+        found = measure_sensitivities(space, prober, plan, budget, job.settings.gate.name == "strict")
+        del prober
+        try:
+            with progress(f"Trying mixes, with {counted(budget.left, 'evaluation')} left"):
+                descend(rank_moves(found.choices), trials.accepts)
+        except OutOfBudget:
+            out_of_budget = True
+
+    search: Search = {
+        "outcome": "nothing_smaller",
+        "minimize": settings.minimize,
+        "budget": settings.budget,
+        "evaluations": budget.spent,
+        "out_of_budget": out_of_budget,
+        "search_prompts": split.searched,
+        "held_out_prompts": split.held_out,
+        "baseline": size_of(engines.baseline),
+        "rounding_floor": found.floor,
+        "probes": found.probes,
+        "trials": trials.done,
+        "winner": None,
+        "confirmation": None,
+    }
+    winner = None
+    if trials.best:
+        index, changes = trials.best
+        winner = mixed_policy(job, changes)
+        search["winner"] = {
+            **size_of(space.engine(changes)),
+            "policy": _file_keys(winner),
+            "trial": index,
+            "path": str(job.folder / REJECTED_FILE),
+        }
+    return _rejection(job, search, Engines(engines.baseline, space.start), finite=answers is not None), winner
+
+
+def _answers(seen: Job, baseline: Engine) -> list[list[int]] | None:
+    """None if the baseline's own logits are not finite."""
+    total = len(seen.prompts) * seen.settings.generation.max_new_tokens
+    with progress("Generating with the baseline", total) as advance:
+        generated, _ = baseline_generation(seen, baseline, advance)
+    if not all(each.finite for each in generated):
+        return None
+    coverage.require_decode_compared(seen, [len(each.tokens) for each in generated])
+    return [each.tokens for each in generated]
+
+
+def _rejection(job: Job, search: Search, engines: Engines, finite: bool) -> Result:
+    if not finite:
+        summary = "The baseline's logits are not finite, so no policy can pass."
+    elif search["trials"]:
+        closest = max(search["trials"], key=lambda trial: bytes_of(trial, search["minimize"]))
+        summary = (
+            "Nothing smaller than the baseline passes on the search prompts"
+            f"{' by search.margin' if closest['within_limits'] else ''}. "
+            f"In the largest mix tried, {', '.join(closest['problems'])}."
+        )
+    else:
+        summary = "No mix of search.formats is smaller than the baseline."
+    result = job.result("reject", summary, engines)
+    del result["candidate"]
+    result["control"], result["search"] = False, search
+    return result
+
+
+def _confirm(result: Result, held_out: Job) -> None:
+    """Run the whole gate, once, and put its verdict into `result`."""
+    search = search_of(result)
+    assert search is not None
+    winner = search["winner"]
+    assert winner is not None
+    search["evaluations"] += 1
+    gate = runner.run_gate(held_out)
+    if "explanation" in gate:
+        gate["explanation"]["next_steps"] = []  # they would name prompts by their held-out numbers
+    kept = {key: value for key, value in gate.items() if key in Confirmation.__annotations__}
+    search["confirmation"] = cast(Confirmation, kept)
+    result["verdict"], result["seconds"] = gate["verdict"], gate["seconds"]
+    result["candidate"], result["tokens_compared"] = gate["candidate"], gate["tokens_compared"]
+    result["notes"] = gate["notes"]
+
+    size, before = (bytes_of(each, search["minimize"]) for each in (winner, search["baseline"]))
+    subject = f"A policy with {size / before:.1%} of the baseline's bytes {search['minimize']}"
+    unseen = counted(len(held_out.prompts), "unseen prompt")
+    if gate["verdict"] == "promote":
+        search["outcome"], winner["path"] = "found", str(held_out.folder / POLICY_FILE)
+        result["summary"] = f"{subject} passes on {unseen}. {gate['summary']}"
+    else:
+        search["outcome"] = "failed_confirmation"
+        result["summary"] = f"{subject} won the search, but fails on {unseen}. {gate['summary']}"
+
+
+def _file_keys(policy: Policy) -> FoundPolicy:
+    keys = dataclasses.asdict(policy)
+    del keys["name"]
+    return cast(FoundPolicy, keys | {"layers": {str(layer): each for layer, each in keys["layers"].items()}})

@@ -1,0 +1,105 @@
+"""What the search may choose from, what each choice saves, and how a mix becomes an engine."""
+
+import dataclasses
+from collections import Counter
+from typing import NamedTuple, cast
+
+import torch
+from torch import Tensor
+
+from gates.engines.devices import activate
+from gates.engines.native.engine import NativeEngine
+from gates.engines.protocols import Engine
+from gates.results.search import Size, bytes_of
+from gates.settings.policy import ROLES, WEIGHT_FORMATS, Policy, RoleFormats
+from gates.sides.job import Job
+
+
+class Site(NamedTuple):
+    role: str
+    layer: int | None
+
+
+HEAD = Site("head", None)
+
+Changes = dict[Site, str]
+"""Where a mix leaves the baseline's formats."""
+
+
+class Option(NamedTuple):
+    format: str
+    saved: int
+    """Bytes, against the baseline's format."""
+    error: float | None
+    """The squared relative error of the weights. None for the head, which may be more than its weights."""
+
+
+def size_of(engine: Engine) -> Size:
+    return {"bytes_held": engine.bytes_held, "bytes_read": engine.bytes_read}
+
+
+def mixed_policy(job: Job, changes: Changes) -> Policy:
+    """Formats come from `changes` and the baseline, and all else from `policy=`."""
+    weights, layers = {}, cast(dict[int, dict[str, str]], {})
+    for role in ROLES:
+        formats = [
+            changes.get(Site(role, layer), job.baseline.policy.format_of(role, layer))
+            for layer in range(job.model.layer_count)
+        ]
+        weights[role] = Counter(formats).most_common(1)[0][0]
+        for layer, name in enumerate(formats):
+            if name != weights[role]:
+                layers.setdefault(layer, {})[role] = name
+    return dataclasses.replace(
+        job.candidate.policy,
+        name="search_winner",
+        weights=RoleFormats(**weights),
+        layers=dict(sorted(layers.items())),
+        head=changes.get(HEAD, job.baseline.policy.head),
+    )
+
+
+def layer_matrices(job: Job) -> list[Site]:
+    return [Site(role, layer) for role in ROLES for layer in range(job.model.layer_count)]
+
+
+def uniform_changes(job: Job, name: str) -> Changes:
+    return dict.fromkeys([HEAD, *(layer_matrices(job) if name in WEIGHT_FORMATS else [])], name)
+
+
+class Space:
+    """It keeps every matrix loaded in every format, so that building a mix's engine loads nothing."""
+
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self.start = self.engine({})
+        self._loaded = {name: self.engine(uniform_changes(job, name)) for name in job.settings.search.formats}
+        self.options = {matrix: self._options(matrix) for matrix in [*layer_matrices(job), HEAD]}
+
+    def engine(self, changes: Changes, **fields: str) -> NativeEngine:
+        policy = dataclasses.replace(mixed_policy(self._job, changes), **fields)  # type: ignore[arg-type]
+        return cast(NativeEngine, self._job.engine(dataclasses.replace(self._job.candidate, policy=policy)))
+
+    def size(self, engine: Engine) -> int:
+        return bytes_of(size_of(engine), self._job.settings.search.minimize)
+
+    def _options(self, matrix: Site) -> list[Option]:
+        """Those that save something, as the engine counts it: a lossy tied head is a second copy."""
+        options = []
+        for name, loaded in self._loaded.items():
+            if matrix != HEAD and name not in WEIGHT_FORMATS:
+                continue
+            if (saved := self.size(self.start) - self.size(self.engine({matrix: name}))) > 0:
+                options.append(Option(name, saved, None if matrix == HEAD else self._error(loaded, matrix)))
+        return options
+
+    def _error(self, loaded: NativeEngine, matrix: Site) -> float:
+        with activate(loaded.device):
+            before, after = _values(self.start, matrix), _values(loaded, matrix)
+            return float((after - before).norm() / before.norm().clamp(min=1e-30)) ** 2
+
+
+def _values(engine: NativeEngine, matrix: Site) -> Tensor:
+    assert matrix.layer is not None
+    pieces = getattr(engine.decoder.layers[matrix.layer], matrix.role).pieces
+    return torch.cat([piece.to_bf16() for piece in pieces]).float()

@@ -1,0 +1,55 @@
+"""The aligner for Python callers. `gates` exports these names."""
+
+import dataclasses
+from collections.abc import Sequence
+from os import PathLike
+from typing import Any
+
+from gates.checkpoint import Model, open_checkpoint
+from gates.common.errors import require_one_of
+from gates.engines.devices import resolve_device
+from gates.engines.transformers.model import open_transformers
+from gates.modes.trace.script import script_of
+from gates.modes.trace.sides import Traceable, side_of_engine
+from gates.modes.trace.tracing import trace_sides
+from gates.results.trace import Trace
+from gates.settings.model import ModelSettings
+from gates.settings.policy import ROLES, Policy, RoleFormats
+from gates.settings.trace import LIMIT_NAMES, TraceSettings
+from gates.sides.loading import Loader
+
+_OPTIONS = ("position", "limits", *LIMIT_NAMES, "keep_going", "isolate")
+_POLICY_KEYS = ("name", "weights", "layers", "head", "kernels", "prefill")
+
+
+def align(reference: Traceable, candidate: Traceable, tokens: Sequence[int], **options: Any) -> Trace:
+    """Trace two sides on these token ids. `options` are the `trace.` settings that apply to raw ids.
+
+    Returns what result.json holds under `trace`.
+    """
+    for name in options:
+        require_one_of("option", name, _OPTIONS)
+    ids = [int(token) for token in tokens]
+    settings = TraceSettings(tokens=ids, **options)
+    settings.validate()
+    models = [side.model for side in (reference, candidate) if side.model is not None]
+    return trace_sides(reference, candidate, script_of(ids, settings.position, *models), settings)
+
+
+def engine_side(
+    model: str | PathLike[str], *, engine: str = "gates", device: str = "auto", **policy: Any
+) -> Traceable:
+    """A side from a hub id, a folder or a GGUF file. `policy` takes the keys of a policy file."""
+    for key in policy:
+        require_one_of("policy key", key, _POLICY_KEYS)
+    weights = policy.pop("weights", {})
+    for role in weights:
+        require_one_of("role", role, ROLES)
+    settings = ModelSettings(path=str(model), engine=engine)
+    chosen = dataclasses.replace(Policy(name=f"{engine} engine", weights=RoleFormats(**weights)), **policy)
+    settings.validate()
+    chosen.validate("policy")
+    resolved = resolve_device(str(device))
+    opened: Model = open_transformers(settings) if engine == "transformers" else open_checkpoint(settings)
+    chosen.validate_layers("policy", opened.layer_count)
+    return side_of_engine(Loader().engine(opened, chosen, resolved, chosen.name), chosen.name, opened)

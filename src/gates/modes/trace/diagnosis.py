@@ -1,0 +1,238 @@
+"""Names the likely causes of a divergence, from the tensors where the error began."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from gates.modes.trace import patterns
+from gates.modes.trace.aligner import Alignment, Pairing
+from gates.modes.trace.attention_patterns import attention_fault
+from gates.modes.trace.evidence import Evidence, NotFinite, Pair
+from gates.modes.trace.metrics import WORST_ROW_FACTOR, first_true
+from gates.modes.trace.patterns import Finding
+from gates.modes.trace.rope_patterns import rope_fault
+from gates.results.trace import Breakpoint, Cause, Place, place_name
+
+JUMP = 3
+"""An op stands out where its error is this many times the largest before it."""
+_MOST_JUMPS = 3
+_MAGNIFIED = 20
+_FP32_ROUNDING = 1e-4
+ROUNDING = 0.02
+"""The relative L2 that 16-bit operands can give one op."""
+# The most that a format's rounding gives one product: about twice what it gives a real model's.
+_FORMAT_ERRORS = {"bf16": ROUNDING, "fp8_int4": ROUNDING}
+_FP8_ERROR, _FOUR_BIT_ERROR, _UNKNOWN_FORMAT_ERROR = 0.08, 0.25, 0.15
+_PRODUCTS = ("embedding", "qkv", "attn_out", "gate_up", "down", "logits")
+_FP16_MAX = 65504
+
+
+def _error(point: Breakpoint) -> float:
+    """What is held against the limit on relative L2."""
+    if point["relative_l2"] is None or point["worst_row_relative_l2"] is None:
+        return math.inf
+    return max(point["relative_l2"], point["worst_row_relative_l2"] / WORST_ROW_FACTOR)
+
+
+def _until_failure(breakpoints: Sequence[Breakpoint]) -> Sequence[Breakpoint]:
+    end = next((index + 1 for index, point in enumerate(breakpoints) if not point["passed"]), None)
+    return breakpoints[:end]
+
+
+def _jumps(breakpoints: Sequence[Breakpoint]) -> list[Breakpoint]:
+    jumps, largest = [], 0.0
+    for point in breakpoints:
+        if _error(point) > JUMP * largest:
+            jumps.append(point)
+        largest = max(largest, _error(point))
+    return jumps
+
+
+def find_suspects(alignment: Alignment) -> list[Breakpoint]:
+    """The first failure, then the jumps that led to it: a fault may start within the limit."""
+    breakpoints = _until_failure(alignment.breakpoints)
+    suspects = _jumps(breakpoints)[-_MOST_JUMPS:]
+    suspects += [point for point in breakpoints[-1:] if not point["passed"] and point not in suspects]
+    # An op that is wrong in several steps is a suspect in the first of them.
+    return list({(point["op"], point["layer"]): point for point in reversed(suspects)}.values())
+
+
+def diagnose(pairing: Pairing, alignment: Alignment, evidence: Evidence) -> list[Cause]:
+    failure, causes = alignment.first_failure, []
+    if failure is None or failure["kind"] == "limit":
+        causes += _numeric_causes(pairing, alignment, evidence)
+    if evidence.not_finite is not None:
+        causes.append(_not_finite(evidence.not_finite))
+    elif failure is not None and failure["kind"] == "not_finite":
+        causes.append(_cause(failure, _NOT_REPEATED))
+    if (mismatch := alignment.mismatch) is not None:
+        text = (
+            "the sides stop running the same ops: compare their layer counts and sizes, and the breakpoints "
+        )
+        cause = _cause(mismatch, Finding("structure", text + "that each names"))
+        causes.insert(0 if mismatch is failure else len(causes), cause)
+    return causes
+
+
+_NOT_REPEATED = Finding(
+    "nondeterminism", "a second run did not repeat the error: a race, memory that was never set, or dropout"
+)
+
+
+def _cause(place: Place, finding: Finding) -> Cause:
+    sentence = f"At {place_name(place['op'], place['layer'])}, {finding.text}."
+    return {
+        "kind": finding.kind,
+        "op": place["op"],
+        "layer": place["layer"],
+        "step": place["step"],
+        "sentence": sentence,
+    }
+
+
+def _numeric_causes(pairing: Pairing, alignment: Alignment, evidence: Evidence) -> list[Cause]:
+    breakpoints = _until_failure(alignment.breakpoints)
+    causes = []
+    for suspect in find_suspects(alignment):
+        inherited = max(map(_error, breakpoints[: breakpoints.index(suspect)]), default=0.0)
+        finding = _examine(pairing, suspect, inherited, evidence)
+        if finding is not None and finding.kind != "noise":
+            causes.append(_cause(suspect, finding))
+    # An op that only magnifies the error of an earlier one tells nothing, once that one is explained.
+    causes = [cause for cause in causes if cause["kind"] not in ("unknown", "rope_or_cache")] or causes
+    return causes or ([_noise(pairing, breakpoints)] if _jumps(breakpoints) else [])
+
+
+def _examine(pairing: Pairing, suspect: Breakpoint, inherited: float, evidence: Evidence) -> Finding | None:
+    """None where the op adds nothing but noise to the error that it inherited."""
+    error, script = _error(suspect), pairing.script
+    whole = evidence.pairs.get((suspect["op"], suspect["layer"]))
+    again = [] if whole is None else whole.errors[whole.positions == suspect["position"]].tolist()
+    if whole is None or not again or not again[0] >= error / 2:
+        return _NOT_REPEATED if error > ROUNDING else None
+    # Rounding noise has a long tail: now and then one token's is magnified, where large terms cancel.
+    same_phase = whole.errors[(whole.positions >= script.prefilled) == (suspect["step"] > 0)]
+    rare = same_phase.nanmedian() < again[0] / JUMP
+    if rare and again[0] < _MAGNIFIED * inherited and suspect["op"] not in ("rope", "attention"):
+        return None
+    # Rows of later steps count too, where they are wrong.
+    finite = (whole.reference + whole.candidate).isfinite().all(1)
+    later = whole.positions >= script.span(suspect["step"]).start
+    wrong = whole.rows(finite & later & (whole.errors >= again[0] / 10))
+    finding = _pattern(suspect, wrong, evidence)
+    if finding is None and error > JUMP * inherited:
+        return _by_size(pairing, suspect, wrong, whole)
+    return finding
+
+
+def _pattern(suspect: Breakpoint, wrong: Pair, evidence: Evidence) -> Finding | None:
+    op, layer = suspect["op"], suspect["layer"]
+    if finding := patterns.few_elements(wrong):
+        return finding
+    if _error(suspect) < _FP32_ROUNDING:
+        return None
+    qkv, rope, attention = (evidence.pairs.get((name, layer)) for name in ("qkv", "rope", "attention"))
+    finding = (
+        patterns.scaled_rows(wrong, op, _norm_input(suspect, wrong.positions, evidence))
+        or patterns.swapped_parts(wrong, op, attention.reference.shape[1] if attention else None)
+        or (rope_fault(wrong) if op == "rope" else None)
+    )
+    if finding is None and op == "attention" and qkv and rope and attention:
+        return attention_fault(wrong, qkv, rope, attention)
+    if finding is None and (op in _PRODUCTS or op.endswith("norm")):
+        return patterns.scaled_columns(wrong, op) or patterns.shifted_columns(wrong)
+    return finding
+
+
+def _norm_input(suspect: Place, positions: Tensor, evidence: Evidence) -> Tensor | None:
+    if not suspect["op"].endswith("norm"):
+        return None
+    parts = [evidence.stream_before(suspect["layer"])]
+    if suspect["op"] == "mlp_norm":
+        parts.append(evidence.pairs.get(("attn_out", suspect["layer"])))
+    rows = [part.at(positions).reference for part in parts if part is not None]
+    if len(rows) < len(parts) or any(len(each) != len(positions) for each in rows):
+        return None
+    return torch.stack(rows).sum(0)
+
+
+def _by_size(pairing: Pairing, suspect: Breakpoint, wrong: Pair, whole: Pair) -> Finding | None:
+    """For an op that stands out with an error of no known shape. None where rounding can explain it."""
+    op, size = suspect["op"], float(wrong.errors.median())
+    formats = _formats(pairing, suspect)
+    product = op in _PRODUCTS or any(formats)
+    if (product and size <= max(map(_format_error, formats))) or _error(suspect) <= ROUNDING:
+        return None
+    first = int(wrong.positions[0])
+    sees_attention = "attention" in pairing.ops and op not in ("rope", "attention")
+    if first > int(whole.positions[0]) == 0 and not sees_attention:
+        return Finding(
+            "rope_or_cache",
+            f"the output is right before position {first} and wrong from there: rope, the attention scale or "
+            "the cache, none of which matters to the first token",
+        )
+    found = f"the error jumps to {_error(suspect):.2g}"
+    if not product:
+        return Finding("unknown", f"{found} and fits no known fault: look at what this op computes")
+    known = " or ".join(sorted({name for name in formats if name}))
+    found += f", more than {known or 'quantization'} explains"
+    # Unrelated weights also leave a factor for each column, namely 0.
+    alike = torch.cosine_similarity(wrong.reference, wrong.candidate).median() > 0.5
+    if alike and patterns.column_share(wrong) > 0.25:
+        return Finding(
+            "weight_scales",
+            f"{found}, and much of it is a factor for each column: the weight's block scales are wrong, "
+            "such as transposed or out of order",
+        )
+    also = ", or the activation before them" if op == "down" else ""
+    return Finding("weights", f"{found}: the weights, their scales or their layout differ{also}")
+
+
+def _formats(pairing: Pairing, place: Place) -> list[str | None]:
+    key = place["op"], place["layer"], "decode" if place["step"] else "prefill"
+    return [side.formats.get(key) for side in (pairing.reference, pairing.candidate)]
+
+
+def _format_error(name: str | None) -> float:
+    if name is None:
+        return _UNKNOWN_FORMAT_ERROR
+    parts = name.split("+")
+    return sum(_FORMAT_ERRORS.get(part, _FP8_ERROR if "fp8" in part else _FOUR_BIT_ERROR) for part in parts)
+
+
+def _noise(pairing: Pairing, breakpoints: Sequence[Breakpoint]) -> Cause:
+    differing = [point for point in breakpoints if _error(point) > 0]
+    quantized = [point for point in differing if len(set(_formats(pairing, point)) - {None}) > 1]
+    large = [point for point in _jumps(breakpoints) if point["op"] in _PRODUCTS and _error(point) > ROUNDING]
+    origin, largest = (quantized or large or differing)[0], max(breakpoints, key=_error)
+    text, source = f"an error of {_error(origin):.2g} enters with no pattern", "rounding"
+    if quantized:
+        source = "quantization"
+        text += " ({1} against {0})".format(*_formats(pairing, origin))
+    elif large:
+        source = "quantization or rounding"
+    if (largest["op"], largest["layer"]) != (origin["op"], origin["layer"]):
+        text += f", and reaches {_error(largest):.2g} at {place_name(largest['op'], largest['layer'])}"
+    text += f": {source} noise, with no sign of a faulty op"
+    if not breakpoints[-1]["passed"] and not pairing.isolate:
+        text += " (trace.isolate=true shows each op's own share)"
+    return _cause(origin, Finding("noise", text))
+
+
+def _not_finite(found: NotFinite) -> Cause:
+    output, before = found.output, found.before
+    row, column = first_true(~output.values.isfinite())
+    text = f"the {found.side}'s first {float(output.values[row, column])} appears, at position "
+    text += f"{output.position + row}, column {column}"
+    finite = output.values.nan_to_num(0.0, 0.0, 0.0)
+    largest = max(float(each.abs().max()) for each in (finite, before.values if before else finite))
+    if output.values.isinf().any() or largest > _FP16_MAX:
+        finding = Finding("overflow", f"{text}, beside values up to {largest:.3g}: an overflow begins here")
+    else:
+        text += (
+            ", from finite inputs: a NaN begins here, as from 0 / 0, a bad scale or memory that was never set"
+        )
+        finding = Finding("not_finite", text)
+    return _cause({"op": output.op, "layer": output.layer, "step": output.step}, finding)

@@ -1,0 +1,104 @@
+"""A second run of both sides, which keeps the tensors around the suspect ops and times every op.
+
+The first run cannot know which layer to keep, and its times would hold the kernels' compilation.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from gates.modes.trace.aligner import Pairing
+from gates.modes.trace.metrics import row_errors
+from gates.modes.trace.stepper import Output
+from gates.results.trace import OpTiming, Place
+
+Key = tuple[str, int | None]
+
+
+class Pair(NamedTuple):
+    """One op's outputs in float64, with a row for each position."""
+
+    reference: Tensor
+    candidate: Tensor
+    positions: Tensor
+
+    @property
+    def errors(self) -> Tensor:
+        return row_errors(self.reference, self.candidate)
+
+    def rows(self, chosen: Tensor) -> "Pair":
+        return Pair(*(tensor[chosen] for tensor in self))
+
+    def at(self, positions: Tensor) -> "Pair":
+        return self.rows(torch.isin(self.positions, positions))
+
+    def explained(self, prediction: Tensor) -> float:
+        """The share of the squared error that is gone if the candidate is held against `prediction`."""
+        sizes = self.reference.norm(dim=1, keepdim=True).clamp(min=1e-30)
+        left = ((self.candidate - prediction) / sizes).square().sum()
+        return float(1 - left / ((self.candidate - self.reference) / sizes).square().sum())
+
+
+class NotFinite(NamedTuple):
+    side: str
+    output: Output
+    before: Output | None
+    """That side's breakpoint before it."""
+
+
+@dataclass
+class Evidence:
+    pairs: dict[Key, Pair] = field(default_factory=dict)
+    last_logits: tuple[Tensor, Tensor] | None = None
+    not_finite: NotFinite | None = None
+    timings: tuple[list[OpTiming], list[OpTiming]] = field(default_factory=lambda: ([], []))
+    last_layer: int = -1
+
+    def stream_before(self, layer: int | None) -> Pair | None:
+        """The residual stream that enters a layer, or for None the final norm."""
+        return self.pairs.get(_stream_key(self.last_layer + 1 if layer is None else layer))
+
+
+def _stream_key(layer: int) -> Key:
+    return ("layer_output", layer - 1) if layer else ("embedding", None)
+
+
+def gather(
+    pairing: Pairing, suspects: Collection[Place], layers: int, on_step: Callable[[], object]
+) -> Evidence:
+    """`layers` is how many the first run has seen."""
+    evidence = Evidence(last_layer=layers - 1)
+    kept_layers = {suspect["layer"] for suspect in suspects}
+    streams = {_stream_key(layers if layer is None else layer) for layer in kept_layers}
+    kept: dict[Key, list[tuple[Output, Output]]] = defaultdict(list)
+    before: dict[str, Output] = {}
+    logits: dict[str, Tensor] = {}
+    with pairing.steppers() as (reference, candidate):
+        for ours, theirs in pairing.outputs(reference, candidate, on_step):
+            for side, output in (("candidate", theirs), ("reference", ours)):
+                if output is None:
+                    continue
+                if evidence.not_finite is None and not output.values.isfinite().all():
+                    evidence.not_finite = NotFinite(side, output, before.get(side))
+                if (output.op, output.step) == ("logits", pairing.script.last_step):
+                    logits[side] = output.values[-1].double()
+                before[side] = output
+            if ours and theirs and ours[:4] == theirs[:4] and ours.values.shape == theirs.values.shape:
+                key = ours.op, ours.layer
+                if ours.layer in kept_layers or key in streams:
+                    kept[key].append((ours, theirs))
+        evidence.timings = reference.timings(), candidate.timings()
+    if len(logits) == 2:
+        evidence.last_logits = logits["reference"], logits["candidate"]
+    for key, outputs in kept.items():
+        alike = [pair for pair in outputs if pair[0].values.shape[1] == outputs[0][0].values.shape[1]]
+        evidence.pairs[key] = Pair(
+            torch.cat([ours.values for ours, _ in alike]).double(),
+            torch.cat([theirs.values for _, theirs in alike]).double(),
+            torch.cat([ours.position + torch.arange(len(ours.values)) for ours, _ in alike]),
+        )
+    return evidence

@@ -1,0 +1,146 @@
+"""Shapes that an op's error can have. Each test fits a fault, and speaks only if that explains the error."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from gates.modes.trace.evidence import Pair
+from gates.results.trace import CauseKind
+
+EXPLAINS = 0.9
+"""The share of the squared error that a fitted fault must account for."""
+# A fit for each column needs more: where the rows' inputs are alike, so is their quantization error.
+_EXPLAINS_BY_COLUMN = 0.97
+_LEAST_ROWS_BY_COLUMN = 4
+_FEW = 4
+_BF16_STEP = 2.0**-7
+_FP32_NOISE = 1e-5
+
+
+class Finding(NamedTuple):
+    kind: CauseKind
+    text: str
+    """Continues a sentence that has named the place."""
+
+
+def few_elements(pair: Pair) -> Finding | None:
+    """Nearly all the error lies in one column or a few elements, and is more than a rounding."""
+    sizes = pair.reference.square().mean(1, keepdim=True).sqrt().clamp(min=1e-30)
+    reference, gaps = pair.reference / sizes, (pair.candidate - pair.reference) / sizes
+    in_bf16 = any(torch.equal(side.bfloat16().double(), side) for side in pair[:2])
+    if not (gaps.abs() > (2 * _BF16_STEP if in_bf16 else _FP32_NOISE) * reference.abs().clamp(min=1)).any():
+        return None
+    energy = gaps.square()
+    row, column = divmod(int(energy.argmax()), energy.shape[1])
+    few = energy >= energy.flatten().topk(min(_FEW, energy.numel())).values[-1].clamp(min=energy.max() / 100)
+    in_column = torch.zeros_like(few)
+    in_column[:, column] = True
+    for mask in (few, in_column):
+        share, rest = energy[mask].sum() / energy.sum(), energy[~mask].sum() / reference[~mask].square().sum()
+        # Noise gathers in a real model's few huge channels too, but there it is no larger for their size.
+        if share < 0.95 or not energy[mask].sum() / reference[mask].square().sum() > 100 * rest:
+            continue
+        values = f"{pair.reference[row, column]:.6g} against {pair.candidate[row, column]:.6g}"
+        if mask[:, column].sum() == mask.sum() > 1:
+            found = f"only column {column} of {energy.shape[1]} is wrong ({values})"
+            return Finding("few_elements", f"{found}: one row of the weights, or an index at a tensor's edge")
+        found = f"the error lies in {int(mask.sum())} of the elements, the largest at position "
+        found += f"{int(pair.positions[row])}, column {column} of {energy.shape[1]} ({values})"
+        return Finding("few_elements", f"{found}: a stray write, or an index or mask at a tensor's edge")
+    return None
+
+
+def scaled_rows(pair: Pair, op: str, norm_input: Tensor | None) -> Finding | None:
+    slopes = _slopes(pair.reference, pair.candidate, dim=1)
+    if not pair.explained(slopes * pair.reference) >= EXPLAINS:
+        return None
+    slopes = slopes.flatten()
+    low, high = float(slopes.min()), float(slopes.max())
+    span = f"{low:.4g}" if f"{low:.3g}" == f"{high:.3g}" else f"{low:.4g} to {high:.4g}"
+    found = f"each row keeps its direction but is scaled by {span}"
+    if norm_input is not None and (change := _epsilon_change(slopes, norm_input.square().mean(1))):
+        return Finding(
+            "norm_epsilon",
+            f"{found}, the more so the smaller its input: the norm's epsilon is "
+            f"{'larger' if change > 0 else 'smaller'} by about {abs(change):.2g}",
+        )
+    if op.endswith("norm"):
+        return Finding("scale", f"{found}: a scaling error in the norm's weight or epsilon")
+    culprit = "the head" if op == "logits" else "this op, such as a missing or doubled factor"
+    return Finding("scale", f"{found}: a scaling error in {culprit}")
+
+
+def _epsilon_change(slopes: Tensor, mean_squares: Tensor) -> float | None:
+    """A changed epsilon gives 1 / slope² − 1 = change / (mean square + epsilon)."""
+    if len(slopes) < 3 or not (slopes > 0).all():
+        return None
+    observed = slopes**-2 - 1
+    curves = 1 / (mean_squares + torch.logspace(-12, -1, 45, dtype=torch.float64)[:, None])
+    changes = curves @ observed / curves.square().sum(1)
+    misfits = (observed - changes[:, None] * curves).square().sum(1)
+    best = int(misfits.argmin())
+    return (
+        float(changes[best]) if misfits[best] < 0.25 * (observed - observed.mean()).square().sum() else None
+    )
+
+
+def column_share(pair: Pair) -> float:
+    """How much of the error a factor for each column explains, beyond what so many free factors would."""
+    rows = len(pair.reference)
+    if rows < _LEAST_ROWS_BY_COLUMN:
+        return 0.0
+    return 1 - (1 - pair.explained(_column_slopes(pair) * pair.reference)) * rows / (rows - 1)
+
+
+def scaled_columns(pair: Pair, op: str) -> Finding | None:
+    if not column_share(pair) >= (EXPLAINS if op.endswith("norm") else _EXPLAINS_BY_COLUMN):
+        return None
+    slopes = _column_slopes(pair).flatten()
+    off = ((slopes - 1).abs() > (slopes - 1).abs().max() / 20).nonzero().flatten()
+    found = (
+        f"{len(off)} of the columns {int(off[0])} to {int(off[-1])} have a factor of their own, from "
+        f"{slopes[off].min():.3g} to {slopes[off].max():.3g}, the same for every token"
+    )
+    if op.endswith("norm"):
+        return Finding("norm_weight", f"{found}: the norm's weight differs")
+    return Finding("weight_scales", f"{found}: the scales of the weight's rows are wrong")
+
+
+def shifted_columns(pair: Pair) -> Finding | None:
+    if len(pair.reference) < _LEAST_ROWS_BY_COLUMN:
+        return None
+    shift = (pair.candidate - pair.reference).mean(0)
+    # Were the rows all alike, any error would look like a shift.
+    varies = (pair.reference - pair.reference.mean(0)).norm() > pair.reference.norm() / 4
+    if not (varies and pair.explained(pair.reference + shift) >= _EXPLAINS_BY_COLUMN):
+        return None
+    size = shift.square().mean().sqrt()
+    return Finding("bias", f"every token is off by one and the same vector (rms {size:.3g}): a bias differs")
+
+
+def swapped_parts(pair: Pair, op: str, query_width: int | None) -> Finding | None:
+    reference, width = pair.reference, pair.reference.shape[1]
+    layouts = {}
+    if op == "gate_up" and width % 2 == 0:
+        layouts["gate and up are swapped"] = reference.roll(width // 2, dims=1)
+        layouts["gate and up are interleaved"] = reference.unflatten(1, (2, -1)).mT.flatten(1)
+        layouts["gate and up are not interleaved"] = reference.unflatten(1, (-1, 2)).mT.flatten(1)
+    if op == "qkv" and query_width is not None and query_width < width:
+        queries, rest = reference[:, :query_width], reference[:, query_width:]
+        layouts["k and v are swapped"] = torch.cat((queries, rest.roll(rest.shape[1] // 2, dims=1)), dim=1)
+    for layout, prediction in layouts.items():
+        if pair.explained(prediction) >= EXPLAINS:
+            return Finding("swapped_parts", f"the values are right but in other columns: {layout}")
+    return None
+
+
+def _column_slopes(pair: Pair) -> Tensor:
+    sizes = pair.reference.norm(dim=1, keepdim=True).clamp(min=1e-30)
+    return _slopes(pair.reference / sizes, pair.candidate / sizes, dim=0)
+
+
+def _slopes(reference: Tensor, candidate: Tensor, dim: int) -> Tensor:
+    """Of the least-squares lines through zero."""
+    fitted = (reference * candidate).sum(dim, keepdim=True) / reference.square().sum(dim, keepdim=True)
+    return fitted.nan_to_num(1.0)

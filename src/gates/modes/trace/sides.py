@@ -1,0 +1,152 @@
+"""The things that can be traced: an engine, a torch module, or a function."""
+
+import re
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from gates.checkpoint import Model
+from gates.common.errors import InputError, require_one_of
+from gates.engines.native.engine import NativeEngine
+from gates.engines.protocols import Engine, Session, Tap
+from gates.engines.transformers.taps import at_output, at_siblings
+from gates.results.trace import LAYER_OPS, OPS
+
+Forward = Callable[[list[int], int, Tap], object]
+"""Runs (new tokens, the position of the first, tap). Position 0 starts a sequence."""
+
+
+@dataclass(frozen=True)
+class Traceable:
+    name: str
+    device: torch.device
+    ops: frozenset[str]
+    """The breakpoints that it yields. Only those that both sides yield are compared."""
+    start: Callable[[int, int | None], Forward]
+    """Takes the number of decode steps to come, and the size of prefill's chunks (None for one piece)."""
+    chunk: int | None = None
+    """The size of its own chunks, where it has any."""
+    formats: Mapping[tuple[str, int | None, str], str] = field(default_factory=dict)
+    """(op, layer, phase) -> the format of the op's weights, where that is known."""
+    model: Model | None = None
+
+
+def side_of_engine(engine: Engine, name: str, model: Model) -> Traceable:
+    native = engine if isinstance(engine, NativeEngine) else None
+
+    def start(room: int, chunk: int | None) -> Forward:
+        sessions: list[Session] = []
+
+        def forward(tokens: list[int], position: int, tap: Tap) -> None:
+            if position:
+                sessions[0].decode([0], torch.tensor(tokens, device=engine.device), tap)
+                return
+            with ExitStack() as stack:
+                if native is not None:
+                    stack.callback(setattr, native, "prefill_chunk", native.prefill_chunk)
+                    native.prefill_chunk = chunk or len(tokens)
+                sessions.append(engine.open([len(tokens) + room]))
+            sessions[0].prefill(0, tokens, room, tap)
+
+        return forward
+
+    places = getattr(engine, "breakpoints", None)
+    ops = frozenset(OPS if places is None else (op for op, _ in places))
+    chunk = native.prefill_chunk if native else None
+    return Traceable(name, engine.device, ops, start, chunk, _formats(engine, places), model)
+
+
+def _formats(
+    engine: Engine, places: Collection[tuple[str, int | None]] | None
+) -> dict[tuple[str, int | None, str], str]:
+    """A product without a breakpoint of its own, such as the experts' `gate_up`, shows in the next."""
+    found: dict[tuple[str, int | None, str], set[str]] = {}
+    for each in engine.placements:
+        op = "logits" if each.role == "head" else each.role
+        if places is not None and (op, each.layer) not in places:
+            op = {"qkv": "attention", "gate_up": "down"}.get(op, op)
+        values = each.format.replace("lossless12", "bf16")  # The same values, so no source of error.
+        found.setdefault((op, each.layer, each.phase), set()).add(values)
+    return {place: "+".join(sorted(names)) for place, names in found.items()}
+
+
+def function_side(
+    forward: Forward,
+    *,
+    ops: Collection[str] = OPS,
+    device: str | torch.device = "cpu",
+    name: str = "function",
+) -> Traceable:
+    """A side from `forward(tokens, position, tap)`, which does `x = tap(op, layer, x)` after each of `ops`.
+
+    `tokens` is a list of the new token ids, and `position` that of the first; 0 starts a new sequence.
+    """
+    for op in ops:
+        require_one_of("ops", op, OPS)
+    return Traceable(name, _indexed(torch.device(device)), frozenset(ops), lambda room, chunk: forward)
+
+
+def module_side(
+    module: nn.Module,
+    breakpoints: Mapping[str, str | Sequence[str]],
+    *,
+    forward: Callable[[Tensor, int], object] | None = None,
+    name: str | None = None,
+) -> Traceable:
+    """A side from a torch module. `breakpoints` maps an op to the submodule whose output it is.
+
+    In a name, `*` stands for the layer's index. Several names are linears with one input, whose outputs lie
+    side by side. `forward(ids, position)` gets the new ids as [1, count]; without it, `module` is called
+    with the whole sequence at each step.
+    """
+    hooks = [hook for op, names in breakpoints.items() for hook in _hooks(module, op, names)]
+    device = next((parameter.device for parameter in module.parameters()), torch.device("cpu"))
+    sequence: list[int] = []
+
+    def run(tokens: list[int], position: int, tap: Tap) -> None:
+        sequence[position:] = tokens
+        with ExitStack() as stack:
+            for op, layer, parts in hooks:
+                attach = partial(at_siblings, parts) if len(parts) > 1 else partial(at_output, parts[0])
+                attach(partial(tap, op, layer), stack)
+            if forward is None:
+                module(torch.tensor([sequence], device=device))
+            else:
+                forward(torch.tensor([tokens], device=device), position)
+
+    return function_side(run, ops=breakpoints, device=device, name=name or type(module).__name__)
+
+
+def _hooks(
+    module: nn.Module, op: str, names: str | Sequence[str]
+) -> list[tuple[str, int | None, list[nn.Module]]]:
+    require_one_of("breakpoints", op, OPS)
+    patterns = [names] if isinstance(names, str) else names
+    by_layer: dict[int | None, list[nn.Module]] = {}
+    for pattern in patterns:
+        if pattern.count("*") != (op in LAYER_OPS):
+            need = "one * for the layer's index" if op in LAYER_OPS else "no *, as it is in no layer"
+            raise InputError(f"The breakpoint {op} is given as '{pattern}', but needs {need}.")
+        expression = re.compile(re.escape(pattern).replace(r"\*", r"(\d+)"))
+        found = [
+            (match, part) for name, part in module.named_modules() if (match := expression.fullmatch(name))
+        ]
+        if not found:
+            raise InputError(
+                f"The breakpoint {op} is given as '{pattern}', which matches no submodule. "
+                "Use the names that named_modules() gives."
+            )
+        for match, part in found:
+            by_layer.setdefault(int(match[1]) if op in LAYER_OPS else None, []).append(part)
+    return [(op, layer, parts) for layer, parts in by_layer.items()]
+
+
+def _indexed(device: torch.device) -> torch.device:
+    """A side runs in a thread of its own, where a bare `cuda` would mean the first GPU."""
+    if device.type == "cuda" and device.index is None:
+        return torch.device("cuda", torch.cuda.current_device())
+    return device

@@ -1,0 +1,121 @@
+"""One whole trace of two sides: align them, gather the evidence, and diagnose."""
+
+from collections.abc import Callable, Sequence
+
+from gates.common.errors import InputError
+from gates.modes.trace.aligner import Alignment, Pairing, run_aligner
+from gates.modes.trace.diagnosis import diagnose, find_suspects
+from gates.modes.trace.evidence import gather
+from gates.modes.trace.logits import diagnose_logits
+from gates.modes.trace.script import Script
+from gates.modes.trace.sides import Traceable
+from gates.results.trace import OPS, Breakpoint, LayerError, Trace, place_name
+from gates.settings.trace import TraceSettings
+
+RUNS = 2
+"""How often each side reads the script."""
+
+
+def trace_sides(
+    reference: Traceable,
+    candidate: Traceable,
+    script: Script,
+    settings: TraceSettings,
+    on_step: Callable[[], object] = lambda: None,
+) -> Trace:
+    pairing = Pairing(reference, candidate, script, settings.isolate)
+    limits = settings.active_limits()
+    alignment = run_aligner(pairing, limits, settings.keep_going, on_step)
+    points, failure = alignment.breakpoints, alignment.first_failure
+    if failure is None:
+        _require_compared(pairing, points)
+    layers = 1 + max((point["layer"] for point in points if point["layer"] is not None), default=-1)
+    evidence = gather(pairing, find_suspects(alignment), layers, on_step)
+    model = reference.model or candidate.model
+    tokenizer = model.tokenizer() if model else None
+    listed_steps = {0, failure["step"] if failure else 0, points[-1]["step"] if points else 0}
+    return {
+        "aligned": failure is None,
+        "summary": _summary(alignment),
+        "reference": {
+            "name": reference.name,
+            "device": str(reference.device),
+            "timings": evidence.timings[0],
+        },
+        "candidate": {
+            "name": candidate.name,
+            "device": str(candidate.device),
+            "timings": evidence.timings[1],
+        },
+        "prompt": None,
+        "step": script.last_step,
+        "tokens": list(script.tokens),
+        "limits": limits,
+        "isolated": settings.isolate,
+        "compared": len(points),
+        "first_difference": alignment.first_difference,
+        "first_failure": failure,
+        "by_layer": _by_layer(points),
+        "breakpoints": [point for point in points if point["step"] in listed_steps],
+        "logits": evidence.last_logits
+        and diagnose_logits(*evidence.last_logits, script.last_step, tokenizer),
+        "causes": diagnose(pairing, alignment, evidence),
+        "notes": _notes(pairing, alignment),
+    }
+
+
+def _require_compared(pairing: Pairing, points: Sequence[Breakpoint]) -> None:
+    """A step in which nothing was compared must not pass for aligned."""
+    if silent := set(range(pairing.script.last_step + 1)) - {point["step"] for point in points}:
+        raise InputError(
+            f"Nothing was compared in step {min(silent)}: {pairing.reference.name} and "
+            f"{pairing.candidate.name} yielded no breakpoint in common. Name at least one op on both sides."
+        )
+
+
+def _summary(alignment: Alignment) -> str:
+    if alignment.first_failure is not None:
+        return f"The sides diverge at {alignment.first_failure['message']}."
+    count = f"{len(alignment.breakpoints):,} breakpoints"
+    if alignment.first_difference is None:
+        return f"The sides are bit-identical at all {count}."
+    worst = max(alignment.breakpoints, key=lambda point: point["relative_l2"] or 0)
+    return (
+        f"The sides are within the limits at all {count}; the largest relative L2 is "
+        f"{worst['relative_l2'] or 0:.2g}, at {place_name(worst['op'], worst['layer'])}."
+    )
+
+
+def _by_layer(points: Sequence[Breakpoint]) -> list[LayerError]:
+    grouped: dict[tuple[str, int | None], list[Breakpoint]] = {}
+    for point in points:
+        grouped.setdefault((point["op"], point["layer"]), []).append(point)
+    errors: list[LayerError] = []
+    for (op, layer), group in grouped.items():
+        finite = [point["relative_l2"] for point in group if point["relative_l2"] is not None]
+        largest = max(finite) if len(finite) == len(group) else None
+        errors.append(
+            {
+                "op": op,
+                "layer": layer,
+                "relative_l2": largest,
+                "passed": all(point["passed"] for point in group),
+            }
+        )
+    return errors
+
+
+def _notes(pairing: Pairing, alignment: Alignment) -> list[str]:
+    notes = []
+    seen = {point["op"] for point in alignment.breakpoints}
+    compared = pairing.ops if alignment.first_failure else seen
+    if missing := [op for op in OPS if op not in compared]:
+        notes.append(f"Not compared, since a side lacks them: {', '.join(missing)}.")
+    if any(
+        side.chunk and side.chunk != pairing.chunk and side.chunk < pairing.script.prefilled
+        for side in (pairing.reference, pairing.candidate)
+    ):
+        notes.append("Both sides had to cut prefill alike, so one did not use chunks of its usual size.")
+    if pairing.isolate:
+        notes.append("Each op was given the reference's input, so this says nothing of how errors add up.")
+    return notes

@@ -1,0 +1,1 @@
+"""The two sides of a run: opened, described, loaded and accounted for."""

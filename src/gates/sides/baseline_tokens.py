@@ -1,0 +1,133 @@
+"""A baseline's tokens as a small file for a repository, to gate later commits or other machines against."""
+
+import json
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from gates.common.errors import InputError
+from gates.common.files import write_atomically
+from gates.common.hashing import digest
+from gates.engines.devices import describe_device
+from gates.engines.generation import Generated
+from gates.sides import provenance
+from gates.sides.job import Job
+from gates.sides.placements import asked_formats
+
+KIND, VERSION = "gates baseline tokens", 1
+_MAX_BYTES = 256 << 20
+_DIFFERENCES = {
+    "checkpoint": "other weights",
+    "baseline": "other formats in the baseline",
+    "prompts": "other prompts",
+}
+_REMEDY = "Run with the settings that it was written with, or write it again with gate.save_baseline_tokens."
+
+
+@dataclass(frozen=True)
+class StoredTokens:
+    sequences: list[Generated]
+    note: str
+
+
+def _conditions(job: Job) -> dict[str, Any]:
+    """What must be the same for the tokens to mean the same. The code, machine and batch size may differ."""
+    formats = asked_formats(job.baseline.policy, job.model.layer_count)
+    return {
+        "checkpoint": job.baseline.model.fingerprint(),
+        "baseline": digest(sorted(f"{r} {n} {p} {name}" for (r, n, p), name in formats.items())),
+        "prompts": digest(job.prompt_tokens),
+        "generation.max_new_tokens": job.settings.generation.max_new_tokens,
+        "generation.stop_at_eos": job.settings.generation.stop_at_eos,
+    }
+
+
+def require_writable(name: str) -> None:
+    """Refuse early a place that cannot be written, or that holds a file of another kind."""
+    path = Path(name).expanduser()
+    folder = next(parent for parent in path.absolute().parents if parent.exists())
+    if path.is_dir() or not folder.is_dir() or not os.access(folder, os.W_OK):
+        raise InputError(
+            f"gate.save_baseline_tokens={name} cannot be written. Name a file in a writable folder."
+        )
+    if path.exists() and path.stat().st_size:
+        with path.open("rb") as file:
+            if KIND.encode() not in file.read(256):
+                raise InputError(
+                    f"gate.save_baseline_tokens={name} would replace a file that holds no baseline tokens. "
+                    "Name another file."
+                )
+
+
+def save_tokens(job: Job, name: str, sequences: Sequence[Generated]) -> str:
+    """Returns a note that says what became of the file."""
+    if not all(each.finite for each in sequences):
+        return f"{name} was not written, as the baseline's logits were not finite."
+    head = {
+        "kind": KIND,
+        "version": VERSION,
+        "model": job.baseline.model.name,
+        "policy": job.baseline.policy.name,
+        "device": describe_device(job.baseline.device),
+        "versions": provenance.versions(),
+        "conditions": _conditions(job),
+    }
+    # One sequence a line, so that a diff shows which prompts changed.
+    fields = "".join(f"  {json.dumps(key)}: {json.dumps(value)},\n" for key, value in head.items())
+    lines = ",\n".join(f"    {json.dumps(each.tokens)}" for each in sequences)
+    write_atomically(Path(name).expanduser(), f'{{\n{fields}  "tokens": [\n{lines}\n  ]\n}}\n')
+    return f"The baseline's tokens were written to {name}."
+
+
+def load_tokens(job: Job, name: str) -> StoredTokens:
+    stored = _parse(name)
+    for condition, value in _conditions(job).items():
+        if (written := stored["conditions"].get(condition)) != value:
+            detail = _DIFFERENCES.get(condition, f"{condition}={json.dumps(written)}")
+            raise InputError(f"gate.baseline_tokens={name} was written with {detail}. {_REMEDY}")
+    sequences = stored["tokens"]
+    if len(sequences) != len(job.prompts) or not all(_is_whole(job, each) for each in sequences):
+        raise InputError(
+            f"gate.baseline_tokens={name} is damaged: it does not hold one whole sequence for each prompt. "
+            "Restore it, or write it again with gate.save_baseline_tokens."
+        )
+    note = f"The baseline's tokens come from {name}, written on {stored.get('device')}."
+    return StoredTokens([Generated(tokens) for tokens in sequences], note)
+
+
+def _parse(name: str) -> dict[str, Any]:
+    path = Path(name).expanduser()
+    try:
+        stored = json.loads(path.read_bytes()) if path.stat().st_size <= _MAX_BYTES else None
+    except OSError as error:
+        raise InputError(
+            f"Cannot read gate.baseline_tokens={name}: {error.strerror}. "
+            "Check the path, or write the file with gate.save_baseline_tokens."
+        ) from error
+    except (ValueError, RecursionError):
+        stored = None
+    if isinstance(stored, dict) and stored.get("kind") == KIND:
+        if stored.get("version") != VERSION:
+            raise InputError(
+                f"gate.baseline_tokens={name} has version {stored.get('version')}, but this release reads "
+                f"version {VERSION}. Upgrade gates, or write the file again."
+            )
+        if isinstance(stored.get("conditions"), dict) and isinstance(stored.get("tokens"), list):
+            return stored
+    raise InputError(
+        f"gate.baseline_tokens={name} is not a whole file of baseline tokens. "
+        "Write one with gate.save_baseline_tokens."
+    )
+
+
+def _is_whole(job: Job, tokens: object) -> bool:
+    """Whether generation could have given this sequence."""
+    settings = job.settings.generation
+    if not isinstance(tokens, list) or not 0 < len(tokens) <= settings.max_new_tokens:
+        return False
+    if not all(type(token) is int and 0 <= token < job.model.vocab_size for token in tokens):
+        return False
+    ended = settings.stop_at_eos and tokens[-1] in job.model.end_tokens
+    return ended or len(tokens) == settings.max_new_tokens
