@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from tiny import edit_json
 
-from gates.formats import Nvfp4
+from gates.formats.nvfp4 import Nvfp4
 
 
 def _fp8(scale_name, tile, dtype=torch.float32, scale_shape=None):

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from gates.checkpoint.spec import ModelSpec
-from gates.formats import Weight
+from gates.formats.base import Weight
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase

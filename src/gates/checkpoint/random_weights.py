@@ -12,7 +12,8 @@ from gates.checkpoint.architecture import describe, matrix_shapes, vector_sizes
 from gates.checkpoint.base import Checkpoint
 from gates.checkpoint.spec import EMBEDDING, HEAD
 from gates.checkpoint.tokenizer import token_ids
-from gates.formats import Bf16, Weight
+from gates.formats.base import Weight
+from gates.formats.bf16 import Bf16
 
 _VERSION = 1
 """Part of the fingerprint: raise it when the same config gives other weights."""

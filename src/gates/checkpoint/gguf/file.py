@@ -23,7 +23,8 @@ from gates.checkpoint.safetensors.layouts import FLOATS, Expected
 from gates.checkpoint.spec import EMBEDDING, HEAD
 from gates.checkpoint.tokenizer import token_ids
 from gates.common.errors import InputError
-from gates.formats import Bf16, Dequantized, Weight
+from gates.formats.base import Weight
+from gates.formats.bf16 import Bf16, Dequantized
 
 _ROPE_DIVISORS = "rope_freqs.weight"
 _ANY_TYPE = tuple(kind.name for kind in gguf.GGMLQuantizationType)

@@ -23,7 +23,8 @@ from gates.checkpoint.safetensors.shards import Shards
 from gates.checkpoint.spec import EMBEDDING, HEAD
 from gates.checkpoint.tokenizer import read_end_tokens
 from gates.common.errors import InputError
-from gates.formats import Dequantized, Weight
+from gates.formats.base import Weight
+from gates.formats.bf16 import Dequantized
 
 _ACTIVATION_SCALE = re.compile(
     r"\.((input|output|activation|q|prob_output)_(global_)?scale|input_zero_point)$"

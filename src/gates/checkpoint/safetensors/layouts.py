@@ -7,9 +7,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from gates.formats import Bf16, BlockFp8, Dequantized, Nvfp4, RowFp8, TileFp8, Weight
-from gates.formats.base import BLOCK, E4M3_MAX, spread
-from gates.formats.nvfp4 import E2M1_MAX, GROUP
+from gates.formats.base import BLOCK, E4M3_MAX, Weight, spread
+from gates.formats.bf16 import Bf16, Dequantized
+from gates.formats.block_fp8 import BlockFp8
+from gates.formats.nvfp4 import E2M1_MAX, GROUP, Nvfp4
+from gates.formats.row_fp8 import RowFp8
+from gates.formats.tile_fp8 import TileFp8
 
 FLOATS = ("BF16", "F16", "F32")
 _ONE_VALUE = ((), (1,), (1, 1))
