@@ -11,7 +11,7 @@ import pytest
 import yaml
 
 from gates.common.errors import InputError
-from gates.prompts import files, limits
+from gates.prompts import files, source
 from gates.prompts.files import read_file
 from gates.settings.prompts import PromptSettings
 
@@ -300,7 +300,7 @@ def test_parquet_that_unpacks_past_the_limit(read):
 def test_size_limit(tmp_path):
     path = tmp_path / "a.txt"
     with path.open("wb") as file:
-        file.truncate(limits.MAX_BYTES + 1)
+        file.truncate(source.MAX_BYTES + 1)
     with pytest.raises(InputError, match="limit of 64 MiB"):
         read_file(str(path), PromptSettings())
 

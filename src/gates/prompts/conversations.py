@@ -3,7 +3,7 @@
 from typing import Any
 
 from gates.common.errors import InputError
-from gates.prompts.entry import Message, Source, excerpt
+from gates.prompts.source import Message, Source, excerpt
 
 ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),

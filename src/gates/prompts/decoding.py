@@ -4,7 +4,7 @@ import codecs
 import re
 
 from gates.common.errors import InputError
-from gates.prompts.entry import Source, excerpt
+from gates.prompts.source import Source, excerpt
 
 # UTF-32 comes first, as its little-endian mark starts with UTF-16's.
 MARKS = {

@@ -5,9 +5,8 @@ from typing import Any
 
 from gates.common.errors import InputError
 from gates.prompts.conversations import role_of
-from gates.prompts.entry import Source
-from gates.prompts.limits import MAX_PROMPTS
 from gates.prompts.records import SYSTEM_KEYS, TEXT_KEYS, Bare, is_token_id, key_of, prompt_key, wanted_keys
+from gates.prompts.source import MAX_PROMPTS, Source
 
 Records = Iterator[tuple[str, Any]]
 """Each with the words that say where it is."""

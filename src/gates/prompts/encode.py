@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING
 from jinja2 import TemplateError
 
 from gates.common.errors import InputError
-from gates.prompts.entry import Entry, Message
 from gates.prompts.files import read_file
+from gates.prompts.source import Entry, Message
 from gates.settings.prompts import PromptSettings
 
 if TYPE_CHECKING:

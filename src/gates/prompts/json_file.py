@@ -7,8 +7,7 @@ from typing import Any
 
 from gates.common.errors import InputError
 from gates.prompts.documents import Records, records_of
-from gates.prompts.entry import Source, excerpt
-from gates.prompts.limits import MAX_DEPTH, MAX_PROMPTS, too_deep
+from gates.prompts.source import MAX_DEPTH, MAX_PROMPTS, Source, excerpt, too_deep
 
 _VISIBLE = re.compile(r"\S")
 _NESTING = (dict, list)

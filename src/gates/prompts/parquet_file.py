@@ -4,19 +4,15 @@ from typing import Any
 
 from gates.common.errors import InputError
 from gates.prompts.documents import Records
-from gates.prompts.entry import Source
-from gates.prompts.limits import MAX_BYTES, too_large
 from gates.prompts.records import SYSTEM_KEYS, is_blank, key_of, listed, wanted_keys
+from gates.prompts.source import MAX_BYTES, Source, too_large
 
 ROWS_AT_A_TIME = 8
 
 
 def read_parquet(data: bytes, source: Source) -> Records:
-    try:
-        import pyarrow
-        import pyarrow.parquet
-    except ImportError:
-        raise InputError(f"Reading {source.name} needs pyarrow. Run: pip install pyarrow") from None
+    import pyarrow.parquet  # Only here, since it imports slowly.
+
     try:
         yield from _rows(pyarrow.parquet.ParquetFile(pyarrow.BufferReader(data)), source)
     except (pyarrow.ArrowException, OSError, UnicodeError) as error:

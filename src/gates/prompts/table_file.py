@@ -7,10 +7,9 @@ from itertools import islice
 
 from gates.common.errors import InputError
 from gates.prompts.documents import Records
-from gates.prompts.entry import Source, excerpt
-from gates.prompts.limits import MAX_BYTES, MAX_PROMPTS
 from gates.prompts.records import SYSTEM_KEYS, key_of, listed, wanted_keys
-from gates.prompts.table_layout import Layout, find_layout, line_of
+from gates.prompts.source import MAX_BYTES, MAX_PROMPTS, Source, excerpt
+from gates.prompts.table_dialect import Dialect, find_dialect, line_of
 
 Row = tuple[int, list[str]]
 """Its first line, and its cells."""
@@ -19,25 +18,25 @@ Row = tuple[int, list[str]]
 def read_table(text: str, source: Source) -> Records:
     usual_limit = csv.field_size_limit(MAX_BYTES)
     try:
-        layout = find_layout(text, source)
-        rows = list(islice(_rows(text, layout, source), MAX_PROMPTS + 1))
+        dialect = find_dialect(text, source)
+        rows = list(islice(_rows(text, dialect, source), MAX_PROMPTS + 1))
     finally:
         csv.field_size_limit(usual_limit)
     if not rows:
         return
-    names = _column_names(layout, rows, source)
+    names = _column_names(dialect, rows, source)
     _require_even(rows, len(names), source)
     for line, cells in rows:
         padded = cells + [""] * (len(names) - len(cells))
         yield source.line(line), dict(zip(names, padded, strict=False))
 
 
-def _rows(text: str, layout: Layout, source: Source) -> Iterator[Row]:
-    body = islice(io.StringIO(text), layout.header_line, None)
-    reader = csv.reader(body, delimiter=layout.delimiter, skipinitialspace=True, strict=True)
-    header = [name.strip() for name in layout.names or []]
+def _rows(text: str, dialect: Dialect, source: Source) -> Iterator[Row]:
+    body = islice(io.StringIO(text), dialect.header_line, None)
+    reader = csv.reader(body, delimiter=dialect.delimiter, skipinitialspace=True, strict=True)
+    header = [name.strip() for name in dialect.names or []]
     while True:
-        line = layout.header_line + reader.line_num + 1
+        line = dialect.header_line + reader.line_num + 1
         try:
             cells = next(reader, None)
         except csv.Error:
@@ -60,16 +59,16 @@ def _is_empty_row(line: str) -> bool:
     return not line.strip(",; \t")
 
 
-def _column_names(layout: Layout, rows: list[Row], source: Source) -> list[str]:
+def _column_names(dialect: Dialect, rows: list[Row], source: Source) -> list[str]:
     """The keys of each row's record. The prompts' column gets a name that `read_record` looks for."""
     column, wanted = source.settings.column, wanted_keys(source)
-    names = list(layout.names or [""] * len(rows[0][1]))
+    names = list(dialect.names or [""] * len(rows[0][1]))
     for key in {*wanted, *SYSTEM_KEYS}:
         same = [name for name in names if key_of(name) == key]
         if len(set(same)) < len(same):
             raise InputError(
                 f"{source.name} has two columns named {excerpt(same[0])}. Rename one, or choose by number, "
-                f"as in prompts.header={layout.header_line} prompts.column={names.index(same[0]) + 1}."
+                f"as in prompts.header={dialect.header_line} prompts.column={names.index(same[0]) + 1}."
             )
     if any(key_of(name) in wanted for name in names):
         return names
@@ -79,7 +78,7 @@ def _column_names(layout: Layout, rows: list[Row], source: Source) -> list[str]:
         names[int(column) - 1] = column
         return names
     raise InputError(
-        f"{source.name} has {len(names)} columns, which start with {listed(layout.names or rows[0][1])}. "
+        f"{source.name} has {len(names)} columns, which start with {listed(dialect.names or rows[0][1])}. "
         f"Choose the prompts' with prompts.column=1 to {len(names)}, or set prompts.delimiter=none if each "
         "line is one prompt."
     )

@@ -5,8 +5,8 @@ import re
 
 from gates.common.errors import InputError
 from gates.prompts.documents import Records
-from gates.prompts.entry import Source, excerpt
 from gates.prompts.records import PROMPT_KEYS, TEXT_KEYS, key_of
+from gates.prompts.source import Source, excerpt
 
 _JSON_RECORD = re.compile(rf'\s*(\[\s*)?\{{[^{{}}]*"({"|".join(PROMPT_KEYS)})"\s*:', re.IGNORECASE)
 

@@ -11,9 +11,8 @@ import yaml
 
 from gates.common.errors import InputError
 from gates.prompts.documents import Records, records_of
-from gates.prompts.entry import Source, excerpt
-from gates.prompts.limits import MAX_BYTES, MAX_DEPTH, MAX_YAML_VALUES, too_deep, too_large
 from gates.prompts.records import Bare
+from gates.prompts.source import MAX_BYTES, MAX_DEPTH, MAX_YAML_VALUES, Source, excerpt, too_deep, too_large
 
 NULLS = ("", "~", "null", "Null", "NULL")
 PLAIN_TAGS = (None, "!", *(f"tag:yaml.org,2002:{name}" for name in ("str", "seq", "map")))

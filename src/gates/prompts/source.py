@@ -1,8 +1,16 @@
-"""A prompt as it was written, before any tokenizer has seen it."""
+"""A prompt file that is being read, its limits, and its prompts as they were written."""
 
 from dataclasses import dataclass, field
 
+from gates.common.errors import InputError
 from gates.settings.prompts import PromptSettings
+
+# All limits are far above real use.
+MAX_BYTES = 64 * 2**20
+"""Of the file, and of what YAML's aliases or Parquet's compression make of it."""
+MAX_PROMPTS = 100_000
+MAX_DEPTH = 32
+MAX_YAML_VALUES = 1_000_000
 
 Message = dict[str, str]
 
@@ -38,3 +46,16 @@ class Source:
 def excerpt(text: str) -> str:
     """A piece of a user's file, fit for a message."""
     return repr(text if len(text) <= 60 else text[:60] + "…")
+
+
+def too_large(name: str, how: str = "is larger than") -> InputError:
+    return InputError(
+        f"{name} {how} the limit of {MAX_BYTES >> 20} MiB for a prompt file. "
+        "Copy the prompts that you need into a smaller file."
+    )
+
+
+def too_deep(where: str) -> InputError:
+    return InputError(
+        f"{where} is nested deeper than the limit of {MAX_DEPTH} levels. Give a flat list of prompts."
+    )

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from itertools import islice
 
 from gates.common.errors import InputError
-from gates.prompts.entry import Source, excerpt
 from gates.prompts.records import key_of, wanted_keys
+from gates.prompts.source import Source, excerpt
 from gates.settings.prompts import DELIMITERS
 
 SEARCHED_LINES = 30
@@ -17,7 +17,7 @@ NO_DELIMITER = "\0"  # which no decoded file holds
 
 
 @dataclass(frozen=True)
-class Layout:
+class Dialect:
     delimiter: str
     header_line: int
     """From 1. The rows start after it."""
@@ -33,7 +33,7 @@ def line_of(text: str, number: int) -> str:
     return next(islice(io.StringIO(text), min(number - 1, len(text)), None), "").strip("\n")
 
 
-def find_layout(text: str, source: Source) -> Layout:
+def find_dialect(text: str, source: Source) -> Dialect:
     settings = source.settings
     lines = list(islice(io.StringIO(text), 1000)) or [""]
     # Excel's way to name the delimiter. It is not a row.
@@ -46,17 +46,17 @@ def find_layout(text: str, source: Source) -> Layout:
     top = top[1 if declared else 0 :][:SEARCHED_LINES]
 
     if settings.header == 0:
-        return Layout(_even_delimiter([line for _, line in top], delimiters), int(bool(declared)), None)
+        return Dialect(_even_delimiter([line for _, line in top], delimiters), int(bool(declared)), None)
     if settings.header is not None:
         if not (line := line_of(text, settings.header)).strip():
             raise InputError(f"prompts.header={settings.header}, but that line of {source.name} is empty.")
         return _split(settings.header, line, delimiters, source)
 
-    layouts = [_split(number, line, delimiters, source) for number, line in top]
-    found = [layout for layout in layouts if set(layout.filled()) & set(wanted_keys(source))]
+    dialects = [_split(number, line, delimiters, source) for number, line in top]
+    found = [dialect for dialect in dialects if set(dialect.filled()) & set(wanted_keys(source))]
     if not found:
         raise _no_header(top, source)
-    header = _below_titles(found, layouts, source)
+    header = _below_titles(found, dialects, source)
     if above := [line for number, line in top if number < header.header_line]:
         source.note(
             f"line {header.header_line} is taken as the header, and what stands above it as a title "
@@ -69,7 +69,7 @@ def _cells(line: str, delimiter: str) -> list[str]:
     return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
 
 
-def _split(number: int, line: str, delimiters: list[str], source: Source) -> Layout:
+def _split(number: int, line: str, delimiters: list[str], source: Source) -> Dialect:
     """A line as a header: under the delimiter that shows a prompt's column, or else the most columns."""
 
     def merit(delimiter: str) -> tuple[bool, int]:
@@ -79,7 +79,7 @@ def _split(number: int, line: str, delimiters: list[str], source: Source) -> Lay
     delimiter = max(delimiters, key=merit)
     names = _cells(line, delimiter)
     # With one column, a comma in a row is part of its prompt.
-    return Layout(delimiter if len(names) > 1 or len(delimiters) == 1 else NO_DELIMITER, number, names)
+    return Dialect(delimiter if len(names) > 1 or len(delimiters) == 1 else NO_DELIMITER, number, names)
 
 
 def _even_delimiter(lines: list[str], delimiters: list[str]) -> str:
@@ -93,10 +93,10 @@ def _even_delimiter(lines: list[str], delimiters: list[str]) -> str:
     return NO_DELIMITER
 
 
-def _below_titles(found: list[Layout], layouts: list[Layout], source: Source) -> Layout:
+def _below_titles(found: list[Dialect], dialects: list[Dialect], source: Source) -> Dialect:
     """The first line that names a prompt's column, unless that is itself a title, such as `Prompts`."""
     first = found[0]
-    near = layouts[layouts.index(first) + 1 :][:TITLE_LINES]
+    near = dialects[dialects.index(first) + 1 :][:TITLE_LINES]
     for rival in (each for each in found[1:] if each in near and each.filled() != first.filled()):
         if first.filled() in (["prompts"], ["texts"]) and len(rival.filled()) > 1:
             return rival
