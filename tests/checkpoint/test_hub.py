@@ -2,11 +2,9 @@
 
 import hashlib
 
-import huggingface_hub
 import pytest
 from huggingface_hub import constants
 from huggingface_hub.utils import httpx
-from huggingface_hub.utils._http import default_client_factory
 from tiny import edit_json, open_path, write_checkpoint
 
 from gates.checkpoint import open_checkpoint
@@ -46,9 +44,8 @@ def hub(copy, tmp_path, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
     monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-    huggingface_hub.set_client_factory(lambda: httpx.Client(transport=httpx.MockTransport(fake)))
-    yield fake
-    huggingface_hub.set_client_factory(default_client_factory)
+    monkeypatch.setattr(httpx.HTTPTransport, "handle_request", lambda _, request: fake(request))
+    return fake
 
 
 def unplugged(request):

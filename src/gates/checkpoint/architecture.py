@@ -4,6 +4,7 @@ import copy
 import math
 from typing import TYPE_CHECKING, Any
 
+from gates.checkpoint.families import FAMILIES
 from gates.checkpoint.files import first_line
 from gates.checkpoint.spec import (
     EMBEDDING,
@@ -19,7 +20,6 @@ from gates.common.errors import InputError
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
 
-FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
 ROPE_TYPES = ("default", "linear", "llama3")
 OTHER_ENGINE = "Run it with model.engine=transformers."
 _SIZES = (
@@ -33,18 +33,13 @@ _SIZES = (
 )
 
 
-def _require_family(keys: dict[str, Any], source: str) -> None:
-    family = keys.get("model_type")
-    if family not in FAMILIES:
-        raise InputError(
-            f"{source} has model_type={family}, and the gates engine runs only {', '.join(FAMILIES)}. "
-            f"{OTHER_ENGINE}"
-        )
-
-
 def describe(keys: dict[str, Any], source: str) -> tuple[ModelSpec, int]:
     """The architecture and the context length. Refuses whatever the decoder would compute wrongly."""
-    _require_family(keys, source)
+    if str(keys.get("model_type")) not in FAMILIES:
+        raise InputError(
+            f"{source} has model_type={keys.get('model_type')}, and the gates engine runs only "
+            f"{', '.join(FAMILIES)}. {OTHER_ENGINE}"
+        )
     if unsupported := _unsupported(keys):
         raise InputError(f"{source} has {unsupported}, which the gates engine does not run. {OTHER_ENGINE}")
     try:
@@ -69,7 +64,7 @@ def _unsupported(keys: dict[str, Any]) -> str | None:
     for key, values in accepted.items():
         if (value := rope.get(key, keys.get(key))) is not None and value not in values:
             return f"{key}={value}"
-    if keys.get("layer_types") and not keys["model_type"].startswith("qwen"):
+    if keys.get("layer_types") and FAMILIES[keys["model_type"]].windows != "layer_types":
         return f"layer_types in a {keys['model_type']} model"
     return None
 
@@ -85,6 +80,7 @@ def _parse(keys: dict[str, Any]) -> "PreTrainedConfig":
 
 
 def _spec(config: "PreTrainedConfig") -> ModelSpec:
+    family = FAMILIES[config.model_type]
     heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
     head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
     if heads % kv_heads:
@@ -106,8 +102,8 @@ def _spec(config: "PreTrainedConfig") -> ModelSpec:
         rope_frequencies=_rope_frequencies(config),
         windows=_windows(config),
         tied_head=config.tie_word_embeddings,
-        biased_roles=_biased_roles(config),
-        qk_norm=config.model_type == "qwen3",
+        biased_roles=frozenset(r for r, key in family.biases.items() if key is True or getattr(config, key)),
+        qk_norm=family.qk_norm,
     )
 
 
@@ -125,10 +121,10 @@ def _rope_frequencies(config: Any) -> tuple[float, ...]:
 
 
 def _windows(config: "PreTrainedConfig") -> tuple[int | None, ...]:
-    layers = config.num_hidden_layers
-    if config.model_type == "llama" or (config.model_type == "mistral" and config.sliding_window is None):
+    layers, windows = config.num_hidden_layers, FAMILIES[config.model_type].windows
+    if windows is None or (windows == "all_layers" and config.sliding_window is None):
         return (None,) * layers
-    kinds = ["sliding_attention"] * layers if config.model_type == "mistral" else config.layer_types
+    kinds = ["sliding_attention"] * layers if windows == "all_layers" else config.layer_types
     window = config.sliding_window
     if "sliding_attention" in kinds and (window is None or window < 1):
         raise ValueError(f"a layer has sliding attention, but the window is {window}")
@@ -137,15 +133,6 @@ def _windows(config: "PreTrainedConfig") -> tuple[int | None, ...]:
     # A window as long as the context never cuts anything off.
     cuts = window is not None and window < config.max_position_embeddings
     return tuple(window if cuts and kind == "sliding_attention" else None for kind in kinds)
-
-
-def _biased_roles(config: "PreTrainedConfig") -> frozenset[str]:
-    roles = {"qkv"} if config.model_type == "qwen2" else set()
-    if config.model_type in ("llama", "qwen3") and config.attention_bias:
-        roles |= {"qkv", "attn_out"}
-    if config.model_type == "llama" and config.mlp_bias:
-        roles |= {"gate_up", "down"}
-    return frozenset(roles)
 
 
 def matrix_shapes(spec: ModelSpec) -> dict[str, tuple[int, int]]:

@@ -6,15 +6,9 @@ from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-CONFIG_FILES = ("config.json", "generation_config.json", "hf_quant_config.json")
 PIECE = 64 << 20
 """Files are hashed in pieces of this size, in parallel. Changing it changes every fingerprint."""
 _READ = 1 << 20
-
-
-def fingerprint_folder(folder: Path, weights: Iterable[Path]) -> str:
-    configs = [folder / name for name in CONFIG_FILES if (folder / name).exists()]
-    return fingerprint_files([*configs, *weights])
 
 
 def fingerprint_files(files: Iterable[Path]) -> str:

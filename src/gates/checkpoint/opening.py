@@ -1,16 +1,21 @@
-"""Chooses the reader for a model's settings."""
+"""A model's settings -> its files on this machine, and their reader."""
 
-from importlib.util import find_spec
+import re
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from gates.checkpoint.architecture import describe
 from gates.checkpoint.base import Checkpoint
-from gates.checkpoint.locate import locate
+from gates.checkpoint.files import is_gguf, refuse_foreign
+from gates.checkpoint.hub import download
 from gates.checkpoint.random_weights import RandomCheckpoint
 from gates.checkpoint.safetensors.folder import FolderCheckpoint
 from gates.checkpoint.safetensors.quantization import parse_quantization
 from gates.common.errors import InputError
 from gates.settings.model import ModelSettings
+
+_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
 def open_checkpoint(model: ModelSettings) -> Checkpoint:
@@ -25,8 +30,44 @@ def open_checkpoint(model: ModelSettings) -> Checkpoint:
     path = locate(model, check_config)
     if path.is_dir():
         return FolderCheckpoint(model.label, path)
-    if find_spec("gguf") is None:
-        raise InputError(f"{path} is a GGUF file, which needs the gguf package. Run `pip install gguf`.")
-    from gates.checkpoint.gguf.file import GgufCheckpoint
+    from gates.checkpoint.gguf.file import GgufCheckpoint  # It imports transformers, which is slow.
 
     return GgufCheckpoint(model.label, path)
+
+
+def locate(model: ModelSettings, check_config: Callable[[dict[str, Any]], None] | None = None) -> Path:
+    """A folder that holds a config.json, or a GGUF file.
+
+    `check_config` sees a hub model's config.json before its weights are downloaded, and may refuse it.
+    """
+    if not model.path:
+        raise InputError(
+            f"The model '{model.name}' has no files. Set model.path to a hub id, a folder or a GGUF file."
+        )
+    path = Path(model.path).expanduser()
+    if path.exists():
+        if model.revision is not None:
+            raise InputError(f"{path} is on disk, so model.revision cannot apply. Set model.revision=null.")
+        return _check_folder(path) if path.is_dir() else _check_file(path)
+    if not _HUB_ID.fullmatch(model.path) or path.suffix.lower() in (".gguf", ".safetensors"):
+        raise InputError(f"{path} does not exist. Give a folder, a GGUF file or a hub id (owner/name).")
+    return download(model.path, model.revision, check_config)
+
+
+def _check_folder(folder: Path) -> Path:
+    if (folder / "adapter_config.json").exists():
+        raise InputError(f"{folder} holds a PEFT adapter. Merge it into the weights, and give that folder.")
+    if (folder / "config.json").exists():
+        return folder
+    if found := sorted(file for file in folder.iterdir() if is_gguf(file)):
+        raise InputError(f"{folder} has no config.json. To run a GGUF file, name it, such as {found[0]}.")
+    raise InputError(f"{folder} has no config.json. Give the folder that holds it and the weights.")
+
+
+def _check_file(path: Path) -> Path:
+    if is_gguf(path):
+        return path
+    refuse_foreign(path)
+    raise InputError(
+        f"{path} is not a GGUF file. For safetensors, give the folder that holds them and config.json."
+    )

@@ -1,7 +1,6 @@
 """A model's shape with seeded random weights, for timing without a download."""
 
 import hashlib
-import json
 import math
 from typing import Any
 
@@ -12,6 +11,7 @@ from gates.checkpoint.architecture import describe, matrix_shapes, vector_sizes
 from gates.checkpoint.base import Checkpoint
 from gates.checkpoint.spec import EMBEDDING, HEAD
 from gates.checkpoint.tokenizer import token_ids
+from gates.common.hashing import digest
 from gates.formats.base import Weight
 from gates.formats.bf16 import Bf16
 
@@ -43,7 +43,7 @@ class RandomCheckpoint(Checkpoint):
         return noise if name.endswith(".bias") else 1 + noise
 
     def fingerprint(self) -> str:
-        return hashlib.sha256(json.dumps([_VERSION, self._config], sort_keys=True).encode()).hexdigest()
+        return digest([_VERSION, self._config])
 
     def tokenizer(self) -> None:
         return None

@@ -1,6 +1,7 @@
 """The architecture of a model that the project's own decoder runs, and the names of its tensors."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Literal
 
 EMBEDDING = "model.embed_tokens"
 FINAL_NORM = "model.norm"
@@ -23,6 +24,19 @@ LAYER_NORMS = {
 
 def layer_module(layer: int, module: str) -> str:
     return f"model.layers.{layer}.{module}"
+
+
+@dataclass(frozen=True)
+class Family:
+    """How a `model_type` departs from the plain decoder."""
+
+    biases: dict[str, str | Literal[True]] = field(default_factory=dict)
+    """Role -> the config's key that gives it a bias, or True where it always has one."""
+    windows: Literal["all_layers", "layer_types"] | None = None
+    """The layers to which the config's `sliding_window` applies."""
+    qk_norm: bool = False
+    gguf_rope: Literal["halves", "neighbours"] | None = None
+    """The pairs of a head that llama.cpp rotates. None where GGUF is not read under this name."""
 
 
 @dataclass(frozen=True)

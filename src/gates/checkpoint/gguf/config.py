@@ -3,10 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
-from gates.checkpoint.inventory import TensorHeader
+from gates.checkpoint.families import FAMILIES
+from gates.checkpoint.tensors import TensorHeader
 from gates.common.errors import InputError
 
-ARCHITECTURES = ("llama", "qwen2", "qwen3")
+ARCHITECTURES = tuple(name for name, family in FAMILIES.items() if family.gguf_rope)
 _REQUIRED = {
     "hidden_size": "embedding_length",
     "intermediate_size": "feed_forward_length",

@@ -11,22 +11,21 @@ from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
 from gates.checkpoint.architecture import describe, matrix_shapes, vector_sizes
-from gates.checkpoint.base import Checkpoint
+from gates.checkpoint.base import Checkpoint, not_emulated_note, storage_notes
+from gates.checkpoint.families import FAMILIES
 from gates.checkpoint.fingerprint import fingerprint_files
-from gates.checkpoint.finite import require_finite
 from gates.checkpoint.gguf.config import gguf_config
 from gates.checkpoint.gguf.header import read_header
 from gates.checkpoint.gguf.tokenizer import gguf_tokenizer
-from gates.checkpoint.inventory import require_tensors
-from gates.checkpoint.notes import not_emulated_note, storage_notes
-from gates.checkpoint.safetensors.layouts import FLOATS, Expected
 from gates.checkpoint.spec import EMBEDDING, HEAD
+from gates.checkpoint.tensors import FLOATS, Expected, require_finite, require_tensors
 from gates.checkpoint.tokenizer import token_ids
 from gates.common.errors import InputError
 from gates.formats.base import Weight
 from gates.formats.bf16 import Bf16, Dequantized
 
 _ROPE_DIVISORS = "rope_freqs.weight"
+_ARCHITECTURES = {name: kind for kind, name in gguf.MODEL_ARCH_NAMES.items()}
 _ANY_TYPE = tuple(kind.name for kind in gguf.GGMLQuantizationType)
 _END_TOKENS = [f"tokenizer.ggml.{role}_token_id" for role in ("eos", "eot", "eom")]
 
@@ -38,9 +37,8 @@ class GgufCheckpoint(Checkpoint):
         self.spec, self.context = describe(gguf_config(self._metadata, self._tensors, name), name)
         self.vocab_size, self.layer_count = self.spec.vocab_size, self.spec.layers
         self.end_tokens = token_ids([self._metadata[k] for k in _END_TOKENS if k in self._metadata], name)
-        # Llama's map serves all three architectures, but for Qwen3's norms.
-        architecture = gguf.MODEL_ARCH.QWEN3 if self.spec.qk_norm else gguf.MODEL_ARCH.LLAMA
-        self._names = gguf.get_tensor_name_map(architecture, self.layer_count)
+        self._names = gguf.get_tensor_name_map(_ARCHITECTURES[self.spec.family], self.layer_count)
+        self._neighbours = FAMILIES[self.spec.family].gguf_rope == "neighbours"
         self._check_tensors()
         if _ROPE_DIVISORS in self._tensors:
             self._scale_rope()
@@ -80,7 +78,7 @@ class GgufCheckpoint(Checkpoint):
     def _read(self, name: str, device: torch.device, dtype: torch.dtype) -> Tensor:
         stored_name = self._stored_name(name)
         values = torch.from_numpy(self._tensors[stored_name].values()).to(dtype)
-        if self.spec.family == "llama" and name.split(".")[-2] in ("q_proj", "k_proj"):
+        if self._neighbours and name.split(".")[-2] in ("q_proj", "k_proj"):
             # llama.cpp rotates the neighbours (2i, 2i + 1) of a head, and we the pair (i, i + head_dim / 2).
             values = values.unflatten(0, (-1, self.spec.head_dim // 2, 2)).transpose(1, 2).flatten(0, 2)
         return require_finite(values.contiguous().to(device), stored_name, self.name)
@@ -89,7 +87,7 @@ class GgufCheckpoint(Checkpoint):
         shapes: dict[str, tuple[int, ...]] = {f"{m}.weight": s for m, s in matrix_shapes(self.spec).items()}
         shapes |= {name: (size,) for name, size in vector_sizes(self.spec).items()}
         expected = {self._stored_name(name): Expected(_ANY_TYPE, (shape,)) for name, shape in shapes.items()}
-        if self.spec.family == "llama" and _ROPE_DIVISORS in self._tensors:
+        if self._neighbours and _ROPE_DIVISORS in self._tensors:
             expected[_ROPE_DIVISORS] = Expected(FLOATS, ((self.spec.head_dim // 2,),))
         require_tensors(expected, self._tensors, (), self.name)
 

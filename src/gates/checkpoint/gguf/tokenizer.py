@@ -1,10 +1,11 @@
 """A GGUF file's metadata -> a tokenizer that splits text as llama.cpp does.
 
-transformers has such a converter, but it ignores `tokenizer.ggml.pre`, and so gives other tokens.
+The splitting patterns are transformers'. Its whole converter gives other tokens than llama.cpp's:
+docs/models.md lists where.
 """
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, normalizers, pre_tokenizers, processors
 from tokenizers.models import BPE
@@ -17,32 +18,9 @@ _PREFIX = "tokenizer.ggml."
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED = 1, 2, 3, 4
 _SPACE = "▁"
 
-
-class _Splitting(NamedTuple):
-    patterns: tuple[str, ...]
-    whole_words: bool = False
-    """A word that is in the vocabulary skips the merges."""
-    adds_start: bool = False
-
-
-_GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
-_LEAD = r"[^\r\n\p{L}\p{N}]?"
-_WORDS = rf"(?i:'s|'t|'re|'ve|'m|'ll|'d)|{_LEAD}\p{{L}}+"
-_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-_CASED_WORDS = f"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*"
-_SIGNS, _SPACES = r" ?[^\s\p{L}\p{N}]+", r"\s*[\r\n]+|\s+(?!\S)|\s+"
-_LLAMA3 = _Splitting((rf"{_WORDS}|\p{{N}}{{1,3}}|{_SIGNS}[\r\n]*|{_SPACES}",), True, True)
-_QWEN2 = _Splitting((rf"{_WORDS}|\p{{N}}|{_SIGNS}[\r\n]*|{_SPACES}",))
-SPLITTINGS = {
-    "gpt-2": _Splitting((_GPT2,)),
-    "smollm": _Splitting((r"\p{N}", _GPT2)),
-    "llama-bpe": _LLAMA3,
-    "llama3": _LLAMA3,
-    "llama-v3": _LLAMA3,
-    "qwen2": _QWEN2,
-    "deepseek-r1-qwen": _QWEN2,
-    "tekken": _Splitting((rf"{_CASED_WORDS}|\p{{N}}|{_SIGNS}[\r\n/]*|{_SPACES}",), True, True),
-}
+_WHOLE_WORDS = ("llama-bpe", "llama3", "llama-v3", "tekken")
+"""With these, a word that is in the vocabulary skips the merges, and a text gets a start token by default."""
+SPLITTINGS = ("gpt-2", "smollm", "qwen2", "deepseek-r1-qwen", *_WHOLE_WORDS)
 
 
 def gguf_tokenizer(metadata: Mapping[str, Any], source: str) -> PreTrainedTokenizerBase | None:
@@ -57,6 +35,8 @@ def gguf_tokenizer(metadata: Mapping[str, Any], source: str) -> PreTrainedTokeni
         )
     try:
         return _build(keys, metadata.get("tokenizer.chat_template"))
+    except ImportError:  # A broken install is no fault of the file.
+        raise
     except Exception as error:  # The tokenizers library raises the base class.
         raise InputError(
             f"The tokenizer in {source} is damaged ({first_line(error)}). Convert the model again."
@@ -71,7 +51,7 @@ def _build(keys: Mapping[str, Any], chat_template: str | None) -> PreTrainedToke
         keys = {"unknown_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, "add_bos_token": True, **keys}
         tokenizer = _sentencepiece(keys, vocabulary, types)
     else:
-        keys = {"add_bos_token": SPLITTINGS[keys["pre"]].adds_start, **keys}
+        keys = {"add_bos_token": keys["pre"] in _WHOLE_WORDS, **keys}
         tokenizer = _byte_level(keys, vocabulary)
     tokenizer.add_tokens(
         [
@@ -91,11 +71,16 @@ def _build(keys: Mapping[str, Any], chat_template: str | None) -> PreTrainedToke
 
 
 def _byte_level(keys: Mapping[str, Any], vocabulary: dict[str, int]) -> Tokenizer:
-    splitting = SPLITTINGS[keys["pre"]]
     merges = [tuple(merge.split(" ")) for merge in keys["merges"]]
-    tokenizer = Tokenizer(BPE(vocabulary, merges, ignore_merges=splitting.whole_words))
-    splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in splitting.patterns]
-    to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    tokenizer = Tokenizer(BPE(vocabulary, merges, ignore_merges=keys["pre"] in _WHOLE_WORDS))
+    if keys["pre"] in ("gpt-2", "smollm"):  # GPT-2's pattern is ByteLevel's own.
+        patterns, as_gpt2 = [r"\p{N}"] if keys["pre"] == "smollm" else [], True
+    else:
+        from transformers.integrations.gguf.gguf_tokenizer_mapping import GGUF_PRE_TOKENIZER_SPLITS
+
+        patterns, as_gpt2 = [GGUF_PRE_TOKENIZER_SPLITS[keys["pre"]]], False
+    splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in patterns]
+    to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=as_gpt2)
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*splits, to_bytes])
     tokenizer.decoder = decoders.ByteLevel()
     return tokenizer

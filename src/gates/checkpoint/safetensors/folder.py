@@ -4,28 +4,32 @@ import math
 import re
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from statistics import fmean
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from gates.checkpoint.architecture import describe, matrix_shapes, vector_sizes
-from gates.checkpoint.base import Checkpoint
-from gates.checkpoint.files import read_json
-from gates.checkpoint.finite import require_finite
-from gates.checkpoint.inventory import require_tensors
-from gates.checkpoint.notes import not_emulated_note, storage_notes
-from gates.checkpoint.safetensors.folder_model import FolderModel
-from gates.checkpoint.safetensors.layouts import FLOATS, BadScale, Expected, Layout, Plain
-from gates.checkpoint.safetensors.quantization import read_quantization
+from gates.checkpoint.base import Checkpoint, Model, not_emulated_note, storage_notes
+from gates.checkpoint.files import read_json, read_optional_json
+from gates.checkpoint.fingerprint import fingerprint_files
+from gates.checkpoint.safetensors.layouts import BadScale, Layout, Plain
+from gates.checkpoint.safetensors.quantization import parse_quantization
 from gates.checkpoint.safetensors.shards import Shards
 from gates.checkpoint.spec import EMBEDDING, HEAD
-from gates.checkpoint.tokenizer import read_end_tokens
+from gates.checkpoint.tensors import FLOATS, Expected, require_finite, require_tensors
+from gates.checkpoint.tokenizer import load_tokenizer, read_end_tokens
 from gates.common.errors import InputError
 from gates.formats.base import Weight
 from gates.formats.bf16 import Dequantized
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+_CONFIG_FILES = ("config.json", "generation_config.json", "hf_quant_config.json")
 _ACTIVATION_SCALE = re.compile(
     r"\.((input|output|activation|q|prob_output)_(global_)?scale|input_zero_point)$"
 )
@@ -34,13 +38,38 @@ _ROPE_TABLE = re.compile(r"\.rotary_emb\.inv_freq$")
 _CPU = torch.device("cpu")
 
 
+class FolderModel(Model):
+    """What a model in such a folder offers, whichever engine reads its weights."""
+
+    folder: Path
+    _shards: Shards
+
+    def fingerprint(self) -> str:
+        return self._fingerprint
+
+    def tokenizer(self) -> "PreTrainedTokenizerBase | None":
+        return self._tokenizer
+
+    @cached_property
+    def _fingerprint(self) -> str:
+        configs = [self.folder / name for name in _CONFIG_FILES if (self.folder / name).exists()]
+        return fingerprint_files([*configs, *self._shards.files])
+
+    @cached_property
+    def _tokenizer(self) -> "PreTrainedTokenizerBase | None":
+        return load_tokenizer(self.folder)
+
+
 class FolderCheckpoint(FolderModel, Checkpoint):
     def __init__(self, name: str, folder: Path) -> None:
         self.name, self.folder = name, folder
-        declared, self.context = describe(read_json(folder / "config.json"), name)
+        config = read_json(folder / "config.json")
+        declared, self.context = describe(config, name)
         self.vocab_size, self.layer_count = declared.vocab_size, declared.layers
         self.end_tokens = read_end_tokens(folder)
-        self._quantization = read_quantization(folder, name)
+        self._quantization = parse_quantization(
+            config, name, read_optional_json(folder / "hf_quant_config.json")
+        )
         self._shards = Shards(folder)
         self.spec = replace(declared, tied_head=declared.tied_head and not self._has_own_head())
         self._shapes = matrix_shapes(self.spec)
@@ -56,7 +85,7 @@ class FolderCheckpoint(FolderModel, Checkpoint):
         dtype = torch.bfloat16 if isinstance(layout, Plain) else None
         stored = {part: self._read(f"{module}.{part}", device, dtype) for part in layout.tensors(shape)}
         try:
-            return layout.build(stored, shape)
+            return layout.read(stored, shape)
         except BadScale as error:
             raise InputError(
                 f"{module}.{error} in {self.name} holds a scale that is negative or makes weights infinite. "

@@ -1,12 +1,13 @@
-"""The ways in which safetensors files hold one matrix: which tensors, and how they become a `Weight`."""
+"""The ways in which safetensors files hold one matrix: its tensors on disk, both ways."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, Protocol, TypeVar
 
 import torch
 from torch import Tensor
 
+from gates.checkpoint.tensors import FLOATS, Expected
 from gates.formats.base import BLOCK, E4M3_MAX, Weight, spread
 from gates.formats.bf16 import Bf16, Dequantized
 from gates.formats.block_fp8 import BlockFp8
@@ -14,15 +15,28 @@ from gates.formats.nvfp4 import E2M1_MAX, GROUP, Nvfp4
 from gates.formats.row_fp8 import RowFp8
 from gates.formats.tile_fp8 import TileFp8
 
-FLOATS = ("BF16", "F16", "F32")
 _ONE_VALUE = ((), (1,), (1, 1))
 
 Shape = tuple[int, int]
+W = TypeVar("W", bound=Weight)
 
 
-class Expected(NamedTuple):
-    dtypes: tuple[str, ...]
-    shapes: tuple[tuple[int, ...], ...]
+class Layout(Protocol):
+    """A matrix's tensors go by their names within its module, such as `weight_scale`."""
+
+    @property
+    def format(self) -> type[Weight]: ...
+
+    @property
+    def label(self) -> str: ...
+
+    def tensors(self, shape: Shape) -> dict[str, Expected]: ...
+
+    def read(self, stored: Mapping[str, Tensor], shape: Shape) -> Weight:
+        """Raises `BadScale` for a scale that is negative or makes weights infinite."""
+
+    def write(self, weight: Weight) -> dict[str, Tensor]:
+        """The weight's own codes and scales. Raises `ValueError` where the layout cannot hold them."""
 
 
 class BadScale(ValueError):
@@ -35,6 +49,12 @@ def _check_scale(scale: Tensor, largest_code: float, name: str) -> Tensor:
     return scale
 
 
+def _held(weight: Weight, layout: Layout, *formats: type[W]) -> W:
+    if not isinstance(weight, formats) or weight.label != layout.label:
+        raise ValueError(f"{layout} cannot hold the codes of this {weight.label} matrix.")
+    return weight
+
+
 @dataclass(frozen=True)
 class Plain:
     format = Bf16
@@ -43,8 +63,11 @@ class Plain:
     def tensors(self, shape: Shape) -> dict[str, Expected]:
         return {"weight": Expected(FLOATS, (shape,))}
 
-    def build(self, stored: Mapping[str, Tensor], shape: Shape) -> Weight:
-        return Bf16(stored["weight"])
+    def read(self, stored: Mapping[str, Tensor], shape: Shape) -> Weight:
+        return Bf16(stored["weight"].bfloat16())
+
+    def write(self, weight: Weight) -> dict[str, Tensor]:
+        return {"weight": _held(weight, self, Bf16).values}
 
 
 @dataclass(frozen=True)
@@ -74,7 +97,7 @@ class Fp8:
             shapes = (grid, grid[:1]) if self.tile_rows else _ONE_VALUE
         return {"weight": Expected(("F8_E4M3",), (shape,)), self.scale: Expected(FLOATS, shapes)}
 
-    def build(self, stored: Mapping[str, Tensor], shape: Shape) -> Weight:
+    def read(self, stored: Mapping[str, Tensor], shape: Shape) -> Weight:
         codes = stored["weight"]
         scales = _check_scale(stored[self.scale].float(), E4M3_MAX, self.scale).reshape(self._grid(shape))
         if self.tile_rows is None or self.tile_columns is None:
@@ -87,6 +110,12 @@ class Fp8:
         by_row = spread(scales.T, rows, min(self.tile_rows, rows)).T
         values = codes.float() * spread(by_row, columns, min(self.tile_columns, columns))
         return Dequantized(values.bfloat16(), self.label, codes.nbytes + stored[self.scale].nbytes)
+
+    def write(self, weight: Weight) -> dict[str, Tensor]:
+        held: Any = _held(weight, self, RowFp8, BlockFp8, TileFp8)
+        if self.tile_rows is None and (held.scales != held.scales[0]).any():
+            raise ValueError(f"{self} has one scale, and this matrix's rows have several.")
+        return {"weight": held.codes, self.scale: held.scales if self.tile_rows else held.scales[0, 0]}
 
     def _grid(self, shape: Shape) -> Shape:
         rows, columns = shape
@@ -111,12 +140,15 @@ class Fp4:
             self.tensor_scale: Expected(FLOATS, _ONE_VALUE),
         }
 
-    def build(self, stored: Mapping[str, Tensor], shape: Shape) -> Weight:
+    def read(self, stored: Mapping[str, Tensor], shape: Shape) -> Weight:
         scale = stored[self.tensor_scale].float().reshape(())
         scale = torch.ones_like(scale) / scale if self.divides else scale
         _check_scale(scale, E2M1_MAX * E4M3_MAX, self.tensor_scale)
         _check_scale(stored["weight_scale"].float(), E2M1_MAX, "weight_scale")
         return Nvfp4(stored[self.codes], stored["weight_scale"], scale, shape[1])
 
-
-Layout = Plain | Fp8 | Fp4
+    def write(self, weight: Weight) -> dict[str, Tensor]:
+        """A divisor is a reciprocal, so a scale that was not read from one may move by a rounding."""
+        held = _held(weight, self, Nvfp4)
+        scale = held.tensor_scale.reciprocal().reshape(1) if self.divides else held.tensor_scale
+        return {self.codes: held.codes, "weight_scale": held.scales, self.tensor_scale: scale}

@@ -3,10 +3,9 @@
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-from gates.checkpoint.files import first_line, read_json, read_optional_json
+from gates.checkpoint.files import first_line
 from gates.checkpoint.safetensors.layouts import Fp4, Fp8, Layout, Plain
 from gates.checkpoint.spec import EMBEDDING
 from gates.common.errors import InputError
@@ -27,12 +26,6 @@ class Quantization:
 
 class _Unsupported(Exception):
     """Holds the setting, as `key=value`."""
-
-
-def read_quantization(folder: Path, source: str) -> Quantization:
-    return parse_quantization(
-        read_json(folder / "config.json"), source, read_optional_json(folder / "hf_quant_config.json")
-    )
 
 
 def parse_quantization(config: Keys, source: str, modelopt_file: Keys | None = None) -> Quantization:

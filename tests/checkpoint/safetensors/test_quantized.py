@@ -71,7 +71,9 @@ def test_hugging_face_fp8_equals_transformers(layout, original, tmp_path):
         # On the CPU, transformers takes whole tiles only.
         whole = torch.nn.functional.pad(stored["weight"].float(), (0, -columns % tile[1], 0, -rows % tile[0]))
         dtype = torch.bfloat16 if weight.label.startswith("fp8_") else torch.float32
-        expected = Fp8Dequantize(None)._dequantize_one(whole, stored["weight_scale_inv"], dtype)
+        # Versions of transformers differ in the weight's key.
+        parts = {"weight": [whole], "weight$": [whole], "weight_scale_inv": [stored["weight_scale_inv"]]}
+        expected = Fp8Dequantize(None).convert(parts, full_layer_name="weight")["weight"].to(dtype)
         assert torch.equal(weight.dequantize(), expected[:rows, :columns].float())
 
 

@@ -16,6 +16,8 @@ TEXT = (
     "  The fox's CamelCase isn't 1234567 or 3.14;\r\n\n\tdef f(x):  # WE'LL see a/b?/\n"
     "Grüße, 世界 🙂 <|end|> after<|turn|>the end   "
 )
+# A control token in DeepSeek's style, one that the file lacks, and a token that no merges lead to.
+RARE = "<｜User｜>the<|endoftext|>\nzqzq"
 CHAT = [{"role": "user", "content": TEXT}]
 
 
@@ -47,7 +49,7 @@ def test_sentencepiece_joins_the_best_score_first_and_falls_back_to_bytes():
 
 def trained_vocabulary(sentencepiece):
     """Its merges cross every boundary in `TEXT`, so that a wrong split gives other tokens."""
-    special = ["<|pad|>", "<|begin|>", "<|end|>", "<|turn|>"]
+    special = ["<|pad|>", "<|begin|>", "<|end|>", "<|turn|>", "<｜User｜>"]
     fallback = [f"<0x{byte:02X}>" for byte in range(256)] if sentencepiece else []
     tokenizer = Tokenizer(models.BPE())
     if sentencepiece:
@@ -61,7 +63,7 @@ def trained_vocabulary(sentencepiece):
     seen = TEXT.replace("世", "")
     tokenizer.train_from_iterator([seen[start : start + 3] for start in range(len(seen))], trainer)
     model = json.loads(tokenizer.to_str())["model"]
-    tokens = sorted(model["vocab"], key=model["vocab"].get)
+    tokens = sorted(model["vocab"], key=model["vocab"].get) + ["zqzq"] * (not sentencepiece)
     keys = {"tokens": tokens, "add_bos_token": None, "merges": [" ".join(pair) for pair in model["merges"]]}
     keys["token_type"] = [3 if token in special else 6 if token in fallback else 1 for token in tokens]
     if sentencepiece:
@@ -76,5 +78,6 @@ def test_tokens_equal_llama_cpps(pre, tmp_path):
     write_checkpoint(tmp_path, vocab_size=len(metadata["tokenizer.ggml.tokens"]))
     path = write_gguf(tmp_path, tmp_path / "a.gguf", pre=pre, metadata=metadata)
     command = ["llama-tokenize", "-m", path, "--stdin", "--ids", "--no-escape", "--log-disable"]
-    output = subprocess.run(command, input=TEXT.encode(), capture_output=True, check=True).stdout
-    assert open_path(path).tokenizer()(TEXT).input_ids == json.loads(output)
+    for text in (TEXT, RARE):
+        output = subprocess.run(command, input=text.encode(), capture_output=True, check=True).stdout
+        assert open_path(path).tokenizer()(text).input_ids == json.loads(output)

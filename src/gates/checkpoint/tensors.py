@@ -1,12 +1,20 @@
-"""Compares the tensors that a file has with those that its config calls for."""
+"""What a checkpoint's tensors must be: those that its config calls for, and finite."""
 
 from collections.abc import Collection, Mapping
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
-from gates.checkpoint.safetensors.layouts import Expected
+import torch
+from torch import Tensor
+
 from gates.common.errors import InputError
 
+FLOATS = ("BF16", "F16", "F32")
 _REMEDY = "The config and the weights do not belong together: download or export the checkpoint again."
+
+
+class Expected(NamedTuple):
+    dtypes: tuple[str, ...]
+    shapes: tuple[tuple[int, ...], ...]
 
 
 class TensorHeader(Protocol):
@@ -40,3 +48,19 @@ def require_tensors(
             f"{source} holds the tensor {extra[0]}{more}, for which its config has no place. "
             "Either the layout is not supported, or the config belongs to other weights: export it again."
         )
+
+
+def require_finite(tensor: Tensor, name: str, source: str) -> Tensor:
+    if not tensor.is_floating_point():
+        return tensor
+    if tensor.dtype == torch.float8_e4m3fn:
+        # E4M3 has no infinity, and one NaN of each sign.
+        finite = (tensor.view(torch.uint8) & 0x7F).max() < 0x7F
+    else:
+        # A NaN reaches both ends, and this needs no mask as large as the tensor.
+        finite = torch.stack(torch.aminmax(tensor)).isfinite().all()
+    if not finite:
+        raise InputError(
+            f"{name} in {source} holds a NaN or an infinity. Download or export the checkpoint again."
+        )
+    return tensor

@@ -1,0 +1,5 @@
+"""Mistral: one sliding window for all layers, or none. Its GGUF files call it a Llama."""
+
+from gates.checkpoint.spec import Family
+
+FAMILY = Family(windows="all_layers")
