@@ -11,7 +11,7 @@ from benchmarks.common import gpu, markdown, parser, save
 from benchmarks.own_engine import median_seconds
 from gates.engines.native.graphs import GraphPool
 from gates.engines.native.heads import make_head, score_slack
-from gates.formats import FORMATS
+from gates.formats.registry import BUILT_IN, find_format
 from gates.kernels import ops
 from gates.kernels.linear import PackedMatrix
 
@@ -39,7 +39,7 @@ def _random(rows: int, columns: int, device: torch.device) -> Tensor:
 
 
 def _packed(format: str, weight: Tensor) -> PackedMatrix:
-    return PackedMatrix([FORMATS[format].quantize_slabs(weight)])
+    return PackedMatrix([find_format(format).quantize_slabs(weight)])
 
 
 def linear_table(device: torch.device) -> pd.DataFrame:
@@ -48,7 +48,7 @@ def linear_table(device: torch.device) -> pd.DataFrame:
         weights = [
             0.02 * _random(out, columns, device) for _ in range(-(-ROTATED_WEIGHTS // (out * columns)))
         ]
-        packed = {format: [_packed(format, weight) for weight in weights] for format in FORMATS}
+        packed = {format: [_packed(format, weight) for weight in weights] for format in BUILT_IN}
         for rows in BATCHES:
             x = _random(rows, columns, device)
             cublas = microseconds([partial(torch.mm, x, weight.T) for weight in weights], device)

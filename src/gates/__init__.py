@@ -5,14 +5,16 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from gates.common.errors import InputError
+    from gates.formats.plugin import Format
     from gates.modes.trace.api import align, engine_side
     from gates.modes.trace.sides import function_side, module_side
     from gates.report import print_trace
 
 __version__ = "0.1.0"
-__all__ = ["InputError", "align", "engine_side", "function_side", "module_side", "print_trace"]
+__all__ = ["Format", "InputError", "align", "engine_side", "function_side", "module_side", "print_trace"]
 
 _HOMES = {
+    "Format": "gates.formats.plugin",
     "InputError": "gates.common.errors",
     "align": "gates.modes.trace.api",
     "engine_side": "gates.modes.trace.api",

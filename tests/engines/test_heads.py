@@ -4,16 +4,18 @@ from driving import relative_error, same_bits
 from weights import normal, rough_weight
 
 from gates.engines.native.dense import DenseMatrix
-from gates.engines.native.heads import HEAD_MATRICES, make_head, score_slack
+from gates.engines.native.heads import make_head, score_slack
 from gates.engines.native.ops import ops_for
-from gates.formats import FORMATS, BlockFp8, RowFp8
+from gates.formats.block_fp8 import BlockFp8
+from gates.formats.registry import HEAD_ONLY, find_format
+from gates.formats.row_fp8 import RowFp8
 
 VOCAB, HIDDEN = 1501, 200
 
 
 def build(format, weight):
     """The head, and its matrices."""
-    parts = [FORMATS[name].quantize(weight) for name in HEAD_MATRICES[format]]
+    parts = [find_format(name).quantize(weight) for name in HEAD_ONLY[format].matrices]
     if weight.is_cuda:
         from gates.kernels.linear import PackedMatrix
 

@@ -6,7 +6,9 @@ import torch
 from driving import same_bits
 from weights import every_bf16, normal, rough_weight
 
-from gates.formats import FORMATS, Lossless12, base
+from gates.formats import base
+from gates.formats.lossless12 import Lossless12
+from gates.formats.registry import BUILT_IN, find_format
 
 E4M3 = np.array(
     [m / 8 * 2.0**-6 if e == 0 else (1 + m / 8) * 2.0 ** (e - 7) for e in range(16) for m in range(8)][:-1]
@@ -66,36 +68,36 @@ DEFINITIONS = {
 }
 
 
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", BUILT_IN)
 def test_it_equals_its_definition_with_short_blocks_zeros_and_outliers(format):
     weight = rough_weight(133, 201)
-    quantized = FORMATS[format].quantize(weight)
+    quantized = find_format(format).quantize(weight)
     assert quantized.shape == (133, 201)
     np.testing.assert_array_equal(quantized.dequantize().numpy(), DEFINITIONS[format](weight.float().numpy()))
 
 
 @pytest.mark.parametrize("size", [0, 1e-40, 1e-30, 1e38])
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", BUILT_IN)
 def test_extreme_weights_stay_finite_and_close(format, size):
     weight = (normal(4, 150).clamp(-3, 3) * size).bfloat16().double()
-    error = FORMATS[format].quantize(weight.bfloat16()).dequantize().double() - weight
+    error = find_format(format).quantize(weight.bfloat16()).dequantize().double() - weight
     assert error.norm() <= 0.15 * weight.norm()
 
 
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", BUILT_IN)
 def test_its_size_is_as_stated(format):
-    quantized = FORMATS[format].quantize(normal(256, 4096).bfloat16())
-    assert -0.1 < 8 * quantized.nbytes / (256 * 4096) - FORMATS[format].bits < 0.01
+    quantized = find_format(format).quantize(normal(256, 4096).bfloat16())
+    assert -0.1 < 8 * quantized.nbytes / (256 * 4096) - find_format(format).bits < 0.01
 
 
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", BUILT_IN)
 def test_slabs_hold_the_codes_of_the_whole(format, monkeypatch):
     monkeypatch.setattr(base, "SLAB_WEIGHTS", 1)
     weight = rough_weight(300, 150)
-    slabs = FORMATS[format].quantize_slabs(weight)
+    slabs = find_format(format).quantize_slabs(weight)
     assert len(slabs) == 3
     assert same_bits(
-        torch.cat([slab.dequantize() for slab in slabs]), FORMATS[format].quantize(weight).dequantize()
+        torch.cat([slab.dequantize() for slab in slabs]), find_format(format).quantize(weight).dequantize()
     )
 
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from gates.formats import FORMATS
+from gates.formats.registry import BUILT_IN
 from gates.kernels.contract import PAGE, Batch, LayerCache, Rotation
 from gates.kernels.tiling import tiling_for
 
@@ -23,7 +23,7 @@ def cubin(kernel, format, out, columns, *, rows=1, gated=False, x_scaled=False, 
     return bytes(nvrtc.compile_files(linear.SOURCES[kernel], constants, arch).code)
 
 
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", BUILT_IN)
 def test_each_format_compiles(format):
     assert b"linear" in cubin("linear", format, 28672, 4096, gated=True)
     assert b"linear" in cubin("linear", format, 301, 150, rows=33, arch=80)

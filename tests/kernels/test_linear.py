@@ -7,7 +7,12 @@ from driving import relative_error, same_bits
 from weights import every_bf16, normal, rough_weight
 
 from gates.engines.native.dense import DenseMatrix
-from gates.formats import FORMATS, Bf16, BlockFp8, Lossless12, Nvfp4, RowFp8
+from gates.formats.bf16 import Bf16
+from gates.formats.block_fp8 import BlockFp8
+from gates.formats.lossless12 import Lossless12
+from gates.formats.nvfp4 import Nvfp4
+from gates.formats.registry import BUILT_IN, find_format
+from gates.formats.row_fp8 import RowFp8
 
 SHAPES = [(5, 3), (301, 150), (4104, 576), (16390, 200), (19, 33000)]
 BATCHES = [1, 2, 7, 16, 33]
@@ -22,11 +27,11 @@ def place(parts, bias=None, gated=False):
 
 
 @pytest.mark.parametrize("shape", SHAPES)
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", BUILT_IN)
 def test_products_are_right_and_have_the_same_bits_in_any_batch_and_slot(format, shape, device):
     weight, bias = rough_weight(*shape), normal(shape[0])
-    defined = FORMATS[format].quantize(weight).dequantize()
-    quantized = FORMATS[format].quantize(weight.to(device))
+    defined = find_format(format).quantize(weight).dequantize()
+    quantized = find_format(format).quantize(weight.to(device))
     assert same_bits(quantized.dequantize(), defined)
     matrix = place([quantized], bias.to(device))
     x = normal(33, shape[1], seed=5).bfloat16().to(device)
@@ -41,9 +46,11 @@ def test_products_are_right_and_have_the_same_bits_in_any_batch_and_slot(format,
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", BUILT_IN)
 def test_a_gated_matrix_gives_swiglu_and_its_halves(format):
-    parts = [FORMATS[format].quantize(rough_weight(203, 150, seed).cuda() * (1 + seed)) for seed in (0, 7)]
+    parts = [
+        find_format(format).quantize(rough_weight(203, 150, seed).cuda() * (1 + seed)) for seed in (0, 7)
+    ]
     bias, x = normal(406).cuda(), normal(9, 150, seed=5).bfloat16().cuda()
     expected = x.double() @ torch.cat([part.dequantize() for part in parts]).double().T + bias
     matrix = place(parts, bias, gated=True)

@@ -2,11 +2,14 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, fields
-from typing import ClassVar, Self
+from typing import TYPE_CHECKING, ClassVar, Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+if TYPE_CHECKING:
+    from gates.formats.packing import Packed, Stack
 
 BLOCK = 128
 E4M3_MAX = 448.0
@@ -20,6 +23,14 @@ class Weight(ABC):
     name: ClassVar[str]
     bits: ClassVar[float]
     """Per weight, for estimates made before any weight is read."""
+    error: ClassVar[float]
+    """The most relative L2 that its rounding gives one product."""
+    lossless: ClassVar[bool] = False
+    has_kernel: ClassVar[bool] = True
+    """Without one, it runs from an fp32 copy on every device."""
+    fused_rows: ClassVar[int] = 1
+    """A part that another follows in one launch must have a multiple of this many rows."""
+    source_digest: ClassVar[str | None] = None
 
     @classmethod
     @abstractmethod
@@ -33,6 +44,11 @@ class Weight(ABC):
     @abstractmethod
     def dequantize(self) -> Tensor:
         """[out, in] in fp32."""
+
+    @staticmethod
+    def pack(stack: "Stack") -> "Packed":
+        """The bytes that its reader in `operands.cuh` takes."""
+        raise NotImplementedError
 
     @property
     @abstractmethod

@@ -7,12 +7,15 @@ import torch
 from torch import Tensor
 
 from gates.formats.base import Weight, matrix_shape
+from gates.formats.registry import BF16_ERROR
 
 
 @dataclass(frozen=True, eq=False)
 class Bf16(Weight):
     name = "bf16"
     bits = 16
+    error = BF16_ERROR
+    lossless = True
 
     values: Tensor  # [out, in] bf16
 
@@ -31,6 +34,8 @@ class Bf16(Weight):
 @dataclass(frozen=True, eq=False)
 class Dequantized(Bf16):
     """A checkpoint's format that no kernel reads, widened to bf16."""
+
+    lossless = False
 
     source: str = "unknown"
     """The stored format, such as `gguf_q4_k`."""

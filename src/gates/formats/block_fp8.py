@@ -6,12 +6,21 @@ from typing import Self
 from torch import Tensor
 
 from gates.formats.base import E4M3_MAX, Weight, block_amax, matrix_shape, scale_for, spread, to_e4m3
+from gates.formats.packing import (
+    Packed,
+    Stack,
+    byte_chunks,
+    row_pairs,
+    unit_bytes,
+)
+from gates.formats.registry import FP8_ERROR
 
 
 @dataclass(frozen=True, eq=False)
 class BlockFp8(Weight):
     name = "block_fp8"
     bits = 8.25
+    error = FP8_ERROR
 
     codes: Tensor  # [out, in] E4M3
     scales: Tensor  # [out, blocks] fp32
@@ -27,3 +36,9 @@ class BlockFp8(Weight):
     @property
     def shape(self) -> tuple[int, int]:
         return matrix_shape(self.codes)
+
+    @staticmethod
+    def pack(stack: Stack) -> Packed:
+        return Packed(
+            byte_chunks(stack(lambda w: unit_bytes(w.codes))), None, row_pairs(stack(lambda w: w.scales))
+        )

@@ -7,6 +7,15 @@ import torch
 from torch import Tensor
 
 from gates.formats.base import Weight, block_amax, pack_nibbles, scale_for, spread, unpack_nibbles
+from gates.formats.packing import (
+    Packed,
+    Stack,
+    nibble_chunk,
+    paired,
+    row_pairs,
+    unit_words,
+)
+from gates.formats.registry import BF16_ERROR
 from gates.formats.row_fp8 import RowFp8
 
 INT4_MAX = 7
@@ -17,6 +26,7 @@ INT4_ZERO = 8
 class Fp8Int4(Weight):
     name = "fp8_int4"
     bits = 12.25
+    error = BF16_ERROR
 
     coarse: RowFp8
     residual: Tensor  # [out, ceil(in / 2)] uint8: two codes a byte, each plus INT4_ZERO
@@ -38,3 +48,10 @@ class Fp8Int4(Weight):
     @property
     def shape(self) -> tuple[int, int]:
         return self.coarse.shape
+
+    @staticmethod
+    def pack(stack: Stack) -> Packed:
+        coarse = RowFp8.pack(lambda plane: stack(lambda w: plane(w.coarse)))
+        residual = nibble_chunk(stack(lambda w: paired(unit_words(w.residual, w, fill=8))))
+        scales = row_pairs(stack(lambda w: w.scales))
+        return Packed(torch.cat((coarse.data, residual), dim=2), coarse.row_values, scales)

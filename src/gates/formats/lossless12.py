@@ -13,6 +13,18 @@ import torch
 from torch import Tensor
 
 from gates.formats.base import Weight, matrix_shape, pack_nibbles, pad, unpack_nibbles
+from gates.formats.packing import (
+    LANES,
+    UNIT,
+    Packed,
+    Stack,
+    byte_chunks,
+    nibble_chunk,
+    row_pairs,
+    unit_bytes,
+    unit_words,
+)
+from gates.formats.registry import BF16_ERROR
 
 WINDOW = 8
 GROUP = 32
@@ -22,6 +34,8 @@ GROUP = 32
 class Lossless12(Weight):
     name = "lossless12"
     bits = 12.1
+    error = BF16_ERROR
+    lossless = True
 
     low: Tensor  # [out, in] uint8
     nibbles: Tensor  # [out, ceil(in / 2)] uint8: the sign in bit 3, the offset below it
@@ -59,3 +73,29 @@ class Lossless12(Weight):
     @property
     def shape(self) -> tuple[int, int]:
         return matrix_shape(self.low)
+
+    @staticmethod
+    def pack(stack: Stack) -> Packed:
+        drops = nibble_chunk(stack(_drops)).unflatten(2, (LANES, -1))  # [tiles, units, lane, 16]
+        listed = drops.amax(3) > 0
+        side = torch.cat((drops[listed], drops.new_zeros(1, 16)))  # never empty
+        counts = listed.sum(2)
+        masks = torch.zeros_like(counts)
+        for lane in range(LANES):
+            masks |= listed[:, :, lane].long() << lane
+        starts = counts.flatten().cumsum(0).view_as(counts) - counts
+        del drops, listed
+        low = byte_chunks(stack(lambda w: unit_bytes(w.low)))
+        data = torch.cat((low, nibble_chunk(stack(_signs_and_offsets))), dim=2)
+        return Packed(data, row_pairs(stack(lambda w: w.bases)), masks | starts << 32, side)
+
+
+def _signs_and_offsets(weight: Lossless12) -> Tensor:
+    """The mask 0x87 takes a word's first four from it, and the last four from it rotated left by 4 bits."""
+    first, last = unit_words(weight.nibbles, weight).chunk(2, dim=2)
+    return ((first & 8) << 4 | first & 7 | last & 8 | (last.roll(-1, dims=2) & 7) << 4).flatten(1)
+
+
+def _drops(weight: Lossless12) -> Tensor:
+    first, last = pad(weight.drops(), columns=UNIT).unflatten(1, (-1, 8)).chunk(2, dim=2)
+    return (first | last << 4).flatten(1)

@@ -11,12 +11,22 @@ from gates.formats.base import (
     Weight,
     block_amax,
     pack_nibbles,
+    pad,
     scale_for,
     slabs,
     spread,
     to_e4m3,
     unpack_nibbles,
 )
+from gates.formats.packing import (
+    Packed,
+    Stack,
+    nibble_chunk,
+    paired,
+    row_pairs,
+    unit_words,
+)
+from gates.formats.registry import FOUR_BIT_ERROR
 
 GROUP = 16
 E2M1_VALUES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
@@ -37,6 +47,7 @@ def _to_e2m1(values: Tensor) -> Tensor:
 class Nvfp4(Weight):
     name = "nvfp4"
     bits = 4.5
+    error = FOUR_BIT_ERROR
 
     codes: Tensor  # [out, ceil(in / 2)] uint8, the even column in the low nibble
     scales: Tensor  # [out, ceil(in / 16)] E4M3
@@ -70,3 +81,11 @@ class Nvfp4(Weight):
     @property
     def shape(self) -> tuple[int, int]:
         return self.codes.shape[0], self.columns
+
+    @staticmethod
+    def pack(stack: Stack) -> Packed:
+        codes = nibble_chunk(stack(lambda w: paired(unit_words(w.codes, w))))
+        scales = stack(lambda w: pad(w.scales.view(torch.uint8), columns=4))
+        split = scales.view(len(codes), 2, 8, -1, 2, 2)  # tile, row, g, unit, half, t / 2
+        data = torch.cat((codes, split.permute(0, 3, 2, 5, 1, 4).flatten(2)), dim=2)
+        return Packed(data, row_pairs(stack(lambda w: w.tensor_scale.reshape(1, 1).expand(w.shape[0], 1))))

@@ -6,12 +6,21 @@ from typing import Self
 from torch import Tensor
 
 from gates.formats.base import E4M3_MAX, Weight, matrix_shape, scale_for, to_e4m3
+from gates.formats.packing import (
+    Packed,
+    Stack,
+    byte_chunks,
+    row_pairs,
+    unit_bytes,
+)
+from gates.formats.registry import FP8_ERROR
 
 
 @dataclass(frozen=True, eq=False)
 class RowFp8(Weight):
     name = "row_fp8"
     bits = 8
+    error = FP8_ERROR
 
     codes: Tensor  # [out, in] E4M3
     scales: Tensor  # [out, 1] fp32
@@ -27,3 +36,7 @@ class RowFp8(Weight):
     @property
     def shape(self) -> tuple[int, int]:
         return matrix_shape(self.codes)
+
+    @staticmethod
+    def pack(stack: Stack) -> Packed:
+        return Packed(byte_chunks(stack(lambda w: unit_bytes(w.codes))), row_pairs(stack(lambda w: w.scales)))

@@ -6,6 +6,15 @@ from typing import Self
 from torch import Tensor
 
 from gates.formats.base import BLOCK, E4M3_MAX, Weight, block_amax, matrix_shape, scale_for, spread, to_e4m3
+from gates.formats.packing import (
+    HALF_TILE,
+    Packed,
+    Stack,
+    byte_chunks,
+    row_pairs,
+    unit_bytes,
+)
+from gates.formats.registry import FP8_ERROR
 
 
 def _spread_tiles(scales: Tensor, shape: tuple[int, int]) -> Tensor:
@@ -16,6 +25,8 @@ def _spread_tiles(scales: Tensor, shape: tuple[int, int]) -> Tensor:
 class TileFp8(Weight):
     name = "tile_fp8"
     bits = 8
+    error = FP8_ERROR
+    fused_rows = HALF_TILE  # half a tile shares a scale, so it cannot hold rows of two parts
 
     codes: Tensor  # [out, in] E4M3
     scales: Tensor  # [ceil(out / 128), ceil(in / 128)] fp32
@@ -35,3 +46,8 @@ class TileFp8(Weight):
     @property
     def shape(self) -> tuple[int, int]:
         return matrix_shape(self.codes)
+
+    @staticmethod
+    def pack(stack: Stack) -> Packed:
+        scales = row_pairs(stack(TileFp8.row_scales))[:, :, 0].contiguous()
+        return Packed(byte_chunks(stack(lambda w: unit_bytes(w.codes))), None, scales)

@@ -1,4 +1,4 @@
 """Batch-invariant GPU kernels, each beside its launcher.
 
-`contract`, `packing` and `tiling` import on any machine. The others need Triton and cuda-core.
+`contract` and `tiling` import on any machine. The others need Triton and cuda-core.
 """

@@ -3,11 +3,12 @@
 import torch
 from torch import Tensor
 
-from gates.formats import FORMATS, Bf16
 from gates.formats.base import pad
+from gates.formats.bf16 import Bf16
+from gates.formats.packing import HALF_TILE, TILE, UNIT, Parts, pack, row_count
+from gates.formats.registry import BUILT_IN
 from gates.kernels.contract import LARGEST_FACTOR, SMALLEST_FACTOR
 from gates.kernels.nvrtc import Constants, architecture, can_overlap, launch, load_kernel
-from gates.kernels.packing import HALF_TILE, TILE, UNIT, Parts, pack, row_count
 from gates.kernels.tiling import GROUP_ROWS, Tiling, tiling_for
 
 READERS = ("primitives.cuh", "operands.cuh")
@@ -23,7 +24,7 @@ NEVER_WAIT = ("unpack", "gather")  # so they must not start early
 
 def constants(format: str, out: int, columns: int, gated: bool, tiling: Tiling, x_scaled: bool) -> Constants:
     return (
-        ("FORMAT", FORMATS[format].__name__),
+        ("FORMAT", BUILT_IN[format]),
         ("OUT", out),
         ("IN", columns),
         ("GATED", int(gated)),

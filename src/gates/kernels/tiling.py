@@ -7,8 +7,8 @@ are within about 2% of the best of some 20 tilings for each matrix.
 import functools
 from typing import NamedTuple
 
-from gates.formats import Fp8Int4
-from gates.kernels.packing import UNIT
+from gates.formats.fp8_int4 import Fp8Int4
+from gates.formats.packing import UNIT
 
 GROUP_ROWS = 8
 

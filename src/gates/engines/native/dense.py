@@ -5,8 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from gates.formats import Weight
-from gates.formats.base import join_rows, pad, spread
+from gates.formats.base import Weight, join_rows, pad, spread
 from gates.kernels.contract import guard_factor
 
 # Torch's matmul picks its method by the number of rows, so decode always gives it this many.
@@ -34,10 +33,9 @@ class DenseMatrix:
 
     def multiply(self, x: Tensor, x_scales: Tensor | None = None) -> Tensor:
         scaled = x.float() if x_scales is None else x.float() * spread(x_scales, x.shape[1])
-        tiles = scaled.split(ROW_TILE)
-        return self._add_bias(
-            join_rows([(self.values @ pad(tile, ROW_TILE).T).T[: len(tile)] for tile in tiles])
-        )
+        # cuBLAS also picks by the operand's alignment, so each tile gets memory of its own.
+        products = [(self.values @ tile.clone().T).T for tile in pad(scaled, ROW_TILE).split(ROW_TILE)]
+        return self._add_bias(join_rows(products)[: len(x)])
 
     def multiply_gated(self, x: Tensor, keep_halves: bool) -> None:
         return None

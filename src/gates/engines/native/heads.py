@@ -10,20 +10,14 @@ from gates.engines.native import torch_ops
 from gates.engines.native.dense import DenseMatrix
 from gates.engines.native.linear import Matrix
 from gates.engines.native.ops import Ops
-from gates.formats import FORMATS, BlockFp8
 from gates.formats.base import BLOCK, slabs
+from gates.formats.block_fp8 import BlockFp8
+from gates.formats.registry import HEAD_ONLY, REFINED_ROWS, find_format
 from gates.kernels.contract import guard_factor
 
 Head = Callable[[Tensor], Tensor]
 
-HEAD_MATRICES = {
-    "w8a8_fp8": ("row_fp8",),
-    "refined_fp8": ("block_fp8", "bf16"),
-    "certified_fp8": ("block_fp8", "bf16"),
-}
-"""The format that scores every row, then the one that scores some again."""
-
-REFINED_ROWS = 128
+HEAD_MATRICES = {name: head.matrices for name, head in HEAD_ONLY.items()}
 
 # For each term of an fp32 sum, on matrix units that may truncate. docs/formats.md has the proof.
 ROUNDING_PER_TERM = 2.0**-22
@@ -61,7 +55,7 @@ def score_slack(weight: Tensor) -> Tensor:
 
 
 def make_head(format: str, matrices: Sequence[Matrix], slack: Callable[[], Tensor], ops: Ops) -> Head:
-    """`matrices` are those of `HEAD_MATRICES[format]`."""
+    """`matrices` are those of `HEAD_ONLY[format].matrices`."""
     if format == "w8a8_fp8":
         return partial(_quantized_input, matrices[0])
     if format == "refined_fp8":
@@ -71,6 +65,6 @@ def make_head(format: str, matrices: Sequence[Matrix], slack: Callable[[], Tenso
 
 def plain_head(format: str, weight: Tensor) -> Head:
     """One of these heads in plain torch, on the weight's device. It rounds its input to bf16."""
-    matrices = [DenseMatrix(FORMATS[name].quantize_slabs(weight)) for name in HEAD_MATRICES[format]]
+    matrices = [DenseMatrix(find_format(name).quantize_slabs(weight)) for name in HEAD_ONLY[format].matrices]
     head = make_head(format, matrices, partial(score_slack, weight), torch_ops)
     return lambda x: head(x.bfloat16())

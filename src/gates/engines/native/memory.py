@@ -6,8 +6,7 @@ import torch
 
 from gates.checkpoint.spec import ModelSpec
 from gates.engines.native.cache import pages_for
-from gates.engines.native.heads import HEAD_MATRICES
-from gates.formats import FORMATS
+from gates.formats.registry import AS_STORED, find_format, head_matrices, is_lossless
 from gates.kernels.contract import PAGE
 from gates.settings.policy import ROLES, Policy
 
@@ -26,18 +25,21 @@ def weight_bytes(
 ) -> int:
     """For policies that share a `WeightStore`. The checkpoint's layers have `stored_bits` a weight."""
 
-    def size(count: int, formats: set[str], as_stored: float) -> float:
-        if device.type == "cpu":  # each format is held as fp32
-            return count * 4 * len(formats)
-        return sum(count * (as_stored if name == "bf16" else FORMATS[name].bits) / 8 for name in formats)
+    def bits(name: str, as_stored: float) -> float:
+        if device.type == "cpu" or not find_format(name).has_kernel:
+            return 32
+        return as_stored if name == AS_STORED else find_format(name).bits
 
-    copy = {"bf16"} if any(policy.prefill == "bf16" for policy in policies) else set()
-    heads = copy | {name for policy in policies for name in HEAD_MATRICES.get(policy.head, (policy.head,))}
+    def size(count: int, formats: set[str], as_stored: float) -> float:
+        return sum(count * bits(name, as_stored) / 8 for name in formats)
+
+    copy = {AS_STORED} if any(policy.prefill == "bf16" for policy in policies) else set()
+    heads = copy | {name for policy in policies for name in head_matrices(policy.head)}
     table = spec.vocab_size * spec.hidden_size
     if not spec.tied_head:
-        total = size(table, heads, 16) + size(table, {"bf16"}, 16)
-    else:  # the embedding is the head, in bf16 unless every policy has it in lossless12
-        total = size(table, heads if heads == {"lossless12"} else heads | {"bf16"}, 16)
+        total = size(table, heads, 16) + size(table, {AS_STORED}, 16)
+    else:  # the embedding is the head, in bf16 unless every policy has it in a lossless format
+        total = size(table, heads if all(map(is_lossless, heads)) else heads | {AS_STORED}, 16)
     for role in ROLES:
         count = sum(rows * columns for rows, columns in spec.part_shapes(role))
         for layer in range(spec.layers):

@@ -13,11 +13,10 @@ from gates.engines.devices import activate, synchronize
 from gates.engines.native.dense import DenseMatrix
 from gates.engines.native.heads import score_slack
 from gates.engines.native.linear import Matrix
-from gates.formats import FORMATS, Bf16, Dequantized, Lossless12, Weight
-from gates.kernels.packing import can_fuse
-
-AS_STORED = "bf16"
-"""The format that leaves a checkpoint's weights as they are, a quantized one's codes included."""
+from gates.formats.base import Weight
+from gates.formats.bf16 import Bf16, Dequantized
+from gates.formats.packing import can_fuse
+from gates.formats.registry import AS_STORED, find_format, is_lossless
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,14 +50,14 @@ def _convert(sources: list[Weight], format: str) -> tuple[list[list[Weight]], st
             kept = "runs from a bf16 copy of what the checkpoint stores"
         return [[source] for source in sources], None if stored == format else kept
     parts = [
-        [source] if source.label == format else FORMATS[format].quantize_slabs(_values(source))
+        [source] if source.label == format else find_format(format).quantize_slabs(_values(source))
         for source in sources
     ]
     if stored not in (AS_STORED, format):
         return parts, f"dequantized from the checkpoint's {stored}, and quantized again"
     packed_bytes = sum(slab.nbytes for part in parts for slab in part)
-    if format == Lossless12.name and packed_bytes >= sum(source.nbytes for source in sources):
-        return [[source] for source in sources], "stays bf16, as lossless12 would make it larger"
+    if is_lossless(format) and packed_bytes >= sum(source.nbytes for source in sources):
+        return [[source] for source in sources], f"stays bf16, as {format} would make it larger"
     return parts, None
 
 
@@ -79,8 +78,8 @@ class WeightStore:
     def embedding(self, head_format: str) -> Held:
         """A tied head serves as the embedding too, in any format that keeps its values."""
         if self.spec.tied_head:
-            head = self.matrix("head", None, head_format if head_format == Lossless12.name else AS_STORED)
-            if head.dequantized or head.format in (Bf16.name, Lossless12.name):
+            head = self.matrix("head", None, head_format if is_lossless(head_format) else AS_STORED)
+            if head.dequantized or is_lossless(head.format):
                 return head
         return self.matrix("embedding", None, AS_STORED)
 
@@ -120,10 +119,11 @@ class WeightStore:
         else:
             pieces = [self._place([part], biases[i] if biases else None) for i, part in enumerate(parts)]
         weights = [part[0] for part in parts]
-        return Held(pieces, _label(weights), note, any(isinstance(w, Dequantized) for w in weights))
+        widened = any(isinstance(weight, Dequantized) or not weight.has_kernel for weight in weights)
+        return Held(pieces, _label(weights), note, widened)
 
     def _place(self, parts: list[list[Weight]], bias: Tensor | None, gated: bool = False) -> Matrix:
-        if self.device.type == "cpu":
+        if self.device.type == "cpu" or not parts[0][0].has_kernel:
             return DenseMatrix([slab for part in parts for slab in part], bias)
         from gates.kernels.linear import PackedMatrix
 

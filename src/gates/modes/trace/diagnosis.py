@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from gates.formats.registry import BF16_ERROR, expected_error
 from gates.modes.trace import patterns
 from gates.modes.trace.aligner import Alignment, Pairing
 from gates.modes.trace.attention_patterns import attention_fault
@@ -20,11 +21,9 @@ JUMP = 3
 _MOST_JUMPS = 3
 _MAGNIFIED = 20
 _FP32_ROUNDING = 1e-4
-ROUNDING = 0.02
+ROUNDING = BF16_ERROR
 """The relative L2 that 16-bit operands can give one op."""
-# The most that a format's rounding gives one product: about twice what it gives a real model's.
-_FORMAT_ERRORS = {"bf16": ROUNDING, "fp8_int4": ROUNDING}
-_FP8_ERROR, _FOUR_BIT_ERROR, _UNKNOWN_FORMAT_ERROR = 0.08, 0.25, 0.15
+_UNKNOWN_FORMAT_ERROR = 0.15
 _PRODUCTS = ("embedding", "qkv", "attn_out", "gate_up", "down", "logits")
 _FP16_MAX = 65504
 
@@ -196,10 +195,7 @@ def _formats(pairing: Pairing, place: Place) -> list[str | None]:
 
 
 def _format_error(name: str | None) -> float:
-    if name is None:
-        return _UNKNOWN_FORMAT_ERROR
-    parts = name.split("+")
-    return sum(_FORMAT_ERRORS.get(part, _FP8_ERROR if "fp8" in part else _FOUR_BIT_ERROR) for part in parts)
+    return _UNKNOWN_FORMAT_ERROR if name is None else expected_error(name)
 
 
 def _noise(pairing: Pairing, breakpoints: Sequence[Breakpoint]) -> Cause:

@@ -5,8 +5,10 @@ import pytest
 import torch
 from weights import every_bf16, rough_weight
 
-from gates.formats import FORMATS, Lossless12, TileFp8
-from gates.kernels.packing import PACKERS, can_fuse, pack
+from gates.formats.lossless12 import Lossless12
+from gates.formats.packing import can_fuse, pack
+from gates.formats.registry import BUILT_IN, find_format
+from gates.formats.tile_fp8 import TileFp8
 
 
 def as_float(bf16_bits):
@@ -59,10 +61,10 @@ def read_back(format, packed):
 
 
 @pytest.mark.parametrize("gated", [False, True])
-@pytest.mark.parametrize("format", PACKERS)
+@pytest.mark.parametrize("format", [name for name in BUILT_IN if name != "bf16"])
 def test_each_lane_finds_its_weights(format, gated):
     rows = 21 if gated else 24
-    parts = [FORMATS[format].quantize(rough_weight(rows, 150, seed) * (1 + seed)) for seed in (0, 4)]
+    parts = [find_format(format).quantize(rough_weight(rows, 150, seed) * (1 + seed)) for seed in (0, 4)]
     values = read_back(format, pack([[part] for part in parts], gated))
     halves = values.transpose(0, 1).flatten(1, 2) if gated else values.flatten(0, 2).unflatten(0, (2, rows))
     assert torch.equal(halves[:, :rows, :150], torch.stack([part.dequantize() for part in parts]))
@@ -77,7 +79,7 @@ def test_lossless_packs_every_bit_pattern():
 
 def test_parts_that_one_launch_cannot_read_are_kept_apart():
     def parts(*formats, rows):
-        return [[FORMATS[format].quantize(rough_weight(rows, 20))] for format in formats]
+        return [[find_format(format).quantize(rough_weight(rows, 20))] for format in formats]
 
     assert can_fuse(parts("row_fp8", "row_fp8", rows=5))
     assert not can_fuse(parts("row_fp8", "bf16", rows=16))
