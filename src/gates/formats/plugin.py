@@ -1,5 +1,6 @@
 """Users' own formats: the public base class, and the `Weight` that runs one from an fp32 copy."""
 
+import ast
 import inspect
 import math
 import sys
@@ -101,6 +102,8 @@ def plug(name: str, path: str, setting: str) -> type[Plugged]:
             f"{setting}={name} is not a format. Make it a subclass of gates.Format with quantize, "
             "dequantize and a number of bits above 0."
         )
+    if not isinstance(limit, int | float | None):
+        raise InputError(f"{setting}={name} has an `error` that is no number. Correct it, or remove it.")
     facts = {
         "name": name,
         "bits": bits,
@@ -113,18 +116,25 @@ def plug(name: str, path: str, setting: str) -> type[Plugged]:
 
 def _source_files(definition: type) -> set[Path]:
     """The packages of the class and of its bases. A lone module brings the neighbours that it imports."""
-    names = [base.__module__ for base in definition.__mro__ if base not in Format.__mro__]
-    files: set[Path] = set()
-    for name in names:  # it grows
-        top = sys.modules[name.partition(".")[0]]
-        if hasattr(top, "__path__"):
-            files.update(file for folder in top.__path__ for file in Path(folder).rglob("*.py"))
-        elif not (source := getattr(top, "__file__", None)):
+    places: list[Path] = []
+    for base in set(definition.__mro__) - set(Format.__mro__):
+        top = sys.modules[base.__module__.partition(".")[0]]
+        if not hasattr(top, "__file__"):
             raise InputError(f"The format {definition.__name__} has no source file. Move it into a module.")
-        elif (file := Path(source)) not in files:
-            files.add(file)
-            for used in filter(None, map(inspect.getmodule, vars(top).values())):
-                neighbour = file.with_name(used.__name__.partition(".")[0])
-                if neighbour.is_dir() or neighbour.with_suffix(".py").is_file():
-                    names.append(used.__name__)
+        places += map(Path, getattr(top, "__path__", [top.__file__]))
+    files: set[Path] = set()
+    while places:
+        if (place := places.pop()).is_dir():
+            files.update(place.rglob("*.py"))
+        elif place.is_file() and place not in files:
+            files.add(place)
+            places += [place.with_name(name + end) for name in _imports(place) for end in ("", ".py")]
     return files
+
+
+def _imports(file: Path) -> set[str]:
+    """The top-level names."""
+    nodes = list(ast.walk(ast.parse(file.read_bytes()))) if file.suffix == ".py" else []
+    names = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
+    names += [node.module for node in nodes if isinstance(node, ast.ImportFrom) and node.module]
+    return {name.partition(".")[0] for name in names}
