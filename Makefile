@@ -1,6 +1,6 @@
 # make run ARGS="policy=fp8_int4_gate_up"    set up, and run a gate (policy=lossless without ARGS)
 # make test                                  set up, and run the tests (ARGS go to pytest)
-# make lint                                  set up, and run ruff and mypy
+# make lint                                  set up, and run ruff, import-linter and mypy
 
 PYTHON ?= python3
 VENV ?= .venv
@@ -24,6 +24,7 @@ test: $(VENV)/.installed-dev
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports --no-cache --no-logo
 	$(BIN)/mypy
 
 install: $(VENV)/.installed

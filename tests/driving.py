@@ -13,8 +13,8 @@ def open_store(path, device):
     return WeightStore(open_checkpoint(ModelSettings(path=str(path))), torch.device(device))
 
 
-def open_engine(path, device, policy=None):
-    return NativeEngine(open_store(path, device), policy or Policy())
+def open_engine(path, device, policy=None, chunk=None):
+    return NativeEngine(open_store(path, device), policy or Policy(), chunk)
 
 
 def everywhere(format, head=None, **fields):

@@ -6,9 +6,9 @@ from collections import Counter
 import torch
 
 from gates.engines.protocols import NOT_FINITE, Step
-from gates.modes.gate.run import run
+from gates.launch.modes import run
 from gates.settings.run import Settings
-from gates.sides.loading import Loader
+from gates.sides.side import Side
 
 PROMPTS = ["Name a river.", "What is 17 times 3, and why?", "def add(a, b):"]
 
@@ -42,15 +42,15 @@ def run_gate(folder, arguments=(), **overrides):
 
 def plant(monkeypatch, change, *sides):
     """Call `change(engine)` on each engine that is loaded for one of `sides`."""
-    load = Loader.engine
+    load = Side.load
 
-    def loading(self, model, policy, device, label):
-        engine = load(self, model, policy, device, label)
-        if label in (sides or ["candidate"]):
+    def loading(side):
+        engine = load(side)
+        if side.name in (sides or ["candidate"]):
             change(engine)
         return engine
 
-    monkeypatch.setattr(Loader, "engine", loading)
+    monkeypatch.setattr(Side, "load", loading)
 
 
 def with_logits(edit):
@@ -69,14 +69,14 @@ def with_steps(edit):
 
     def change(engine):
         open_session = engine.open
-        engine.open = lambda lengths: _Session(open_session(lengths), edit)
+        engine.open = lambda *arguments: _Session(open_session(*arguments), edit)
 
     return change
 
 
 class _Session:
     def __init__(self, session, edit):
-        self.activity = session.activity
+        self.graph_replays = session.graph_replays
         self._session, self._edit, self._lengths = session, edit, Counter()
 
     def prefill(self, slot, tokens, room, tap=None):

@@ -4,7 +4,7 @@ import json
 
 from planted import settings_for
 
-from gates.modes.gate.run import run
+from gates.launch.modes import run
 
 SENSITIVE_LAYER = 1
 TEXTS = ["Name a river.", "Add 17 and 3.", "def add(a):", "Wer bist du?", "List 2 cats;", "Why is it so"]

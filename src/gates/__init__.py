@@ -3,6 +3,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from gates.common import VERSION
+
 if TYPE_CHECKING:
     from gates.common.errors import InputError
     from gates.formats.plugin import Format
@@ -10,7 +12,7 @@ if TYPE_CHECKING:
     from gates.modes.trace.sides import function_side, module_side
     from gates.report import print_trace
 
-__version__ = "0.1.0"
+__version__ = VERSION
 __all__ = ["Format", "InputError", "align", "engine_side", "function_side", "module_side", "print_trace"]
 
 _HOMES = {

@@ -7,7 +7,7 @@ from tiny_quantized import write_quantized
 
 from gates.engines.native.engine import NativeEngine
 from gates.engines.native.weights import WeightStore
-from gates.modes.gate.run import run
+from gates.launch.modes import run
 from gates.settings.gate import GateSettings, ThroughputSettings
 from gates.settings.generation import GenerationSettings
 from gates.settings.model import ModelSettings

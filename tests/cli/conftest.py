@@ -10,8 +10,8 @@ import pytest
 from tiny import write_checkpoint
 
 from gates.cli import main
+from gates.launch import modes as runner
 from gates.launch.folders import read_result
-from gates.modes.gate import run as runner
 
 
 @pytest.fixture(scope="session")

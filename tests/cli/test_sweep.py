@@ -13,7 +13,7 @@ from gates.cli import main
 from gates.common.errors import InputError
 from gates.config.app import App
 from gates.launch import drive, resume
-from gates.modes.gate import run as runner
+from gates.launch import modes as runner
 from gates.sides import provenance
 
 THREE = ["-m", "device=cpu", "policy=bf16,lossless,nvfp4_all"]

@@ -23,8 +23,7 @@ def reference_logits(model, tokens):
 @pytest.mark.parametrize("variant", tiny.VARIANTS)
 def test_each_family_matches_through_prefill_and_decode(variant, device, tmp_path):
     tiny.write_variant(tmp_path, variant)
-    engine = open_engine(tmp_path, device)
-    engine.prefill_chunk = 23
+    engine = open_engine(tmp_path, device, chunk=23)
     expected = reference_logits(tiny.load_reference(tmp_path), TOKENS)
     assert relative_error(forced_logits(engine, [TOKENS], STEPS)[0], expected) < NOISE
 

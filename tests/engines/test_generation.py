@@ -3,7 +3,6 @@ import tiny
 import torch
 from driving import open_engine, random_tokens
 
-from gates.engines.generation import generate
 from gates.settings.generation import GenerationSettings
 
 PROMPTS = [random_tokens(length, seed=length) for length in (1, 30, 5, 16, 47, 9, 2)]
@@ -15,7 +14,7 @@ def folder(tmp_path_factory):
 
 
 def tokens_of(engine, batch_size, end_tokens=(), **settings):
-    results = generate(engine, PROMPTS, GenerationSettings(40, batch_size, **settings), end_tokens)
+    results = engine.generate(PROMPTS, GenerationSettings(40, batch_size, **settings), end_tokens)
     assert all(result.finite for result in results)
     return [result.tokens for result in results]
 
@@ -49,7 +48,7 @@ def test_logits_that_are_not_finite_end_that_sequence_alone(folder, device):
     rows = engine.decoder.embedding.rows
     engine.decoder.embedding.rows = lambda ids: rows(ids).masked_fill(ids[:, None] == poisoned, torch.nan)
     advances = []
-    results = generate(engine, PROMPTS, GenerationSettings(40, 3), (), advances.append)
+    results = engine.generate(PROMPTS, GenerationSettings(40, 3), (), advances.append)
     assert sum(advances) == 40 * len(PROMPTS)
     assert {result.finite for result in results} == {True, False}
     for prompt, tokens, result in zip(PROMPTS, whole, results, strict=True):

@@ -14,8 +14,8 @@ from gates.checkpoint import open_checkpoint
 from gates.common.errors import InputError
 from gates.engines.transformers import cache as kv
 from gates.engines.transformers.engine import TransformersEngine, weight_bytes
-from gates.engines.transformers.model import _Rebuilt, as_transformers, open_transformers
-from gates.formats import FORMATS
+from gates.engines.transformers.model import Rebuilt, as_transformers, open_transformers
+from gates.formats.nvfp4 import Nvfp4
 from gates.settings.model import ModelSettings
 from gates.settings.policy import Policy, RoleFormats
 
@@ -97,7 +97,7 @@ def test_blocks_run_along_each_matrixs_input(folder_of, family):
         if name.endswith(names):
             for matrix in parameter.data.view(-1, *parameter.shape[-2:]):
                 matrix = matrix.T if transposed else matrix
-                matrix.copy_(FORMATS["nvfp4"].quantize(matrix.contiguous()).dequantize())
+                matrix.copy_(Nvfp4.quantize(matrix.contiguous()).dequantize())
     policy = everywhere("nvfp4", head="bf16")
     if family == "gpt_oss":
         policy = Policy(weights=RoleFormats(gate_up="nvfp4", down="nvfp4"))
@@ -145,7 +145,7 @@ def test_fp32_weights_are_rounded_to_bf16(tmp_path):
         write_checkpoint(tmp_path / str(index), dtype=dtype, **SMALL)
         for index, dtype in enumerate((torch.float32, torch.bfloat16))
     )
-    loaded = [engine_of(folder)._original.model.layers[1].mlp.up_proj.weight for folder in (wide, narrow)]
+    loaded = [engine_of(folder).original.model.layers[1].mlp.up_proj.weight for folder in (wide, narrow)]
     assert torch.equal(*loaded)
 
 
@@ -154,7 +154,7 @@ def test_fp32_weights_are_rounded_to_bf16(tmp_path):
 )
 def test_a_checkpoint_is_rebuilt_in_transformers(tmp_path, variant):
     folder, tokens = write_variant(tmp_path, variant, **SMALL), random_tokens(20)
-    engine = TransformersEngine(_Rebuilt(open_checkpoint(ModelSettings(path=str(folder)))), Policy(), CPU)
+    engine = TransformersEngine(Rebuilt(open_checkpoint(ModelSettings(path=str(folder)))), Policy(), CPU)
     assert (
         relative_error(prefill_logits(engine, tokens), expected_logits(load_reference(folder), tokens)) < 1e-4
     )
@@ -202,7 +202,7 @@ def test_the_batch_gate_sees_a_wrongly_joined_cache(folder_of, monkeypatch):
 
 def test_a_role_that_never_runs_is_no_promotion(folder_of, monkeypatch):
     def skip_the_mlp(engine):
-        for layer in engine._phases[1].module.model.layers:
+        for layer in engine.decoder.module.model.layers:
             layer.mlp.forward = torch.zeros_like
 
     plant(monkeypatch, skip_the_mlp, "baseline", "candidate")
@@ -243,7 +243,7 @@ def test_a_checkpoints_code_and_pickles_are_never_used(tmp_path):
     folder, config = write_checkpoint(tmp_path, **SMALL), tmp_path / "config.json"
     (folder / "own.py").write_text("raise SystemExit('the checkpoint ran its code')")
     edit_json(config, auto_map={"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"})
-    assert type(engine_of(folder)._original).__module__.startswith("transformers.models.llama")
+    assert type(engine_of(folder).original).__module__.startswith("transformers.models.llama")
 
     keys = json.loads(config.read_text())
     for change, words in [

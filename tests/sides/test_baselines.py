@@ -3,6 +3,7 @@
 import json
 import multiprocessing
 import os
+import platform
 import random
 import signal
 import sys
@@ -13,7 +14,7 @@ from planted import plant, run_gate, settings_for, with_logits
 
 from gates.common.errors import InputError
 from gates.sides import baseline_cache, provenance
-from gates.sides.job import Job
+from gates.sides.job import open_job
 
 CACHED = {"gate__cache_baseline": True}
 LOSSY = {"policy__weights__down": "nvfp4"}
@@ -31,14 +32,14 @@ def outcome(result):
 
 def generation(model, **overrides):
     """The baseline's sequences, and whether they came from the cache."""
-    job = Job(settings_for(model, **CACHED | {"generation__max_new_tokens": 2} | overrides), model)
-    return baseline_cache.baseline_generation(job, job.engine(job.baseline))
+    job = open_job(settings_for(model, **CACHED | {"generation__max_new_tokens": 2} | overrides), model)
+    return baseline_cache.baseline_generation(job, job.baseline.load())
 
 
 def test_candidates_share_one_baseline_generation(model, monkeypatch):
     fresh = run_gate(model, **LOSSY)
     assert not run_gate(model, **CACHED)["baseline"]["cached"]
-    monkeypatch.setattr(baseline_cache, "generate", lambda *_: pytest.fail("generated again"))
+    plant(monkeypatch, lambda engine: setattr(engine, "generate", pytest.fail), "baseline")
     again = run_gate(model, **CACHED, **LOSSY, baseline__name="renamed", gate__throughput__enabled=True)
     assert again["baseline"]["cached"]
     assert outcome(again) == outcome(fresh)
@@ -64,8 +65,8 @@ def test_whatever_can_change_a_bit_misses_the_cache(model, other_weights, monkey
         assert not is_cached(**{key: value}), key
     for owner, name, value in (
         (provenance, "code_fingerprint", "edited"),
-        (provenance, "_library_versions", {"torch": "0"}),
-        (provenance, "_cpu_model", ["another"]),
+        (provenance, "versions", {"torch": "0"}),
+        (platform, "machine", "another"),
         (torch, "get_num_threads", 99),
     ):
         with monkeypatch.context() as patch:
@@ -79,7 +80,7 @@ def test_a_damaged_entry_is_generated_again(model, entries, caplog):
     (path,) = entries.iterdir()
     whole = path.read_text()
     edited = json.loads(whole)
-    edited["sequences"][0][0] += 1
+    edited["value"][0][0] += 1
     generation(model, baseline__head="nvfp4")
     (foreign,) = (each.read_text() for each in entries.iterdir() if each != path)
     for damaged in ("", whole[:-9], "[]", "{}", "\0" * len(whole), json.dumps(edited), foreign):
@@ -111,13 +112,13 @@ def write_and_die(sequences, calls):
             os.kill(os.getpid(), signal.SIGKILL)
 
     sys.setprofile(count)
-    baseline_cache._write("key", sequences)
+    baseline_cache.write_entry("key", sequences)
     sys.setprofile(None)
 
 
 def write_often(sequences):
     for _ in range(100):
-        baseline_cache._write("key", sequences)
+        baseline_cache.write_entry("key", sequences)
 
 
 def start(target, *arguments):
@@ -133,7 +134,7 @@ def test_a_writer_killed_at_any_moment_leaves_all_or_nothing(entries, caplog):
         (entries / "key.json").unlink(missing_ok=True)
         writer = start(write_and_die, sequences, calls)
         writer.join()
-        found = baseline_cache._read("key")
+        found = baseline_cache.read_entry("key")
         assert found in (None, sequences)
         seen.add((writer.exitcode, found is None))
         if writer.exitcode == 0:
@@ -145,10 +146,10 @@ def test_a_writer_killed_at_any_moment_leaves_all_or_nothing(entries, caplog):
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_racing_writers_never_show_a_reader_a_mixture():
     versions = [[random.Random(seed).choices(range(300), k=2000 + seed)] for seed in range(3)]
-    baseline_cache._write("key", versions[0])
+    baseline_cache.write_entry("key", versions[0])
     writers = [start(write_often, each) for each in versions]
     while any(writer.is_alive() for writer in writers):
-        assert baseline_cache._read("key") in versions
+        assert baseline_cache.read_entry("key") in versions
     assert [writer.exitcode for writer in writers] == [0, 0, 0]
 
 

@@ -11,6 +11,7 @@ from tiny import edit_json, write_checkpoint
 from gates.common.errors import InputError
 from gates.results.result import error_result, exit_code, promotes, read_result
 from gates.sides import loading
+from gates.sides.side import Side
 
 LOSSLESS = {"policy__weights__gate_up": "lossless12"}
 
@@ -22,7 +23,7 @@ def model(tmp_path_factory):
 
 @pytest.fixture
 def no_loading(monkeypatch):
-    monkeypatch.setattr(loading.Loader, "engine", lambda *_: pytest.fail("weights were loaded"))
+    monkeypatch.setattr(Side, "load", lambda *_: pytest.fail("weights were loaded"))
 
 
 @pytest.mark.parametrize(

@@ -1,16 +1,24 @@
-"""What the checks, the trace and the benchmarks know of an engine."""
+"""What a run knows of whatever runs a model: a backend builds a runner, and a runner gives records."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
+from enum import Enum
 from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
+from gates.checkpoint import Model
+from gates.settings.generation import GenerationSettings
+from gates.settings.model import ModelSettings
+from gates.settings.policy import Policy
+
 NOT_FINITE = -1
 """The sampler's token for a row whose logits hold a NaN or an infinity. Fed back, it reads as token 0."""
 
+Tokens = Sequence[Sequence[int]]
+Advance = Callable[[int], None]
 Tap = Callable[[str, int | None, Tensor], Tensor]
 """Called at each breakpoint with (op, layer, [rows, width] output). The pass goes on with what it returns.
 
@@ -19,11 +27,35 @@ prompt's last row alone, and a prompt of several chunks passes the other breakpo
 """
 
 
+class Ability(Enum):
+    """What not every runner can do. Each value completes "It needs a side that"."""
+
+    LOGITS = "gives all its logits"
+    SESSIONS = "runs in this process"
+    PROBES = "holds each format at its own size"
+
+
 class Step(NamedTuple):
     """On the engine's device, and valid until the session's next call: clone what must last longer."""
 
     logits: Tensor  # [rows, vocab] fp32
     tokens: Tensor  # [rows] int64: the argmax, the lowest id on a tie, or NOT_FINITE
+
+
+class Scored(NamedTuple):
+    """The logits that precede one token of some sequences."""
+
+    step: int
+    prompts: list[int]
+    """The prompt of each row."""
+    output: Step
+
+
+@dataclass
+class Generated:
+    tokens: list[int] = field(default_factory=list)
+    finite: bool = True
+    """False if the step after `tokens` had logits that were not finite."""
 
 
 @dataclass
@@ -48,18 +80,23 @@ class Placement:
     """Passes through it so far. A graph's replays are not counted."""
 
 
-@dataclass
-class Activity:
-    """What a session has done, for checks that must know that a path was really taken."""
+class Description(NamedTuple):
+    """What really ran, for the result."""
 
-    graph_replays: Counter[int] = field(default_factory=Counter)
-    """By the number of rows."""
+    device_name: str
+    placements: Sequence[Placement]
+    notes: Sequence[str]
+
+    @property
+    def dequantized(self) -> bool:
+        return any(placement.dequantized for placement in self.placements)
 
 
 class Session(Protocol):
     """A KV cache with numbered slots, each of which holds one sequence. Dropping it frees its memory."""
 
-    activity: Activity
+    graph_replays: Counter[int]
+    """By the number of rows, for checks that must know that a graph really ran."""
 
     def prefill(self, slot: int, tokens: Sequence[int], room: int, tap: Tap | None = None) -> Step:
         """Start a sequence in `slot`, in place of the last one, with room for `room` decode steps."""
@@ -68,22 +105,44 @@ class Session(Protocol):
         """Append tokens[i] to the sequence in slots[i]. With the last call's slots, the host never waits."""
 
 
-class Engine(Protocol):
-    """One policy applied to one model, on one device."""
+class Scorer(Protocol):
+    def score(self, prompts: Tokens, sequences: Tokens, batch_size: int) -> Iterator[Scored]:
+        """The logits before each token of `sequences`, in an order that the arguments alone decide."""
 
-    device: torch.device
-    invariant: bool
-    """It promises a row the same bits in any batch."""
-    graphs: bool
-    """Decode replays CUDA graphs, from the second step with a given number of rows."""
-    placements: list[Placement]
-    bytes_held: int
-    """All weights, those shared with the other side included."""
-    bytes_read: int
-    """The weights that one decode step reads."""
 
-    def cache_bytes_read(self, length: int) -> int:
-        """The KV bytes that one decode step reads for a sequence of this length."""
+class Runner(Scorer, Protocol):
+    """One side's model, ready to run."""
 
-    def open(self, lengths: Sequence[int]) -> Session:
-        """One slot for each entry. Sequences, with their room, must fit `lengths` in some order."""
+    def generate(
+        self,
+        prompts: Tokens,
+        settings: GenerationSettings,
+        end_tokens: Collection[int],
+        on_progress: Advance | None = None,
+    ) -> list[Generated]:
+        """Greedily. `on_progress` is given each advance, of `len(prompts) × max_new_tokens` in all."""
+
+    def describe(self) -> Description: ...
+
+
+class Footprint(NamedTuple):
+    weight_bytes: int
+    cache_bytes: int
+
+
+class Backend(Protocol):
+    """One kind of runner. The runners that one instance builds share the weights that they can."""
+
+    name: str
+    abilities: frozenset[Ability]
+    """Those of its runners, known before any is built."""
+
+    def open(self, settings: ModelSettings) -> Model:
+        """Find or download the model and check it. No weight is read."""
+
+    def footprint(
+        self, model: Model, policies: Sequence[Policy], device: torch.device, lengths: Sequence[int]
+    ) -> Footprint:
+        """What runners with these policies hold together, with at most two sessions of `lengths`."""
+
+    def build(self, model: Model, policy: Policy, device: torch.device) -> Runner: ...

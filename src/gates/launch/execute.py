@@ -24,18 +24,16 @@ def execute(task: Task) -> Result:
 
 def _run(task: Task) -> Result:
     task.settings.validate()
-    from gates.modes.gate import (
-        run as runner,  # torch takes seconds to import, and a bad value need not wait for it
-    )
+    from gates.launch import modes  # torch takes seconds to import, and a bad value need not wait for it
 
     surroundings = resume.surroundings(task)
     if task.settings.resume and (task.folder / resume.FILE).exists():
-        kept = resume.recall(task, resume.key(surroundings, runner.fingerprints(task.settings)))
+        kept = resume.recall(task, resume.key(surroundings, modes.fingerprints(task.settings)))
         if kept is not None:
             kept["notes"].append("Resumed: this result, timings included, is that of an earlier run.")
             return kept
     resume.forget(task.folder)
-    result = runner.run(task.settings, task.folder, task.arguments)
+    result = modes.run(task.settings, task.folder, task.arguments)
     resume.keep(task, resume.key(surroundings, result["fingerprints"]), result)
     return result
 

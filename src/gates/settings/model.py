@@ -3,8 +3,6 @@
 from dataclasses import dataclass
 from typing import Any
 
-from gates.common.errors import require_one_of
-
 
 @dataclass
 class ModelSettings:
@@ -23,6 +21,3 @@ class ModelSettings:
     def label(self) -> str:
         """What really runs: `name` still holds the preset's after `model.path=` has replaced it."""
         return self.path or self.name
-
-    def validate(self) -> None:
-        require_one_of("model.engine", self.engine, ("gates", "transformers"))

@@ -36,5 +36,5 @@ class Settings:
         require_one_of("expect", self.expect, ("promote", "reject"))
         self.policy.validate("policy")
         self.baseline.validate("baseline")
-        for section in (self.model, self.prompts, self.generation, self.gate, self.trace, self.search):
+        for section in (self.prompts, self.generation, self.gate, self.trace, self.search):
             section.validate()

@@ -11,10 +11,9 @@ from gates.common.errors import InputError
 from gates.common.files import write_atomically
 from gates.common.hashing import digest
 from gates.engines.devices import describe_device
-from gates.engines.generation import Generated
+from gates.engines.protocols import Generated
 from gates.sides import provenance
 from gates.sides.job import Job
-from gates.sides.placements import asked_formats
 
 KIND, VERSION = "gates baseline tokens", 1
 _MAX_BYTES = 256 << 20
@@ -34,10 +33,9 @@ class StoredTokens:
 
 def _conditions(job: Job) -> dict[str, Any]:
     """What must be the same for the tokens to mean the same. The code, machine and batch size may differ."""
-    formats = asked_formats(job.baseline.policy, job.model.layer_count)
     return {
-        "checkpoint": job.baseline.model.fingerprint(),
-        "baseline": digest(sorted(f"{r} {n} {p} {name}" for (r, n, p), name in formats.items())),
+        "checkpoint": job.baseline.arithmetic.weights,
+        "baseline": job.baseline.arithmetic.definition(),
         "prompts": digest(job.prompt_tokens),
         "generation.max_new_tokens": job.settings.generation.max_new_tokens,
         "generation.stop_at_eos": job.settings.generation.stop_at_eos,

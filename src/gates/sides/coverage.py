@@ -4,13 +4,13 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 
 from gates.common.errors import InputError
-from gates.engines.protocols import Engine, Placement
-from gates.sides.job import Engines, Job, Side
-from gates.sides.placements import Place, asked_formats, place_of
+from gates.engines.protocols import Placement, Runner
+from gates.formats.registry import is_lossless
+from gates.sides.arithmetic import Use
+from gates.sides.job import Job
+from gates.sides.side import Side
 
 PHASES = ("prefill", "decode")
-# `bf16` means "as stored", and `lossless12` leaves alone a matrix that it would enlarge.
-_MAY_KEEP_STORED_FORMAT = ("bf16", "lossless12")
 
 
 def require_decode_step(job: Job) -> None:
@@ -22,31 +22,31 @@ def require_decode_step(job: Job) -> None:
         )
 
 
-def require_applied(job: Job, engines: Engines) -> None:
+def require_applied(job: Job, runners: Sequence[Runner]) -> None:
     """Each engine runs the formats that its policy names, and the sides differ unless it is a control."""
-    for side, engine in zip(job.sides, engines, strict=True):
-        _require_formats(side, engine)
-    if not job.control and not _differing(job, engines):
+    for side, runner in zip(job.sides, runners, strict=True):
+        _require_formats(side, runner)
+    if not job.control and not _differing(job, runners):
         raise InputError(
             f"policy={job.candidate.policy.name} changes nothing on this model: every matrix runs in the "
             "baseline's format and kernel. Choose another policy, or the baseline's own for a control run."
         )
 
 
-def _require_formats(side: Side, engine: Engine) -> None:
-    policy = side.policy
-    asked = asked_formats(policy, side.model.layer_count)
-    for each in engine.placements:
-        wanted = asked.get(place_of(each), each.requested)
-        excused = wanted in _MAY_KEEP_STORED_FORMAT and each.note is not None
+def _require_formats(side: Side, runner: Runner) -> None:
+    policy, asked = side.policy, side.arithmetic.formats
+    for each in runner.describe().placements:
+        wanted = asked.get(_use(each), each.requested)
+        # `bf16` means "as stored", and `lossless12` leaves alone a matrix that it would enlarge.
+        excused = is_lossless(wanted) and each.note is not None
         if each.requested != wanted or (each.format != wanted and not excused):
             raise InputError(
-                f"The {side.name} asks for {wanted} in {_name(place_of(each))}, but it runs in "
+                f"The {side.name} asks for {wanted} in {_name(_use(each))}, but it runs in "
                 f"{each.format}. Choose another format for it."
             )
     # A role may be absent from some layers of a hybrid model, unless the policy names that layer.
-    placed = {place_of(each) for each in engine.placements}
-    placed_formats = {(each.role, each.phase, each.requested) for each in engine.placements}
+    placed = {_use(each) for each in runner.describe().placements}
+    placed_formats = {(each.role, each.phase, each.requested) for each in runner.describe().placements}
     for place, wanted in asked.items():
         role, layer, phase = place
         named = layer is not None and role in policy.layers.get(layer, {})
@@ -58,9 +58,9 @@ def _require_formats(side: Side, engine: Engine) -> None:
 
 
 @contextmanager
-def recording_calls(engines: Engines) -> Iterator[list[Placement]]:
+def recording_calls(runners: Sequence[Runner]) -> Iterator[list[Placement]]:
     """Yields a list that holds, once the block ends, the placements which ran inside it."""
-    before = [(each, each.calls) for engine in engines for each in engine.placements]
+    before = [(each, each.calls) for runner in runners for each in runner.describe().placements]
     ran: list[Placement] = []
     yield ran
     ran += [each for each, calls in before if each.calls > calls]
@@ -68,7 +68,7 @@ def recording_calls(engines: Engines) -> Iterator[list[Placement]]:
 
 def require_compared(
     job: Job,
-    engines: Engines,
+    runners: Sequence[Runner],
     ran: Sequence[Placement] | None = None,
     phases: Collection[str] = PHASES,
     baseline_ran: bool = True,
@@ -78,16 +78,16 @@ def require_compared(
     `ran` comes from `recording_calls`, and defaults to all that ever ran. `baseline_ran` is False where
     the baseline's tokens were recorded earlier.
     """
-    differing = _differing(job, engines)
+    differing = _differing(job, runners)
     ran_ids = None if ran is None else {id(each) for each in ran}
-    for side, engine in zip(job.sides, engines, strict=True):
+    for side, runner in zip(job.sides, runners, strict=True):
         if side is job.baseline and not baseline_ran:
             continue
-        for each in engine.placements:
+        for each in runner.describe().placements:
             has_run = each.calls > 0 if ran_ids is None else id(each) in ran_ids
-            if each.phase in phases and place_of(each) in differing and not has_run:
+            if each.phase in phases and _use(each) in differing and not has_run:
                 raise InputError(
-                    f"The {side.name}'s {_name(place_of(each))} never ran in a compared step, so nothing "
+                    f"The {side.name}'s {_name(_use(each))} never ran in a compared step, so nothing "
                     "is known of it. Use more or longer prompts, or leave that matrix as the baseline has it."
                 )
 
@@ -103,15 +103,20 @@ def require_decode_compared(job: Job, steps: Sequence[int]) -> None:
         )
 
 
-def _differing(job: Job, engines: Engines) -> set[Place]:
+def _differing(job: Job, runners: Sequence[Runner]) -> set[Use]:
     baseline, candidate = (
-        {(place_of(each), each.format, each.kernel) for each in engine.placements} for engine in engines
+        {(_use(each), each.format, each.kernel) for each in runner.describe().placements}
+        for runner in runners
     )
-    stored = job.settings.mode == "gate" and job.settings.gate.baseline_tokens is not None
-    all_differ = stored or not job.same_weights or job.baseline.device != job.candidate.device
+    first, second = ((side.arithmetic.weights, side.arithmetic.options, side.device) for side in job.sides)
+    all_differ = job.stored_baseline or first != second
     return {place for place, _, _ in (baseline | candidate if all_differ else baseline ^ candidate)}
 
 
-def _name(place: Place) -> str:
+def _use(placement: Placement) -> Use:
+    return placement.role, placement.layer, placement.phase
+
+
+def _name(place: Use) -> str:
     role, layer, phase = place
     return f"{role} ({phase})" if layer is None else f"{role} of layer {layer} ({phase})"

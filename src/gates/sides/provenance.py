@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-import gates
+from gates.common import VERSION
 from gates.common.hashing import digest, file_digest
 from gates.engines.devices import describe_device
 
@@ -20,13 +20,13 @@ _NUMERIC_VARIABLES = ("ATEN_", "CUBLAS", "DNNL_", "MKL_", "NVIDIA_TF32", "ONEDNN
 
 @cache
 def code_fingerprint() -> str:
-    root = Path(gates.__file__).parent
+    root = Path(__file__).parents[1]
     sources = (path for path in root.rglob("*") if path.suffix in (".py", ".cu", ".cuh", ".h"))
     return digest({path.relative_to(root).as_posix(): file_digest(path) for path in sources})
 
 
 def versions() -> dict[str, str]:
-    return {"gates": gates.__version__, "python": platform.python_version(), **_library_versions()}
+    return {"gates": VERSION, "python": platform.python_version(), **_library_versions()}
 
 
 @cache

@@ -7,9 +7,8 @@ from planted import plant, run_gate, with_logits
 from tiny import load_reference, write_checkpoint
 
 from gates.common.errors import InputError
-from gates.compare.logits import compare
-from gates.compare.quality import interval
-from gates.formats import FORMATS
+from gates.compare.logits import compare_pairs, interval
+from gates.formats.registry import find_format
 
 QUALITY = {"gate__name": "quality", "generation__max_new_tokens": 12}
 
@@ -48,7 +47,7 @@ def with_nvfp4_down(folder):
     module = load_reference(folder)
     for layer in module.model.layers:
         weight = layer.mlp.down_proj.weight
-        weight.data = FORMATS["nvfp4"].quantize(weight.data).dequantize()
+        weight.data = find_format("nvfp4").quantize(weight.data).dequantize()
     return module
 
 
@@ -75,7 +74,7 @@ def test_every_step_is_compared_once_at_any_batch_size(model, other_weights, dev
     engines = open_engine(model, device), open_engine(other_weights, device)
     prompts = [random_tokens(length, length) for length in (3, 70, 1, 16, 50, 9, 2, 33, 15, 5, 60)]
     sequences = [random_tokens(length, 100 + length) for length in (9, 7, 0, 1, 2, 8, 3, 3, 4, 5, 1)]
-    tables = [compare(*engines, prompts, sequences, batch_size) for batch_size in (1, 4, 16)]
+    tables = [compare_pairs([engines], prompts, sequences, batch_size)[0] for batch_size in (1, 4, 16)]
     expected = [(prompt, step) for prompt, each in enumerate(sequences) for step in range(len(each))]
     assert list(zip(tables[0].prompt, tables[0].step, strict=True)) == expected
     for table in tables[1:]:

@@ -5,9 +5,9 @@ import torch
 from planted import plant, run_gate, with_logits
 from tiny import load_reference, make_tokenizer
 
-from gates.compare.flips import Texts
-from gates.compare.tokens import find_divergences, tokens_check
-from gates.engines.generation import Generated
+from gates.compare.divergence import Texts, find_divergences
+from gates.engines.protocols import Generated
+from gates.modes.gate.checks.tokens import tokens_check
 from gates.results.result import exit_code
 
 

@@ -4,18 +4,20 @@ import random
 import numpy as np
 import pandas as pd
 import pytest
+from driving import open_engine
 from planted import settings_for
 from searches import TEXTS
 
-from gates.compare.logits import compare
-from gates.compare.quality import quality_metrics
+from gates.compare.logits import compare_pairs
+from gates.modes.gate.checks.quality import quality_metrics
 from gates.modes.search.margin import narrow_metrics, narrow_steps
 from gates.modes.search.probe import Prober
 from gates.modes.search.ranking import Choice, descend, rank_moves
 from gates.modes.search.space import Site
 from gates.modes.search.split import split_prompts
 from gates.settings.gate import QualityLimits
-from gates.sides.job import Job
+from gates.settings.policy import Policy, RoleFormats
+from gates.sides.job import open_job
 
 
 def test_repeats_never_cross_the_split():
@@ -24,15 +26,12 @@ def test_repeats_never_cross_the_split():
 
 
 def test_a_probe_agrees_with_teacher_forced_decode(model, device, tmp_path):
-    settings = settings_for(
-        model, device=str(device), prompts__texts=TEXTS, policy__weights__down="nvfp4", policy__head="row_fp8"
-    )
-    job = Job(settings, tmp_path)
-    baseline, candidate = job.load([64])
-    baseline.prefill_chunk = candidate.prefill_chunk = 8
+    policy = Policy(weights=RoleFormats(down="nvfp4"), head="row_fp8")
+    baseline, candidate = (open_engine(model, device, each, chunk=8) for each in (Policy(), policy))
+    job = open_job(settings_for(model, prompts__texts=TEXTS), tmp_path)
     answers = [random.Random(index).choices(range(300), k=5 + 7 * index) for index in range(len(TEXTS))]
     prober = Prober(baseline, job.prompt_tokens, answers, len(TEXTS))
-    decoded = compare(baseline, candidate, job.prompt_tokens, answers, 4).kl.mean()
+    decoded = compare_pairs([(baseline, candidate)], job.prompt_tokens, answers, 4)[0].kl.mean()
     assert prober.mean_kl(candidate) == pytest.approx(decoded, rel=0.05)
     assert prober.mean_kl(baseline) == 0
     assert 0 < prober.rounding_floor() < decoded / 20

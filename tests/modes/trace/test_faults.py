@@ -13,7 +13,7 @@ from tiny import write_variant
 import gates
 from gates.checkpoint import open_checkpoint
 from gates.engines.native import torch_ops
-from gates.formats import BlockFp8
+from gates.formats.block_fp8 import BlockFp8
 from gates.modes.trace.sides import side_of_engine
 from gates.settings.model import ModelSettings
 from gates.settings.policy import Policy
@@ -25,7 +25,7 @@ LAYER = 1
 def replace_op(engine, name, faulty):
     """`faulty` takes the op's arguments, and runs in its place in the layer whose cache is among them."""
     sessions, open_session = [], engine.open
-    engine.open = lambda lengths: sessions.append(open_session(lengths)) or sessions[-1]
+    engine.open = lambda *arguments: sessions.append(open_session(*arguments)) or sessions[-1]
 
     def op(*args):
         wrong = any(argument is sessions[-1].cache.layers[LAYER] for argument in args)

@@ -8,7 +8,7 @@ from tiny import write_checkpoint
 from tiny_quantized import edit_tensors
 
 from gates.common.errors import InputError
-from gates.modes.gate.run import run
+from gates.launch.modes import run
 from gates.results.result import exit_code
 
 

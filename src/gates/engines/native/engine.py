@@ -2,31 +2,35 @@
 
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
 from gates.checkpoint.spec import FINAL_NORM, LAYER_NORMS, layer_module
+from gates.engines.devices import activate
+from gates.engines.engine import ProbedEngine
 from gates.engines.native.decoder import Decoder, Layer
-from gates.engines.native.heads import HEAD_MATRICES, Head, make_head
+from gates.engines.native.heads import Head, make_head
 from gates.engines.native.linear import Linear
 from gates.engines.native.memory import token_bytes
 from gates.engines.native.ops import ops_for
 from gates.engines.native.session import NativeSession
-from gates.engines.native.weights import AS_STORED, Held, WeightStore
-from gates.engines.protocols import Placement
-from gates.formats import Bf16
+from gates.engines.native.weights import Held, WeightStore
+from gates.engines.protocols import Placement, Tap
+from gates.formats.bf16 import Bf16
+from gates.formats.registry import AS_STORED, HEAD_ONLY
 from gates.settings.policy import ROLES, Policy
 
 # A GPU unpacks each matrix once a chunk, so it wants long ones. The CPU holds a chunk's attention scores.
 PREFILL_CHUNK = {"cuda": 2048, "cpu": 512}
 
 
-class NativeEngine:
-    def __init__(self, store: WeightStore, policy: Policy) -> None:
+class NativeEngine(ProbedEngine):
+    def __init__(self, store: WeightStore, policy: Policy, chunk: int | None = None) -> None:
         self.spec, self.device = store.spec, store.device
         self.invariant = policy.kernels == "invariant"
         self.graphs = self.device.type == "cuda"
-        self.prefill_chunk = PREFILL_CHUNK[self.device.type]
-        self.placements: list[Placement] = []
+        self.chunk: int = chunk or PREFILL_CHUNK[self.device.type]
+        self.placements = []
         self._store, self._policy, self._ops = store, policy, ops_for(store.device)
         self._held: set[Held] = set()
         self._vectors: dict[int, Tensor] = {}
@@ -39,8 +43,24 @@ class NativeEngine:
     def cache_bytes_read(self, length: int) -> int:
         return token_bytes(self.spec) * sum(min(length, window or length) for window in self.spec.windows)
 
-    def open(self, lengths: Sequence[int]) -> NativeSession:
-        return NativeSession(self.prefiller, self.decoder, lengths, self.prefill_chunk)
+    def open(self, lengths: Sequence[int], chunk: int | None = None) -> NativeSession:
+        return NativeSession(self.prefiller, self.decoder, lengths, chunk or self.chunk)
+
+    def values(self, role: str, layer: int) -> Tensor:
+        with activate(self.device):
+            return torch.cat([piece.to_bf16() for piece in getattr(self.decoder.layers[layer], role).pieces])
+
+    def read(self, tokens: Sequence[int], count: int, tap: Tap) -> Tensor:
+        outputs = []
+
+        def keep(op: str, layer: int | None, output: Tensor) -> Tensor:
+            if op == "layer_output" and layer == self.spec.layers - 1:
+                outputs.append(output.clone())
+            return tap(op, layer, output)
+
+        self.open([len(tokens)]).prefill(0, tokens, 0, keep)
+        with activate(self.device):
+            return self.prefiller.logits(torch.cat(outputs)[-count:].clone(), None, None)
 
     def _build(self, phase: str) -> Decoder:
         as_stored = phase == "prefill" and self._policy.prefill == "bf16"
@@ -85,9 +105,9 @@ class NativeEngine:
         return Linear(stored.pieces, own, placement)
 
     def _head(self, phase: str, format: str) -> Head:
-        if format not in HEAD_MATRICES:
+        if format not in HEAD_ONLY:
             return self._linear("head", None, phase, format)
-        scored, *rescored = HEAD_MATRICES[format]
+        scored, *rescored = HEAD_ONLY[format].matrices
         first_pass = self._linear("head", None, phase, scored)
         matrices = first_pass.pieces + [self._matrix("head", None, name).pieces[0] for name in rescored]
         placement = first_pass.placement

@@ -1,5 +1,6 @@
 """Sequences in a paged cache, advanced by prefill and by decode steps. On a GPU, decode replays graphs."""
 
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ from gates.engines.devices import activate
 from gates.engines.native.cache import PagedCache
 from gates.engines.native.decoder import Decoder
 from gates.engines.native.graphs import GraphPool
-from gates.engines.protocols import Activity, Step, Tap
+from gates.engines.protocols import Step, Tap
 from gates.kernels.contract import Batch
 
 
@@ -26,7 +27,7 @@ class _Lane:
 
 class NativeSession:
     def __init__(self, prefiller: Decoder, decoder: Decoder, lengths: Sequence[int], chunk: int) -> None:
-        self.activity = Activity()
+        self.graph_replays: Counter[int] = Counter()
         self._prefiller, self._decoder, self._chunk = prefiller, decoder, chunk
         self._device = decoder.embedding.device
         self.cache = PagedCache(decoder.spec, lengths, self._device)
@@ -71,7 +72,7 @@ class NativeSession:
                 lane.replay = self._graphs.capture(lambda: self._step(lane.batch, None))
             graph, step = lane.replay
             graph.replay()
-        self.activity.graph_replays[len(slots)] += 1
+        self.graph_replays[len(slots)] += 1
         return step
 
     def _running(self) -> AbstractContextManager[object]:

@@ -15,46 +15,43 @@ from torch import Tensor, nn
 
 from gates.checkpoint.base import Model
 from gates.common.errors import InputError
-from gates.engines.native.heads import HEAD_MATRICES, plain_head
+from gates.engines.engine import Engine
+from gates.engines.native.heads import plain_head
 from gates.engines.protocols import Placement, Session
 from gates.engines.transformers import cache as kv
 from gates.engines.transformers.model import as_transformers
 from gates.engines.transformers.roles import Roles, RoleWeight, find_roles, require_matrices
 from gates.engines.transformers.session import CachedSession, Phase, RecomputingSession
-from gates.formats import FORMATS
+from gates.formats.registry import HEAD_ONLY, find_format
 from gates.settings.policy import ROLES, Policy
 
 _FP32_BYTES = 4
 _CACHE_ARGUMENTS = ("past_key_values", "cache_params", "cache")  # by model, and by version of transformers
 
 
-class TransformersEngine:
-    invariant = False
-    graphs = False
-
+class TransformersEngine(Engine):
     def __init__(self, model: Model, policy: Policy, device: torch.device) -> None:
         self.device, self._model = device, as_transformers(model)
         self._roles = find_roles(self._model.skeleton, model.layer_count)
         _check(policy, self._roles, model.name)
         # Held so that another engine of this model finds it loaded, and shares what neither changes.
-        self._original = self._model.load(device)
+        self.original = self._model.load(device)
         self._round_to_bf16()
 
-        self.placements: list[Placement] = []
+        self.placements = []
         decode = self._phase("decode", policy, self._with_formats(policy))
         if policy.prefill == "bf16":
             prefill = self._phase("prefill", Policy(), self._with_formats(Policy()))
         else:
             prefill = self._phase("prefill", policy, decode.module)
-        self._phases = prefill, decode
+        self.prefiller, self.decoder = prefill, decode
         self.breakpoints = frozenset({*decode.breakpoints, ("logits", None)})
-        """The (op, layer) that this architecture has."""
 
-        held = {*self._original.parameters(), *decode.module.parameters()}
+        held = {*self.original.parameters(), *decode.module.parameters()}
         self.bytes_held = sum(parameter.nbytes for parameter in held)
-        self.bytes_held += _FP32_BYTES * _head_copies(policy, self._roles, self._original)
+        self.bytes_held += _FP32_BYTES * _head_copies(policy, self._roles, self.original)
         self.bytes_read = sum(placed.bytes_read for placed in self.placements if placed.phase == "decode")
-        self._cache_argument, self._sample_cache = _probe_cache(self._original, device)
+        self._cache_argument, self._sample_cache = _probe_cache(self.original, device)
         if self._cache_argument is None and prefill.module is not decode.module:
             raise InputError(
                 f"prefill=bf16 needs a KV cache, and {model.name} runs without one here. Set prefill=same."
@@ -64,16 +61,16 @@ class TransformersEngine:
     def cache_bytes_read(self, length: int) -> int:
         return 0 if self._cache_argument is None else kv.bytes_read(self._sample_cache, length)
 
-    def open(self, lengths: Sequence[int]) -> Session:
+    def open(self, lengths: Sequence[int], chunk: int | None = None) -> Session:
         if self._cache_argument is None:
-            return RecomputingSession(*self._phases, self.device)
-        return CachedSession(*self._phases, self.device, self._cache_argument)
+            return RecomputingSession(self.prefiller, self.decoder, self.device)
+        return CachedSession(self.prefiller, self.decoder, self.device, self._cache_argument)
 
     def _round_to_bf16(self) -> None:
         """What `bf16` means for a checkpoint in fp16 or fp32. A quantized one keeps its values."""
         owners = {matrix.module for matrix in self._roles.matrices}
-        embedding = self._original.get_input_embeddings()
-        for name, module in self._original.named_modules():
+        embedding = self.original.get_input_embeddings()
+        for name, module in self.original.named_modules():
             if (name in owners or module is embedding) and name not in self._model.stored_formats:
                 for attribute, values in module.named_parameters(recurse=False):
                     if values.ndim > 1 and not attribute.endswith("bias"):
@@ -81,10 +78,10 @@ class TransformersEngine:
 
     def _with_formats(self, policy: Policy) -> Any:
         """Modules of its own, over the original's tensors wherever the policy leaves them alone."""
-        shared = itertools.chain(self._original.parameters(), self._original.buffers())
-        module = copy.deepcopy(self._original, {id(tensor): tensor for tensor in shared})
+        shared = itertools.chain(self.original.parameters(), self.original.buffers())
+        module = copy.deepcopy(self.original, {id(tensor): tensor for tensor in shared})
         for matrix in self._roles.matrices:
-            if (name := _format_of(policy, matrix)) in HEAD_MATRICES:
+            if (name := _format_of(policy, matrix)) in HEAD_ONLY:
                 _replace_head(module.get_submodule(matrix.module), name)
             elif name != "bf16":
                 values = _through_format(matrix.values(module), name, matrix.transposed)
@@ -124,7 +121,7 @@ class TransformersEngine:
         )
 
     def _bytes_read(self, matrix: RoleWeight) -> int:
-        values = matrix.values(self._original)
+        values = matrix.values(self.original)
         chosen = getattr(self._model.config.get_text_config(decoder=True), "num_experts_per_tok", None)
         if values.ndim == 3 and isinstance(chosen, int):
             return values[:chosen].nbytes
@@ -138,7 +135,7 @@ class TransformersEngine:
                 "These matrices of the layers have no role, and keep their stored values: "
                 f"{', '.join(self._roles.left_alone)}."
             )
-        if any(matrix.values(self._original).ndim == 3 for matrix in changed):
+        if any(matrix.values(self.original).ndim == 3 for matrix in changed):
             notes.append("Each expert is quantized by itself. Only those that the prompts reach are tested.")
         if self._cache_argument is None:
             notes.append(
@@ -153,7 +150,7 @@ def weight_bytes(model: Model, policies: Sequence[Policy]) -> int:
     opened = as_transformers(model)
     roles, count = find_roles(opened.skeleton, model.layer_count), opened.parameter_count
     for policy in policies:
-        changed = (m for m in roles.matrices if _format_of(policy, m) not in ("bf16", *HEAD_MATRICES))
+        changed = (m for m in roles.matrices if _format_of(policy, m) not in ("bf16", *HEAD_ONLY))
         count += sum(matrix.values(opened.skeleton).numel() for matrix in changed)
         count += _head_copies(policy, roles, opened.skeleton)
     return _FP32_BYTES * count
@@ -161,7 +158,7 @@ def weight_bytes(model: Model, policies: Sequence[Policy]) -> int:
 
 def _head_copies(policy: Policy, roles: Roles, module: Any) -> int:
     """The weights that a head-only format holds beside the module's own."""
-    copies = len(HEAD_MATRICES.get(policy.head, ()))
+    copies = len(HEAD_ONLY[policy.head].matrices) if policy.head in HEAD_ONLY else 0
     return copies * sum(head.values(module).numel() for head in roles.of("head", None))
 
 
@@ -206,7 +203,7 @@ def _through_format(values: Tensor, name: str, transposed: bool) -> Tensor:
     if values.ndim == 2:
         matrices, results = matrices[None], results[None]
     for matrix, target in zip(matrices, results, strict=True):
-        target.copy_(FORMATS[name].quantize(matrix.contiguous()).dequantize())
+        target.copy_(find_format(name).quantize(matrix.contiguous()).dequantize())
     return result
 
 

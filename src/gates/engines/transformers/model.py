@@ -10,15 +10,13 @@ from weakref import WeakValueDictionary
 
 import torch
 
-from gates.checkpoint.architecture import FAMILIES
 from gates.checkpoint.base import Checkpoint, Model
+from gates.checkpoint.families import FAMILIES
 from gates.checkpoint.files import first_line, read_json
-from gates.checkpoint.finite import require_finite
-from gates.checkpoint.locate import locate
-from gates.checkpoint.opening import open_checkpoint
-from gates.checkpoint.safetensors.folder import FolderCheckpoint
-from gates.checkpoint.safetensors.folder_model import FolderModel
+from gates.checkpoint.opening import locate, open_checkpoint
+from gates.checkpoint.safetensors.folder import FolderCheckpoint, FolderModel
 from gates.checkpoint.safetensors.shards import Shards
+from gates.checkpoint.tensors import require_finite
 from gates.checkpoint.tokenizer import read_end_tokens, token_ids
 from gates.common.errors import InputError
 from gates.engines.transformers.rebuilt import config_for, fill
@@ -116,7 +114,7 @@ class _Folder(FolderModel, TransformersModel):
         return module
 
 
-class _Rebuilt(TransformersModel):
+class Rebuilt(TransformersModel):
     """The project's reader supplies the weights: those of GGUF, quantized and random checkpoints."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
@@ -139,11 +137,11 @@ class _Rebuilt(TransformersModel):
 def open_transformers(model: ModelSettings) -> TransformersModel:
     """Find or download the checkpoint and check its config. No weight is read yet."""
     if model.path is None and model.random is not None:
-        return _Rebuilt(open_checkpoint(model))
+        return Rebuilt(open_checkpoint(model))
     path = locate(model, check_config=lambda keys: _require_runnable(keys, model.label))
     if path.is_dir():
         _require_runnable(read_json(path / "config.json"), model.label)
-    return _Folder(model.label, path) if _is_plain(path) else _Rebuilt(open_checkpoint(model))
+    return _Folder(model.label, path) if _is_plain(path) else Rebuilt(open_checkpoint(model))
 
 
 def as_transformers(model: Model) -> TransformersModel:
@@ -153,7 +151,7 @@ def as_transformers(model: Model) -> TransformersModel:
     if isinstance(model, FolderCheckpoint) and _is_plain(model.folder):
         return _Folder(model.name, model.folder)
     if isinstance(model, Checkpoint):
-        return _Rebuilt(model)
+        return Rebuilt(model)
     raise TypeError(f"{type(model).__name__} offers no weights")
 
 

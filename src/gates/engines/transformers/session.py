@@ -1,6 +1,7 @@
 """Prefill and batched decode through a transformers model."""
 
 import inspect
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import partial
@@ -10,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from gates.engines.protocols import NOT_FINITE, Activity, Placement, Step, Tap
+from gates.engines.protocols import NOT_FINITE, Placement, Step, Tap
 from gates.engines.transformers import cache as kv
 from gates.engines.transformers.roles import Roles, RoleWeight
 from gates.engines.transformers.taps import find_breakpoints
@@ -74,7 +75,7 @@ class CachedSession:
     """The rows of the last step share one cache. It is taken apart only when the rows change."""
 
     def __init__(self, prefill: Phase, decode: Phase, device: torch.device, cache_argument: str) -> None:
-        self.activity = Activity()
+        self.graph_replays: Counter[int] = Counter()
         self._prefill, self._decode, self._device, self._argument = prefill, decode, device, cache_argument
         self._lengths: dict[int, int] = {}
         self._resting: dict[int, Any] = {}
@@ -116,7 +117,7 @@ class RecomputingSession:
     """Reads the whole sequences at each step. Padded on the right, they suit any causal model."""
 
     def __init__(self, prefill: Phase, decode: Phase, device: torch.device) -> None:
-        self.activity = Activity()
+        self.graph_replays: Counter[int] = Counter()
         self._prefill, self._decode, self._device = prefill, decode, device
         self._sequences: dict[int, Tensor] = {}
 

@@ -5,18 +5,13 @@ from collections.abc import Sequence
 
 from gates.common.text import counted
 from gates.results.result import ComparedStep, Divergence, Explanation, NextStep
-from gates.settings.run import Settings
+from gates.sides.job import Job
 
 Flip = Divergence | ComparedStep
 
 
 def explain(
-    flips: Sequence[Flip],
-    broken_at: tuple[int, int] | None,
-    tie_margin: float,
-    measured: bool,
-    settings: Settings,
-    arguments: Sequence[str],
+    job: Job, flips: Sequence[Flip], broken_at: tuple[int, int] | None, tie_margin: float, measured: bool
 ) -> Explanation | None:
     """`broken_at` is the prompt and step of the first logits that were not finite."""
     if not flips and broken_at is None:
@@ -57,25 +52,23 @@ def explain(
                 f"{margin:.3g}, within {basis}."
             )
     assert point is not None
-    explanation["next_steps"] = _next_steps(point, broken_at is None, settings, arguments)
+    explanation["next_steps"] = _next_steps(job, point, broken_at is None)
     return explanation
 
 
-def _next_steps(
-    point: tuple[int, int], finite: bool, settings: Settings, arguments: Sequence[str]
-) -> list[NextStep]:
+def _next_steps(job: Job, point: tuple[int, int], finite: bool) -> list[NextStep]:
     def step(purpose: str, *added: str) -> NextStep:
         # A later run must not write the tokens file again, and only a strict gate can read one.
         dropped = {_key(each) for each in added} | {"expect", "resume", "gate.save_baseline_tokens"}
         if "gate" in dropped:
             dropped |= {"gate.name", "gate.baseline_tokens"}
-        kept = [each for each in arguments if _key(each) not in dropped]
+        kept = [each for each in job.arguments if _key(each) not in dropped]
         return {"purpose": purpose, "command": shlex.join(["python", "-m", "gates", *kept, *added])}
 
-    steps = []
+    steps, settings = [], job.settings
     if finite and settings.gate.name == "strict":
         steps.append(step("Judge every step by its logits", "gate=quality"))
-    if finite and not settings.gate.noise_floor and settings.model.engine == "gates":
+    if finite and not settings.gate.noise_floor and job.baseline.backend.name != "transformers":
         steps.append(step("Measure the noise floor", "gate.noise_floor=true"))
     traced = ("mode=trace", f"trace.prompt={point[0]}", f"trace.step={point[1]}", "trace.keep_going=true")
     return [*steps, step("Find the layer and op", *traced)]

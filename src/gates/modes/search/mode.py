@@ -1,19 +1,18 @@
 """`mode=search`: probe each matrix, try mixes on some prompts, and confirm the winner once on the others."""
 
-import copy
 import dataclasses
 import gc
 from collections.abc import Sequence
 from typing import cast
 
-import torch
-
 from gates.common.errors import InputError
 from gates.common.progress import progress
 from gates.common.text import counted
-from gates.engines.generation import slot_lengths
-from gates.engines.protocols import Engine
-from gates.modes.gate import run as runner
+from gates.engines.driving import slot_lengths
+from gates.engines.engine import Engine
+from gates.engines.protocols import Ability
+from gates.formats.registry import HEAD_ONLY
+from gates.modes.gate.mode import require_checkable, run_gate
 from gates.modes.search.budget import Budget, OutOfBudget
 from gates.modes.search.probe import Prober
 from gates.modes.search.ranking import descend, rank_moves
@@ -32,13 +31,14 @@ from gates.results.search import (
     bytes_of,
     search_of,
 )
-from gates.settings.policy import HEAD_ONLY_FORMATS, Policy
+from gates.settings.policy import Policy
 from gates.sides import coverage
+from gates.sides.account import account
 from gates.sides.baseline_cache import baseline_generation
-from gates.sides.job import Engines, Job
+from gates.sides.job import Job
+from gates.sides.loading import Engines, load_engines
 
 
-@torch.no_grad()
 def run_search(job: Job) -> Result:
     for name in SEARCH_FILES:
         (job.folder / name).unlink(missing_ok=True)
@@ -46,7 +46,7 @@ def run_search(job: Job) -> Result:
     split = split_prompts([job.text(tokens) for tokens in job.prompt_tokens], job.settings.search.held_out)
     # Any changed policy will do for the checks of input, which excuse a control.
     changed = mixed_policy(job, uniform_changes(job, job.settings.search.formats[0]))
-    runner.require_checkable(_narrowed(job, split.held_out, changed))
+    require_checkable(_narrowed(job, split.held_out, changed))
 
     result, winner = _search(job, _narrowed(job, split.searched, changed), split)
     if winner is not None:
@@ -61,11 +61,8 @@ def run_search(job: Job) -> Result:
 
 def _require_searchable(job: Job) -> None:
     settings = job.settings
-    if settings.model.engine == "transformers":
-        raise InputError(
-            "model.engine=transformers holds every format as fp32, so a search has no bytes to save. "
-            "Use the native engine."
-        )
+    for side in job.sides:
+        side.require(Ability.PROBES, "mode=search", "It has no bytes to save: use the native engine.")
     for name in ("baseline_tokens", "save_baseline_tokens"):
         if getattr(settings.gate, name) is not None:
             raise InputError(f"gate.{name} covers all prompts, but a search parts them. Remove it.")
@@ -75,7 +72,7 @@ def _require_searchable(job: Job) -> None:
             "Set search.minimize=read, or policy.prefill=same."
         )
     for name in (*settings.search.formats, settings.baseline.head):
-        if settings.policy.kernels == "vendor" and name in HEAD_ONLY_FORMATS:
+        if settings.policy.kernels == "vendor" and name in HEAD_ONLY:
             raise InputError(
                 f"The search would try a {name} head, which exists only in the project's kernels. "
                 "Set policy.kernels=invariant, or leave that format out."
@@ -84,12 +81,12 @@ def _require_searchable(job: Job) -> None:
 
 def _narrowed(job: Job, indices: Sequence[int], policy: Policy) -> Job:
     """The gate of `policy` on some of the prompts. It shares the job's checkpoints and loaded weights."""
-    part = copy.copy(job)
-    part.settings = dataclasses.replace(job.settings, mode="gate", policy=policy)
-    part.candidate = dataclasses.replace(job.candidate, policy=policy)
-    part.sides = (part.baseline, part.candidate)
-    part.prompts = [job.prompts[index] for index in indices]
-    return part
+    return dataclasses.replace(
+        job,
+        settings=dataclasses.replace(job.settings, mode="gate", policy=policy),
+        candidate=dataclasses.replace(job.candidate, policy=policy),
+        prompts=[job.prompts[index] for index in indices],
+    )
 
 
 def _search(job: Job, seen: Job, split: Split) -> tuple[Result, Policy | None]:
@@ -98,8 +95,8 @@ def _search(job: Job, seen: Job, split: Split) -> tuple[Result, Policy | None]:
     budget = Budget(settings.budget - 1)  # the last one is the confirmation's
     with progress("Loading each format"):
         mixes = [{}, *(uniform_changes(job, name) for name in settings.formats)]
-        policies = [mixed_policy(job, changes) for changes in mixes]
-        engines = seen.load(slot_lengths(seen.prompt_tokens, job.settings.generation), policies)
+        later = [dataclasses.replace(job.candidate, policy=mixed_policy(job, each)) for each in mixes]
+        engines = load_engines(seen, slot_lengths(seen.prompt_tokens, job.settings.generation), later)
         space = Space(seen)
     plan = plan_probes(space, budget)
 
@@ -163,11 +160,11 @@ def _rejection(job: Job, search: Search, engines: Engines, finite: bool) -> Resu
         summary = (
             "Nothing smaller than the baseline passes on the search prompts"
             f"{' by search.margin' if closest['within_limits'] else ''}. "
-            f"In the largest mix tried, {', '.join(closest['problems'])}."
+            f"In the largest mix tried: {'; '.join(each.rstrip('.') for each in closest['problems'])}."
         )
     else:
         summary = "No mix of search.formats is smaller than the baseline."
-    result = job.result("reject", summary, engines)
+    result = account(job, engines, "reject", summary)
     del result["candidate"]
     result["control"], result["search"] = False, search
     return result
@@ -180,7 +177,7 @@ def _confirm(result: Result, held_out: Job) -> None:
     winner = search["winner"]
     assert winner is not None
     search["evaluations"] += 1
-    gate = runner.run_gate(held_out)
+    gate = run_gate(held_out)
     if "explanation" in gate:
         gate["explanation"]["next_steps"] = []  # they would name prompts by their held-out numbers
     kept = {key: value for key, value in gate.items() if key in Confirmation.__annotations__}

@@ -8,10 +8,9 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from gates.compare.logits import Tokens
-from gates.compare.quality import number
-from gates.engines.devices import activate
-from gates.engines.native.engine import NativeEngine
+from gates.compare.measures import finite_or_none, kl_divergence
+from gates.engines.engine import ProbedEngine
+from gates.engines.protocols import Tokens
 
 ANSWER_TOKENS = 128
 # A quarter of bf16's step: it changes how some values round, and next to nothing else.
@@ -21,41 +20,33 @@ NUDGE = 2.0**-10
 class Prober:
     """Runs `reference` once, and keeps its logits for up to `count` × ANSWER_TOKENS positions."""
 
-    def __init__(self, reference: NativeEngine, prompts: Tokens, answers: Tokens, count: int) -> None:
+    def __init__(self, reference: ProbedEngine, prompts: Tokens, answers: Tokens, count: int) -> None:
         count = min(count, len(prompts))
         chosen = [place * len(prompts) // count for place in range(count)]
         self._texts = [(prompts[i], answers[i][:ANSWER_TOKENS]) for i in chosen]
         self._reference = reference
         self._expected = list(self._logits(reference, nudged=False))
 
-    def mean_kl(self, engine: NativeEngine, nudged: bool = False) -> float | None:
+    def mean_kl(self, engine: ProbedEngine, nudged: bool = False) -> float | None:
         """None where logits are not finite."""
-        divergences = []
-        for expected, logits in zip(self._expected, self._logits(engine, nudged), strict=True):
-            log_a, log_b = expected.double().log_softmax(1), logits.double().log_softmax(1)
-            divergences.append((log_a.exp() * (log_a - log_b)).sum(1).clamp(min=0))
-        return number(torch.cat(divergences).mean().item())
+        divergences = [
+            kl_divergence(expected.double().log_softmax(1), logits.double().log_softmax(1))
+            for expected, logits in zip(self._expected, self._logits(engine, nudged), strict=True)
+        ]
+        return finite_or_none(torch.cat(divergences).mean().item())
 
     def rounding_floor(self) -> float:
         """The KL that comes from activations rounding another way, with no weight changed."""
         return self.mean_kl(self._reference, nudged=True) or 0.0
 
-    def _logits(self, engine: NativeEngine, nudged: bool) -> Iterator[Tensor]:
+    def _logits(self, engine: ProbedEngine, nudged: bool) -> Iterator[Tensor]:
         """[answer tokens, vocab] for each text."""
-        outputs: list[Tensor] = []
 
         def tap(op: str, layer: int | None, output: Tensor) -> Tensor:
-            if op == "layer_output" and layer == engine.spec.layers - 1:
-                outputs.append(output.clone())
             if op == "embedding" and nudged:
                 columns = torch.arange(output.shape[1], device=output.device)
                 return output * (1 + NUDGE * columns.cos())
             return output
 
-        session = engine.open([max(len(prompt) + len(answer) for prompt, answer in self._texts)])
         for prompt, answer in self._texts:
-            outputs.clear()
-            session.prefill(0, [*prompt, *answer[:-1]], 0, tap)
-            with activate(engine.device):
-                logits = engine.prefiller.logits(torch.cat(outputs)[-len(answer) :].clone(), None, None)
-            yield logits
+            yield engine.read([*prompt, *answer[:-1]], len(answer), tap)

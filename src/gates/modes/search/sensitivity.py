@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 
 from gates.common.errors import InputError
 from gates.common.progress import progress
+from gates.formats.registry import HEAD_ONLY
 from gates.modes.search.budget import Budget
 from gates.modes.search.probe import Prober
 from gates.modes.search.ranking import Choice
@@ -89,7 +90,7 @@ def measure_sensitivities(
 def _head_choice(space: Space, name: str, kl: float, tokens_decide: bool) -> Choice:
     """Nothing is rounded after the head, so its KL has no floor."""
     saved = next(option.saved for option in space.options[HEAD] if option.format == name)
-    keeps_tokens = tokens_decide and name == "certified_fp8"
+    keeps_tokens = tokens_decide and name in HEAD_ONLY and HEAD_ONLY[name].keeps_argmax
     return Choice(name, saved, LEAST_HARM if keeps_tokens else kl)
 
 

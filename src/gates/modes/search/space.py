@@ -4,14 +4,10 @@ import dataclasses
 from collections import Counter
 from typing import NamedTuple, cast
 
-import torch
-from torch import Tensor
-
-from gates.engines.devices import activate
-from gates.engines.native.engine import NativeEngine
-from gates.engines.protocols import Engine
+from gates.engines.engine import Engine, ProbedEngine
+from gates.formats.registry import HEAD_ONLY
 from gates.results.search import Size, bytes_of
-from gates.settings.policy import ROLES, WEIGHT_FORMATS, Policy, RoleFormats
+from gates.settings.policy import ROLES, Policy, RoleFormats
 from gates.sides.job import Job
 
 
@@ -64,7 +60,7 @@ def layer_matrices(job: Job) -> list[Site]:
 
 
 def uniform_changes(job: Job, name: str) -> Changes:
-    return dict.fromkeys([HEAD, *(layer_matrices(job) if name in WEIGHT_FORMATS else [])], name)
+    return dict.fromkeys([HEAD, *(layer_matrices(job) if name not in HEAD_ONLY else [])], name)
 
 
 class Space:
@@ -76,9 +72,11 @@ class Space:
         self._loaded = {name: self.engine(uniform_changes(job, name)) for name in job.settings.search.formats}
         self.options = {matrix: self._options(matrix) for matrix in [*layer_matrices(job), HEAD]}
 
-    def engine(self, changes: Changes, **fields: str) -> NativeEngine:
+    def engine(self, changes: Changes, **fields: str) -> ProbedEngine:
         policy = dataclasses.replace(mixed_policy(self._job, changes), **fields)  # type: ignore[arg-type]
-        return cast(NativeEngine, self._job.engine(dataclasses.replace(self._job.candidate, policy=policy)))
+        engine = dataclasses.replace(self._job.candidate, policy=policy).load()
+        assert isinstance(engine, ProbedEngine)
+        return engine
 
     def size(self, engine: Engine) -> int:
         return bytes_of(size_of(engine), self._job.settings.search.minimize)
@@ -87,19 +85,13 @@ class Space:
         """Those that save something, as the engine counts it: a lossy tied head is a second copy."""
         options = []
         for name, loaded in self._loaded.items():
-            if matrix != HEAD and name not in WEIGHT_FORMATS:
+            if matrix != HEAD and name in HEAD_ONLY:
                 continue
             if (saved := self.size(self.start) - self.size(self.engine({matrix: name}))) > 0:
                 options.append(Option(name, saved, None if matrix == HEAD else self._error(loaded, matrix)))
         return options
 
-    def _error(self, loaded: NativeEngine, matrix: Site) -> float:
-        with activate(loaded.device):
-            before, after = _values(self.start, matrix), _values(loaded, matrix)
-            return float((after - before).norm() / before.norm().clamp(min=1e-30)) ** 2
-
-
-def _values(engine: NativeEngine, matrix: Site) -> Tensor:
-    assert matrix.layer is not None
-    pieces = getattr(engine.decoder.layers[matrix.layer], matrix.role).pieces
-    return torch.cat([piece.to_bf16() for piece in pieces]).float()
+    def _error(self, loaded: ProbedEngine, matrix: Site) -> float:
+        assert matrix.layer is not None
+        before, after = (each.values(matrix.role, matrix.layer).float() for each in (self.start, loaded))
+        return float((after - before).norm() / before.norm().clamp(min=1e-30)) ** 2

@@ -1,20 +1,23 @@
 """Judges whole mixes on the search prompts, by the gate's own figures."""
 
 from collections import Counter
+from typing import cast
 
 import numpy as np
 import pandas as pd
 import torch
 
 from gates.common.progress import progress
-from gates.compare.logits import Tokens, compare, teacher_force
-from gates.compare.quality import quality_metrics, top_k_check
-from gates.engines.protocols import Engine
+from gates.compare.divergence import Texts, find_divergences, flipped, margins_from_comparison
+from gates.compare.logits import compare_pairs
+from gates.engines.engine import Engine
+from gates.engines.protocols import Generated, Tokens
+from gates.modes.gate.judging import Outputs, failures, judge_outputs
 from gates.modes.search.budget import Budget
 from gates.modes.search.margin import narrow_metrics, narrow_steps
 from gates.modes.search.replay import replaying
 from gates.modes.search.space import Changes, Space, size_of
-from gates.results.result import Metric
+from gates.results.result import Metric, QualityCheck
 from gates.results.search import Trial
 from gates.sides.job import Job
 
@@ -42,28 +45,22 @@ class Trials:
         if size >= self._size_to_beat:
             return True
         self._budget.spend()
-        settings = self._job.settings
+        gate, batch_size = self._job.settings.gate, self._job.settings.generation.batch_size
         with progress(f"Trial {len(self.done) + 1}: {size / 2**20:,.1f} MiB", self._steps) as advance:
-            comparison = compare(
-                self._baseline,
-                engine,
-                self._job.prompt_tokens,
-                self._answers,
-                settings.generation.batch_size,
-                settings.gate.top_k.k or 1,
-                advance,
+            pair, prompts = (self._baseline, engine), self._job.prompt_tokens
+            (comparison,) = compare_pairs(
+                [pair], prompts, self._answers, batch_size, gate.top_k.k or 1, advance
             )
-        metrics = quality_metrics(comparison, settings.gate.quality)
-        values = {metric["name"]: metric["value"] for metric in metrics}
-        failures = self._failures(comparison, metrics)
-        problems = failures or self._too_narrow(comparison, metrics)
+        gates = judge_outputs(self._outputs(comparison), gate)
+        quality, failed = cast(QualityCheck, gates["quality"]), failures(gates)
+        problems = failed or self._too_narrow(comparison, quality["metrics"])
         self.done.append(
             {
                 **size_of(engine),
                 "formats": dict(Counter(each.format for each in engine.placements if each.phase == "decode")),
-                "mean_kl": values["mean_kl"],
-                "top1_agreement": values["top1_agreement"],
-                "within_limits": not failures,
+                "mean_kl": quality["mean_kl"],
+                "top1_agreement": quality["top1_agreement"],
+                "within_limits": not failed,
                 "accepted": not problems,
                 "problems": problems,
             }
@@ -72,22 +69,22 @@ class Trials:
             self.best, self._size_to_beat = (len(self.done) - 1, changes), size
         return not problems
 
-    def _failures(self, comparison: pd.DataFrame, metrics: list[Metric]) -> list[str]:
-        gate = self._job.settings.gate
-        if not comparison.finite.all():
-            return ["logits are not finite"]
-        if gate.name == "strict":
-            flips = int((comparison.baseline_token != comparison.candidate_token).sum())
-            failures = [f"{flips:,} of {len(comparison):,} tokens differ"] if flips else []
-        else:
-            failures = [
-                f"{each['label']} {each['value']:.4g} is past {each['limit']:g}"
-                for each in metrics
-                if not each["passed"]
-            ]
-        if gate.top_k.k and not top_k_check(comparison, gate.top_k)["passed"]:
-            failures.append(f"the top-{gate.top_k.k} check fails")
-        return failures
+    def _outputs(self, comparison: pd.DataFrame) -> Outputs:
+        """Up to its first flip, a forced sequence is the one that the mix would generate."""
+        baseline = [Generated(list(tokens)) for tokens in self._answers]
+        finite = comparison[comparison.groupby("prompt").finite.cummin()]
+        chosen = finite.groupby("prompt").candidate_token.agg(list).to_dict()
+        forced = [chosen.get(prompt, []) for prompt in range(len(baseline))]
+        candidate = [
+            Generated(own, len(own) == len(given)) for own, given in zip(forced, self._answers, strict=True)
+        ]
+        texts = Texts(self._job.prompt_tokens, self._answers, self._job.text)
+        divergences, tie_margin = (
+            find_divergences(baseline, candidate, texts),
+            self._job.settings.gate.tie_margin,
+        )
+        margins_from_comparison(flipped(divergences), comparison, tie_margin)
+        return Outputs(baseline, candidate, texts, divergences, comparison, tie_margin)
 
     def _too_narrow(self, comparison: pd.DataFrame, metrics: list[Metric]) -> list[str]:
         margin = self._job.settings.search.margin
@@ -101,8 +98,8 @@ class Trials:
         """The baseline's best logit less its second best, by prompt and step."""
         prompts, batch_size = self._job.prompt_tokens, self._job.settings.generation.batch_size
         places, best = [], []
-        for forced in teacher_force([self._baseline], prompts, self._answers, batch_size):
-            places += [(prompt, forced.step) for prompt in forced.prompts]
-            best.append(forced.outputs[0].logits.topk(2).values)
+        for step, live, output in self._baseline.score(prompts, self._answers, batch_size):
+            places += [(prompt, step) for prompt in live]
+            best.append(output.logits.topk(2).values)
         first, second = torch.cat(best).double().cpu().numpy().T
         return (first - second)[sorted(range(len(places)), key=places.__getitem__)]

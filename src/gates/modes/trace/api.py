@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from os import PathLike
 from typing import Any
 
-from gates.checkpoint import Model, open_checkpoint
 from gates.common.errors import require_one_of
 from gates.engines.devices import resolve_device
-from gates.engines.transformers.model import open_transformers
+from gates.engines.registry import make_backend
+from gates.formats.registry import require_policy_formats
 from gates.modes.trace.script import script_of
 from gates.modes.trace.sides import Traceable, side_of_engine
 from gates.modes.trace.tracing import trace_sides
@@ -16,7 +16,7 @@ from gates.results.trace import Trace
 from gates.settings.model import ModelSettings
 from gates.settings.policy import ROLES, Policy, RoleFormats
 from gates.settings.trace import LIMIT_NAMES, TraceSettings
-from gates.sides.loading import Loader
+from gates.sides.side import Side
 
 _OPTIONS = ("position", "limits", *LIMIT_NAMES, "keep_going", "isolate")
 _POLICY_KEYS = ("name", "weights", "layers", "head", "kernels", "prefill")
@@ -47,9 +47,10 @@ def engine_side(
         require_one_of("role", role, ROLES)
     settings = ModelSettings(path=str(model), engine=engine)
     chosen = dataclasses.replace(Policy(name=f"{engine} engine", weights=RoleFormats(**weights)), **policy)
-    settings.validate()
     chosen.validate("policy")
-    resolved = resolve_device(str(device))
-    opened: Model = open_transformers(settings) if engine == "transformers" else open_checkpoint(settings)
+    require_policy_formats(chosen, "policy")
+    resolved, backend = resolve_device(str(device)), make_backend(engine)
+    opened = backend.open(settings)
     chosen.validate_layers("policy", opened.layer_count)
-    return side_of_engine(Loader().engine(opened, chosen, resolved, chosen.name), chosen.name, opened)
+    side = Side(chosen.name, "policy", chosen, opened, resolved, backend)
+    return side_of_engine(side.engine(), chosen.name, opened)

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 from torch import Tensor
 
-from gates.modes.trace.metrics import finite_or_none
+from gates.compare.measures import finite_or_none
 from gates.results.trace import LogitsDiagnosis, TokenScores
 
 if TYPE_CHECKING:

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
+from gates.compare.measures import finite_or_none
 from gates.modes.trace.stepper import Output
 from gates.results.trace import Breakpoint, Difference, TensorSummary
 
@@ -19,10 +20,6 @@ _LIMITED = {
     "max_abs_error": ("max_abs_error", "largest error"),
     "max_mean_abs_error": ("mean_abs_error", "mean error"),
 }
-
-
-def finite_or_none(value: Tensor | float) -> float | None:
-    return float(value) if math.isfinite(value) else None
 
 
 def row_errors(reference: Tensor, candidate: Tensor) -> Tensor:

@@ -4,22 +4,22 @@ import dataclasses
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import torch
-
 from gates.common.errors import InputError
 from gates.common.progress import progress
-from gates.compare.flips import Texts
-from gates.compare.tokens import find_divergences, first_difference
-from gates.engines.generation import Generated, generate
-from gates.modes.gate.verdict import prompt_results
+from gates.compare.divergence import Texts, find_divergences, first_difference
+from gates.compare.transcripts import transcripts
+from gates.engines.protocols import Ability, Generated
 from gates.modes.trace.script import Script, script_of
 from gates.modes.trace.sides import side_of_engine
 from gates.modes.trace.tracing import RUNS, trace_sides
 from gates.results.result import PromptResult, Result
 from gates.results.trace import Trace
 from gates.sides import coverage
+from gates.sides.account import account
 from gates.sides.baseline_cache import baseline_generation
-from gates.sides.job import Engines, Job, Side
+from gates.sides.job import Job
+from gates.sides.loading import Engines, load_engines
+from gates.sides.side import Side
 
 DEFAULT_STEPS = 4
 """Decode steps to trace where the sides' tokens never part."""
@@ -34,17 +34,20 @@ class Target(NamedTuple):
     """Of all prompts, where they had to be generated to find the first that parts."""
 
 
-@torch.no_grad()
 def run_trace(job: Job) -> Result:
     settings = job.settings.trace
+    for side in job.sides:
+        side.require(Ability.SESSIONS, "mode=trace", "Trace its checkpoint instead.")
+    if by_transformers := settings.reference == "transformers":
+        policy = dataclasses.replace(job.baseline.policy, kernels="invariant")
+        job = dataclasses.replace(job, baseline=job.baseline.in_transformers(policy))
     script = None
     if settings.tokens is not None:
         script = script_of(settings.tokens, settings.position, job.model)
-    engines = _load(job, [len(script.tokens)] if script else _generation_lengths(job))
+    engines = load_engines(job, [len(script.tokens)] if script else _generation_lengths(job))
     coverage.require_applied(job, engines)
     target = Target(script) if script else _find_target(job, engines)
 
-    by_transformers = settings.reference == "transformers"
     reference_name = job.baseline.policy.name + (" in transformers" if by_transformers else "")
     reference = side_of_engine(engines.baseline, reference_name, job.model)
     candidate = side_of_engine(engines.candidate, job.candidate.policy.name, job.model)
@@ -57,9 +60,8 @@ def run_trace(job: Job) -> Result:
     trace["prompt"] = target.prompt
     trace["notes"] += _notes(target, trace)
 
-    result = job.result("promote" if trace["aligned"] else "reject", trace["summary"], engines)
+    result = account(job, engines, "promote" if trace["aligned"] else "reject", trace["summary"])
     result["trace"] = trace
-    result["control"] = result["control"] and not by_transformers
     result["tokens_compared"] = max((point["step"] + 1 for point in trace["breakpoints"]), default=0)
     result["prompts"] = list(target.generations)
     result["notes"] += trace["notes"]
@@ -82,17 +84,6 @@ def _generation_lengths(job: Job) -> list[int]:
     return lengths[: generation.batch_size]
 
 
-def _load(job: Job, lengths: Sequence[int]) -> Engines:
-    reference: Side = job.baseline
-    if job.settings.trace.reference == "transformers":
-        from gates.engines.transformers.model import as_transformers
-
-        policy = dataclasses.replace(reference.policy, kernels="invariant")
-        reference = dataclasses.replace(reference, model=as_transformers(reference.model), policy=policy)
-    job.require_memory([reference, job.candidate], lengths)
-    return Engines(job.engine(reference), job.engine(job.candidate))
-
-
 def _find_target(job: Job, engines: Engines) -> Target:
     """Both sides read the reference's tokens, as they have done up to the step at which they part."""
     prompt, step = job.settings.trace.prompt, job.settings.trace.step
@@ -102,7 +93,7 @@ def _find_target(job: Job, engines: Engines) -> Target:
         reference, candidate = (_generate(job, engines, side) for side in job.sides)
         texts = Texts(job.prompt_tokens, [each.tokens for each in reference], job.text)
         divergences = find_divergences(reference, candidate, texts)
-        generations = prompt_results(job, reference, candidate, divergences, None)
+        generations = transcripts(job, reference, candidate, divergences, None)
         prompt = next((each["prompt"] for each in divergences if each), 0)
         history, parting = reference[prompt], first_difference(reference[prompt], candidate[prompt])
     else:
@@ -133,10 +124,10 @@ def _generate(job: Job, engines: Engines, side: Side, prompt: int | None = None)
     total = (len(prompts) if whole else 1) * settings.max_new_tokens
     with progress(f"Generating with the {side.name}", total) as advance:
         if not whole:
-            return generate(engine, prompts[chosen], settings, job.model.end_tokens, advance)
+            return engine.generate(prompts[chosen], settings, job.model.end_tokens, advance)
         if as_gated and side is job.baseline:
             return baseline_generation(job, engine, advance)[0][chosen]
-        return generate(engine, prompts, settings, job.model.end_tokens, advance)[chosen]
+        return engine.generate(prompts, settings, job.model.end_tokens, advance)[chosen]
 
 
 def _require_decode(job: Job, script: Script) -> None:

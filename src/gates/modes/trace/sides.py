@@ -11,9 +11,10 @@ from torch import Tensor, nn
 
 from gates.checkpoint import Model
 from gates.common.errors import InputError, require_one_of
-from gates.engines.native.engine import NativeEngine
-from gates.engines.protocols import Engine, Session, Tap
+from gates.engines.engine import Engine
+from gates.engines.protocols import Session, Tap
 from gates.engines.transformers.taps import at_output, at_siblings
+from gates.formats.registry import AS_STORED, is_lossless
 from gates.results.trace import LAYER_OPS, OPS
 
 Forward = Callable[[list[int], int, Tap], object]
@@ -36,8 +37,6 @@ class Traceable:
 
 
 def side_of_engine(engine: Engine, name: str, model: Model) -> Traceable:
-    native = engine if isinstance(engine, NativeEngine) else None
-
     def start(room: int, chunk: int | None) -> Forward:
         sessions: list[Session] = []
 
@@ -45,19 +44,14 @@ def side_of_engine(engine: Engine, name: str, model: Model) -> Traceable:
             if position:
                 sessions[0].decode([0], torch.tensor(tokens, device=engine.device), tap)
                 return
-            with ExitStack() as stack:
-                if native is not None:
-                    stack.callback(setattr, native, "prefill_chunk", native.prefill_chunk)
-                    native.prefill_chunk = chunk or len(tokens)
-                sessions.append(engine.open([len(tokens) + room]))
+            sessions.append(engine.open([len(tokens) + room], chunk or len(tokens)))
             sessions[0].prefill(0, tokens, room, tap)
 
         return forward
 
-    places = getattr(engine, "breakpoints", None)
+    places = engine.breakpoints
     ops = frozenset(OPS if places is None else (op for op, _ in places))
-    chunk = native.prefill_chunk if native else None
-    return Traceable(name, engine.device, ops, start, chunk, _formats(engine, places), model)
+    return Traceable(name, engine.device, ops, start, engine.chunk, _formats(engine, places), model)
 
 
 def _formats(
@@ -69,8 +63,9 @@ def _formats(
         op = "logits" if each.role == "head" else each.role
         if places is not None and (op, each.layer) not in places:
             op = {"qkv": "attention", "gate_up": "down"}.get(op, op)
-        values = each.format.replace("lossless12", "bf16")  # The same values, so no source of error.
-        found.setdefault((op, each.layer, each.phase), set()).add(values)
+        # A lossless format has the stored values, so it is no source of error.
+        values = {AS_STORED if is_lossless(name) else name for name in each.format.split("+")}
+        found.setdefault((op, each.layer, each.phase), set()).update(values)
     return {place: "+".join(sorted(names)) for place, names in found.items()}
 
 

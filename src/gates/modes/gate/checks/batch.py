@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from gates.common.errors import InputError
-from gates.compare.logits import Tokens, relative_l2, same_bits
-from gates.compare.quality import number
-from gates.engines.protocols import Engine, Session, Step
+from gates.compare.measures import finite_or_none, relative_l2, same_bits
+from gates.engines.engine import Engine
+from gates.engines.protocols import Session, Step, Tokens
 from gates.kernels.contract import PAGE
 from gates.results.result import BatchCheck, BatchSide
 
@@ -60,10 +60,10 @@ def batch_side(engine: Engine, rows: Sequence[Sequence[int]], context: int) -> B
         best, batched_best = ours.argmax(1), theirs.argmax(1)
         argmax_equal &= best.equal(batched_best)
         sampler_equal &= best.equal(single.tokens[:, 0].cpu()) and batched_best.equal(tokens.cpu())
-    error = number(torch.cat(errors).max().item())
+    error = finite_or_none(torch.cat(errors).max().item())
 
-    replays = together.activity.graph_replays[len(rows)]
-    replayed = replays > 0 and alone.activity.graph_replays[1] > 0
+    replays = together.graph_replays[len(rows)]
+    replayed = replays > 0 and alone.graph_replays[1] > 0
     crossed = any((length - 1) // PAGE != (length + STEPS - 1) // PAGE for length in lengths)
     if error is None:
         problems = {"its logits are not finite": True}

@@ -6,9 +6,9 @@ from contextlib import contextmanager
 
 import torch
 
-from gates.compare.logits import Tokens
-from gates.engines.generation import slot_lengths
-from gates.engines.protocols import Engine
+from gates.engines.driving import slot_lengths
+from gates.engines.engine import Engine
+from gates.engines.protocols import Tokens
 from gates.results.result import Memory
 from gates.settings.generation import GenerationSettings
 

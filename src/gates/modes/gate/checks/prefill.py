@@ -4,9 +4,9 @@ import torch
 
 from gates.common.errors import InputError
 from gates.common.text import counted
-from gates.compare.logits import Advance, Tokens, relative_l2, teacher_force
-from gates.compare.quality import number
-from gates.engines.protocols import Engine
+from gates.compare.measures import finite_or_none, relative_l2
+from gates.engines.engine import Engine
+from gates.engines.protocols import Advance, Tokens
 from gates.results.result import PrefillCheck
 
 
@@ -25,15 +25,14 @@ def prefill_check(
     at_once = engine.open([max(map(len, prompts))])
     errors, equal = [], []
     firsts, rests = [prompt[:1] for prompt in prompts], [[*prompt[1:], 0] for prompt in prompts]
-    for forced in teacher_force([engine], firsts, rests, batch_size):
-        (decoded,) = forced.outputs
-        for row, index in enumerate(forced.prompts):
-            if forced.step == len(prompts[index]) - 1:
+    for step, live, decoded in engine.score(firsts, rests, batch_size):
+        for row, index in enumerate(live):
+            if step == len(prompts[index]) - 1:
                 prefilled = at_once.prefill(0, prompts[index], 0)
                 errors.append(relative_l2(prefilled.logits, decoded.logits[row : row + 1]))
                 equal.append(prefilled.tokens == decoded.tokens[row])
-        on_progress(len(forced.prompts))
-    worst = number(torch.cat(errors).max().item())
+        on_progress(len(live))
+    worst = finite_or_none(torch.cat(errors).max().item())
     if worst is None:
         summary = "The candidate's logits are not finite."
     else:

@@ -2,10 +2,9 @@
 
 from collections.abc import Sequence
 
-from gates.engines.protocols import Engine
+from gates.engines.engine import Engine
 from gates.results.result import SIDES, Memory, ThroughputCheck, Timing
 from gates.settings.gate import ThroughputSettings
-from gates.sides.placements import is_dequantized
 
 GIB = 2**30
 
@@ -13,7 +12,7 @@ GIB = 2**30
 def throughput_check(
     engines: Sequence[Engine], timings: list[Timing], memories: Sequence[Memory], settings: ThroughputSettings
 ) -> ThroughputCheck:
-    dequantized = [name for name, engine in zip(SIDES, engines, strict=True) if is_dequantized(engine)]
+    dequantized = [name for name, engine in zip(SIDES, engines, strict=True) if engine.describe().dequantized]
     if not dequantized:
         timings = _with_speedups(timings)
     headline = (each["speedup"] for each in timings if (each["phase"], each["batch"]) == ("decode", 1))

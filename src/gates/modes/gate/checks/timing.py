@@ -9,9 +9,9 @@ from typing import Literal
 
 import torch
 
-from gates.compare.logits import Advance, Tokens
 from gates.engines.devices import read_bandwidth, synchronize
-from gates.engines.protocols import Engine, Session
+from gates.engines.engine import Engine
+from gates.engines.protocols import Advance, Session, Tokens
 from gates.results.result import SIDES, Timing
 from gates.settings.gate import ThroughputSettings
 

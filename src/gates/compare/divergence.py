@@ -1,15 +1,34 @@
-"""The tokens check: both sides generate as many sequences, of equal length, with equal ids."""
+"""Where two generations part, and by what margin."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import pandas as pd
 
-from gates.common.text import counted
-from gates.compare.flips import Texts, flip_kind
-from gates.compare.logits import Advance, teacher_force
-from gates.engines.generation import Generated
-from gates.engines.protocols import Engine
-from gates.results.result import Divergence, TokensCheck
+from gates.engines.protocols import Advance, Generated, Scorer, Tokens
+from gates.results.result import Divergence, FlipKind
+
+CONTEXT_TOKENS = 16
+
+
+@dataclass(frozen=True)
+class Texts:
+    """The prompts and the baseline's tokens, as a reader sees them."""
+
+    prompts: Tokens
+    sequences: Tokens
+    decode: Callable[[Sequence[int]], str]
+
+    def context(self, prompt: int, step: int) -> str:
+        history = [*self.prompts[prompt][-CONTEXT_TOKENS:], *self.sequences[prompt][:step]]
+        return self.decode(history[-CONTEXT_TOKENS:])
+
+    def token(self, token: int | None) -> str | None:
+        return None if token is None else self.decode([token])
+
+
+def flip_kind(margin: float, tie_margin: float) -> FlipKind:
+    return "near_tie" if abs(margin) <= tie_margin else "damage"
 
 
 def first_difference(baseline: Generated, candidate: Generated) -> int | None:
@@ -67,7 +86,7 @@ def margins_from_comparison(flips: Sequence[Divergence], comparison: pd.DataFram
 
 def add_margins(
     flips: Sequence[Divergence],
-    engines: Sequence[Engine],
+    scorers: Sequence[Scorer],
     texts: Texts,
     batch_size: int,
     tie_margin: float,
@@ -76,13 +95,14 @@ def add_margins(
     """Replay both sides up to each flip, and read there the logits of its two tokens."""
     prompts = [texts.prompts[flip["prompt"]] for flip in flips]
     sequences = [texts.sequences[flip["prompt"]][: flip["step"] + 1] for flip in flips]
-    for forced in teacher_force(engines, prompts, sequences, batch_size):
-        on_progress(len(forced.prompts))
-        for row, flip in enumerate(flips[index] for index in forced.prompts):
-            if flip["step"] != forced.step:
+    for scored in zip(*(scorer.score(prompts, sequences, batch_size) for scorer in scorers), strict=True):
+        step, live, _ = scored[0]
+        on_progress(len(live))
+        for row, flip in enumerate(flips[index] for index in live):
+            if flip["step"] != step:
                 continue
             own, other = flip["baseline_token"], flip["candidate_token"]
-            baseline, candidate = (output.logits[row].double() for output in forced.outputs)
+            baseline, candidate = (each.output.logits[row].double() for each in scored)
             if baseline.isfinite().all() and candidate.isfinite().all():
                 margins = float(baseline[own] - baseline[other]), float(candidate[other] - candidate[own])
                 _set_margins(flip, *margins, tie_margin)
@@ -99,34 +119,3 @@ def compared_steps(baseline: Sequence[Generated], divergences: Sequence[Divergen
         len(generated.tokens) if each is None else each["step"] + (each["reason"] == "token")
         for generated, each in zip(baseline, divergences, strict=True)
     ]
-
-
-def tokens_check(
-    baseline: Sequence[Generated], divergences: Sequence[Divergence | None], decides: bool
-) -> TokensCheck:
-    found = [each for each in divergences if each]
-    compared = sum(compared_steps(baseline, divergences))
-    prompts = counted(len(divergences), "prompt")
-    if found:
-        summary = f"Tokens differ on {len(found)} of {prompts}; {describe(found[0])}."
-    else:
-        summary = f"Both sides generate the same {counted(compared, 'token')} on {prompts}."
-    return {
-        "passed": not found and compared > 0,
-        "decides": decides,
-        "summary": summary,
-        "first_divergence": found[0] if found else None,
-        "compared": compared,
-        "matching_prompts": len(divergences) - len(found),
-    }
-
-
-def describe(divergence: Divergence) -> str:
-    where = f"at prompt {divergence['prompt']}, step {divergence['step']}"
-    if divergence["reason"] == "not_finite":
-        return f"{where}, the logits are not finite"
-    if divergence["reason"] == "length":
-        ended = "baseline" if divergence["baseline_token"] is None else "candidate"
-        return f"{where}, only the {ended} has ended"
-    margin = "" if divergence["margin"] is None else f" (margin {divergence['margin']:.3g})"
-    return f"{where}, {divergence['baseline_text']!r} becomes {divergence['candidate_text']!r}{margin}"

@@ -2,16 +2,15 @@
 
 from typing import Any, Literal
 
-import numpy as np
 import pandas as pd
 
 from gates.common.text import counted
-from gates.compare.flips import Texts, flip_kind
+from gates.compare.divergence import Texts, flip_kind
+from gates.compare.logits import finite_steps, interval
+from gates.compare.measures import finite_or_none
 from gates.results.result import ComparedStep, Metric, QualityCheck, QualityNotMeasured, TopKCheck
 from gates.settings.gate import QualityLimits, TopKSettings
 
-RESAMPLES = 2000
-_AT_ONCE = 100
 WORST_STEPS = 5
 NOT_MEASURED: QualityNotMeasured = {
     "passed": None,
@@ -19,16 +18,6 @@ NOT_MEASURED: QualityNotMeasured = {
     "summary": "Not measured. Add gate.measure_quality=true, or let it decide with gate=quality.",
     "mean_kl": None,
 }
-
-
-def number(value: Any) -> float | None:
-    """For JSON: a mean or a maximum over no steps is None."""
-    return float(value) if np.isfinite(value) else None
-
-
-def finite_steps(comparison: pd.DataFrame) -> pd.DataFrame:
-    steps = comparison[comparison.finite]
-    return steps.assign(top1_agreement=(steps.baseline_token == steps.candidate_token).astype(float))
 
 
 def quality_metrics(comparison: pd.DataFrame, limits: QualityLimits) -> list[Metric]:
@@ -42,7 +31,7 @@ def quality_metrics(comparison: pd.DataFrame, limits: QualityLimits) -> list[Met
         return {
             "name": name,
             "label": label,
-            "value": number(value),
+            "value": finite_or_none(value),
             "interval": None if largest else interval(steps, column),
             "bound": bound,
             "limit": limit,
@@ -56,18 +45,6 @@ def quality_metrics(comparison: pd.DataFrame, limits: QualityLimits) -> list[Met
         metric("relative_l2", "relative L2", "relative_l2", "max", limits.max_relative_l2),
         metric("max_abs_error", "largest absolute error", "abs_error", "max", limits.max_abs_error),
     ]
-
-
-def interval(steps: pd.DataFrame, column: str) -> list[float] | None:
-    """A 95% interval of the mean over steps. Whole prompts are resampled, as their steps are correlated."""
-    by_prompt = steps.groupby("prompt")[column]
-    sums, counts = by_prompt.sum().to_numpy(), by_prompt.count().to_numpy()
-    if len(sums) < 2:
-        return None
-    random = np.random.default_rng(0)
-    draws = (random.integers(len(sums), size=(_AT_ONCE, len(sums))) for _ in range(RESAMPLES // _AT_ONCE))
-    means = np.concatenate([sums[draw].sum(1) / counts[draw].sum(1) for draw in draws])
-    return [float(bound) for bound in np.quantile(means, [0.025, 0.975])]
 
 
 def quality_check(
@@ -98,15 +75,15 @@ def quality_check(
         "top1_agreement": value["top1_agreement"],
         "top10_overlap": value["top10_overlap"],
         "mean_kl": value["mean_kl"],
-        "median_kl": number(steps.kl.median()),
-        "p99_kl": number(steps.kl.quantile(0.99)),
-        "max_kl": number(steps.kl.max()),
+        "median_kl": finite_or_none(steps.kl.median()),
+        "p99_kl": finite_or_none(steps.kl.quantile(0.99)),
+        "max_kl": finite_or_none(steps.kl.max()),
         "relative_l2": value["relative_l2"],
         "max_abs_error": value["max_abs_error"],
-        "mean_probability_change": number(steps.probability_change.mean()),
-        "rms_probability_change": number(steps.probability_change.pow(2).mean() ** 0.5),
+        "mean_probability_change": finite_or_none(steps.probability_change.mean()),
+        "rms_probability_change": finite_or_none(steps.probability_change.pow(2).mean() ** 0.5),
         "metrics": metrics,
-        "kl_by_step": [number(kl) for kl in by_step],
+        "kl_by_step": [finite_or_none(kl) for kl in by_step],
         "worst_steps": shown(steps[steps.kl > 0].nlargest(WORST_STEPS, "kl")),
         "flips": shown(steps[steps.top1_agreement == 0]),
     }
@@ -154,7 +131,7 @@ def top_k_check(comparison: pd.DataFrame, settings: TopKSettings) -> TopKCheck:
     assert settings.k is not None
     steps, limit = finite_steps(comparison), settings.max_score_error
     mismatched = len(comparison) - int(steps.top_k_equal.sum())
-    error = number(steps.top_k_error.max())
+    error = finite_or_none(steps.top_k_error.max())
     scores = "" if error is None else f", and their logits are off by up to {error:.3g} (limit {limit:g})"
     return {
         "passed": mismatched == 0 and error is not None and error <= limit,

@@ -1,1 +1,0 @@
-from gates.checkpoint.tensors import require_finite as require_finite

@@ -1,1 +1,0 @@
-from gates.checkpoint.opening import locate as locate

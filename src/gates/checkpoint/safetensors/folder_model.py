@@ -1,1 +1,0 @@
-from gates.checkpoint.safetensors.folder import FolderModel as FolderModel

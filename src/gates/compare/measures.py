@@ -1,0 +1,69 @@
+"""How far one step's logits lie from another's."""
+
+import math
+from typing import SupportsFloat
+
+import torch
+from torch import Tensor
+
+from gates.engines.protocols import NOT_FINITE, Step
+
+OVERLAP = 10
+
+
+def measure(baseline: Step, candidate: Step, top_k: int) -> dict[str, Tensor]:
+    """[rows] each, in float64 on the baseline's device. Where `finite` is False the rest mean nothing."""
+    device = baseline.logits.device
+    logits, tokens = candidate.logits.to(device), candidate.tokens.to(device)
+    a, b = baseline.logits.double(), logits.double()
+    chosen_a, chosen_b = baseline.tokens.clamp(min=0)[:, None], tokens.clamp(min=0)[:, None]
+    log_a, log_b = a.log_softmax(1), b.log_softmax(1)
+    error = b - a
+    count = min(max(OVERLAP, top_k), a.shape[1])
+    best_a, best_b = a.topk(count), b.topk(count)
+    # Ids are matched by the baseline's score for them, so that the order within an exact tie is free.
+    scored = a.gather(1, best_b.indices)
+    tenth = best_a.values[:, :OVERLAP].amin(1, keepdim=True)
+    best_errors = error.gather(1, best_a.indices)
+    return {
+        "baseline_token": baseline.tokens,
+        "candidate_token": tokens,
+        "finite": (
+            a.isfinite().all(1)
+            & b.isfinite().all(1)
+            & (baseline.tokens != NOT_FINITE)
+            & (tokens != NOT_FINITE)
+        ),
+        "identical": same_bits(baseline.logits, logits),
+        "kl": kl_divergence(log_a, log_b),
+        "top10_overlap": (scored[:, :OVERLAP] >= tenth).double().mean(1),
+        "relative_l2": relative_l2(a, b),
+        "abs_error": error.abs().amax(1),
+        "probability_change": (log_b.gather(1, chosen_a).exp() - log_a.gather(1, chosen_a).exp())[:, 0],
+        "margin": (a.gather(1, chosen_a) - a.gather(1, chosen_b))[:, 0],
+        "candidate_margin": (b.gather(1, chosen_b) - b.gather(1, chosen_a))[:, 0],
+        "margin_error": (best_errors[:, 0] - best_errors[:, min(1, count - 1)]).abs(),
+        "top_k_equal": (scored[:, :top_k] == best_a.values[:, :top_k]).all(1),
+        "top_k_error": best_errors[:, :top_k].abs().amax(1),
+    }
+
+
+def kl_divergence(first: Tensor, second: Tensor) -> Tensor:
+    """[rows, outcomes] log-probabilities -> [rows]: KL(first‖second) in nats."""
+    return (first.exp() * (first - second)).sum(1).clamp(min=0)
+
+
+def relative_l2(reference: Tensor, other: Tensor) -> Tensor:
+    """[rows, width] -> [rows] in float64. Finite for any finite fp32 values, also against all zeros."""
+    reference, other = reference.double(), other.double()
+    return (other - reference).norm(dim=1) / reference.norm(dim=1).clamp(min=1e-30)
+
+
+def same_bits(first: Tensor, second: Tensor) -> Tensor:
+    """[rows, width] fp32 -> [rows]."""
+    return (first.view(torch.int32) == second.view(torch.int32)).all(1)
+
+
+def finite_or_none(value: SupportsFloat) -> float | None:
+    """A figure as JSON can hold it. A mean or a maximum over no steps is None too."""
+    return float(value) if math.isfinite(value) else None

@@ -1,0 +1,110 @@
+"""Drives a session over many prompts, a batch at a time: greedily, or along given tokens."""
+
+from collections import deque
+from collections.abc import Callable, Collection, Iterator, Sequence
+
+import torch
+
+from gates.engines.protocols import NOT_FINITE, Advance, Generated, Scored, Session, Step, Tokens
+from gates.settings.generation import GenerationSettings
+
+# Decode steps between two looks at the tokens. What a sequence generates past its end is dropped.
+BURST = {"cuda": 16, "cpu": 1}
+# Rows leave a forced batch in groups of this many, since each new number of rows costs a CUDA graph.
+_ROW_GROUP = 8
+
+Open = Callable[[Sequence[int]], Session]
+
+
+def slot_lengths(prompts: Tokens, settings: GenerationSettings) -> list[int]:
+    """The slots that generation opens."""
+    lengths = (len(prompt) + settings.max_new_tokens - 1 for prompt in prompts)
+    return sorted(lengths, reverse=True)[: settings.batch_size]
+
+
+def _burst(
+    session: Session, slots: list[int], last: list[int], steps: int, device: torch.device
+) -> list[list[int]]:
+    tokens = torch.tensor(last, device=device)
+    history = tokens.new_empty(steps, len(slots))
+    for row in history:
+        tokens = session.decode(slots, tokens).tokens
+        row.copy_(tokens)
+    return history.T.tolist()
+
+
+def generate(
+    open_session: Open,
+    device: torch.device,
+    prompts: Tokens,
+    settings: GenerationSettings,
+    end_tokens: Collection[int],
+    on_progress: Advance | None,
+) -> list[Generated]:
+    """A slot is refilled when its sequence ends."""
+    limit = settings.max_new_tokens
+    results = [Generated() for _ in prompts]
+    if not prompts:
+        return results
+    longest = slot_lengths(prompts, settings)
+    session = open_session(longest)
+    waiting = deque(zip(prompts, results, strict=True))
+    free = deque(range(len(longest)))
+    running: dict[int, Generated] = {}
+
+    def record(slot: int, tokens: list[int]) -> None:
+        result = running[slot]
+        before, ended = len(result.tokens), False
+        for token in tokens:
+            result.finite = token != NOT_FINITE
+            if result.finite:
+                result.tokens.append(token)
+            ended = not result.finite or len(result.tokens) == limit
+            if ended := ended or (settings.stop_at_eos and token in end_tokens):
+                del running[slot]
+                free.append(slot)
+                break
+        if on_progress:
+            on_progress((limit if ended else len(result.tokens)) - before)
+
+    while waiting or running:
+        if waiting and free:
+            slot = free.popleft()
+            prompt, running[slot] = waiting.popleft()
+            record(slot, session.prefill(slot, prompt, limit - 1).tokens.tolist())
+            continue
+        slots = sorted(running)
+        steps = min(BURST[device.type], *(limit - len(result.tokens) for result in running.values()))
+        last = [running[slot].tokens[-1] for slot in slots]
+        for slot, tokens in zip(slots, _burst(session, slots, last, steps, device), strict=True):
+            record(slot, tokens)
+    return results
+
+
+def teacher_force(
+    open_session: Open, device: torch.device, prompts: Tokens, sequences: Tokens, batch_size: int
+) -> Iterator[Scored]:
+    """Feed `sequences` through decode. The last token of each is never fed."""
+    order = sorted((i for i, each in enumerate(sequences) if each), key=lambda i: -len(sequences[i]))
+    batches = [order[start : start + batch_size] for start in range(0, len(order), batch_size)]
+    if not batches:
+        return
+    lengths = [len(prompts[i]) + len(sequences[batch[0]]) - 1 for batch in batches for i in batch]
+    session = open_session(sorted(lengths, reverse=True)[:batch_size])
+    for batch in batches:
+        steps = len(sequences[batch[0]])
+        padded = torch.tensor([[*sequences[i], *[0] * (steps - len(sequences[i]))] for i in batch])
+        fed = padded.T.contiguous().to(device)  # [steps, rows]
+        for slot, prompt in enumerate(batch):
+            yield Scored(0, [prompt], _copy(session.prefill(slot, prompts[prompt], steps - 1), 1))
+        for step in range(1, steps):
+            live = [i for i in batch if len(sequences[i]) > step]
+            rows = min(len(batch), len(live) + -len(live) % _ROW_GROUP)
+            yield Scored(
+                step, live, _copy(session.decode(list(range(rows)), fed[step - 1, :rows]), len(live))
+            )
+
+
+def _copy(step: Step, rows: int) -> Step:
+    # Two engines that wrote into one buffer would otherwise always agree.
+    return Step(step.logits[:rows].clone(), step.tokens[:rows].clone())

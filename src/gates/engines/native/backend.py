@@ -1,0 +1,32 @@
+"""The backend of the project's own decoder."""
+
+from collections.abc import Sequence
+
+import torch
+
+from gates.checkpoint import Checkpoint, Model, open_checkpoint
+from gates.engines.native import memory
+from gates.engines.native.engine import NativeEngine
+from gates.engines.native.weights import WeightStore
+from gates.engines.protocols import Ability, Footprint
+from gates.settings.policy import Policy
+
+
+class NativeBackend:
+    name = "gates"
+    abilities = frozenset(Ability)
+    open = staticmethod(open_checkpoint)
+
+    def __init__(self) -> None:
+        self._stores: dict[tuple[Model, torch.device], WeightStore] = {}
+
+    def footprint(
+        self, model: Model, policies: Sequence[Policy], device: torch.device, lengths: Sequence[int]
+    ) -> Footprint:
+        assert isinstance(model, Checkpoint)
+        weights = memory.weight_bytes(model.spec, policies, device, model.stored_bits)
+        return Footprint(weights, min(len(policies), 2) * memory.cache_bytes(model.spec, lengths))
+
+    def build(self, model: Model, policy: Policy, device: torch.device) -> NativeEngine:
+        assert isinstance(model, Checkpoint)
+        return NativeEngine(self._stores.setdefault((model, device), WeightStore(model, device)), policy)

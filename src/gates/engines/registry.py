@@ -1,0 +1,16 @@
+"""The backends by name. Each is imported when a side first asks for it."""
+
+from pkgutil import resolve_name
+
+from gates.common.errors import require_one_of
+from gates.engines.protocols import Backend
+
+BACKENDS = {
+    "gates": "gates.engines.native.backend:NativeBackend",
+    "transformers": "gates.engines.transformers.backend:TransformersBackend",
+}
+
+
+def make_backend(name: str) -> Backend:
+    require_one_of("model.engine", name, BACKENDS)
+    return resolve_name(BACKENDS[name])()

@@ -1,0 +1,30 @@
+"""The one place that picks the mode. A mode is imported only when it runs."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from pkgutil import resolve_name
+
+import torch
+
+from gates.results.result import Result
+from gates.settings.run import Settings
+from gates.sides import account
+from gates.sides.job import open_job
+
+MODES = {
+    "gate": "gates.modes.gate.mode:run_gate",
+    "trace": "gates.modes.trace.mode:run_trace",
+    "search": "gates.modes.search.mode:run_search",
+}
+
+
+@torch.no_grad()
+def run(settings: Settings, folder: Path, arguments: Sequence[str] = ()) -> Result:
+    """Raises `InputError` for bad input, and lets faults through."""
+    job = open_job(settings, folder, arguments)
+    return resolve_name(MODES[settings.mode])(job)
+
+
+def fingerprints(settings: Settings) -> dict[str, str]:
+    """What `run` would record under `fingerprints`, without loading any weights."""
+    return account.fingerprints(open_job(settings, Path()))

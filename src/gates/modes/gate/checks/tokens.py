@@ -1,0 +1,39 @@
+"""The tokens check: both sides generate as many sequences, of equal length, with equal ids."""
+
+from collections.abc import Sequence
+
+from gates.common.text import counted
+from gates.compare.divergence import compared_steps
+from gates.engines.protocols import Generated
+from gates.results.result import Divergence, TokensCheck
+
+
+def tokens_check(
+    baseline: Sequence[Generated], divergences: Sequence[Divergence | None], decides: bool
+) -> TokensCheck:
+    found = [each for each in divergences if each]
+    compared = sum(compared_steps(baseline, divergences))
+    prompts = counted(len(divergences), "prompt")
+    if found:
+        summary = f"Tokens differ on {len(found)} of {prompts}; {describe(found[0])}."
+    else:
+        summary = f"Both sides generate the same {counted(compared, 'token')} on {prompts}."
+    return {
+        "passed": not found and compared > 0,
+        "decides": decides,
+        "summary": summary,
+        "first_divergence": found[0] if found else None,
+        "compared": compared,
+        "matching_prompts": len(divergences) - len(found),
+    }
+
+
+def describe(divergence: Divergence) -> str:
+    where = f"at prompt {divergence['prompt']}, step {divergence['step']}"
+    if divergence["reason"] == "not_finite":
+        return f"{where}, the logits are not finite"
+    if divergence["reason"] == "length":
+        ended = "baseline" if divergence["baseline_token"] is None else "candidate"
+        return f"{where}, only the {ended} has ended"
+    margin = "" if divergence["margin"] is None else f" (margin {divergence['margin']:.3g})"
+    return f"{where}, {divergence['baseline_text']!r} becomes {divergence['candidate_text']!r}{margin}"

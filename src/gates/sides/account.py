@@ -1,0 +1,105 @@
+"""What the results of all modes hold: which sides ran, how, and on what."""
+
+import json
+import time
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+
+from gates.common.hashing import digest, file_digest
+from gates.engines.protocols import Description, Placement, Runner
+from gates.formats.registry import source_digest
+from gates.results.result import SCHEMA_VERSION, PlacementResult, Result, SideResult, Verdict
+from gates.sides import provenance
+from gates.sides.job import Job
+from gates.sides.side import Side
+
+
+def fingerprints(job: Job) -> dict[str, str]:
+    settings = job.settings
+    found = {
+        "code": provenance.code_fingerprint(),
+        "checkpoint": digest([job.model.fingerprint(), *(side.arithmetic.weights for side in job.sides)]),
+        "prompts": digest(job.prompt_tokens or settings.trace.tokens),
+    }
+    if (stored := settings.gate.baseline_tokens) is not None:
+        found["baseline_tokens"] = file_digest(Path(stored).expanduser())
+    searched = {name: source for name in settings.search.formats if (source := source_digest(name))}
+    if sources := searched | job.baseline.arithmetic.sources | job.candidate.arithmetic.sources:
+        found["formats"] = digest(sources)
+    return found
+
+
+def account(job: Job, runners: Sequence[Runner], verdict: Verdict, summary: str) -> Result:
+    baseline, candidate = described = [runner.describe() for runner in runners]
+    notes = [note for side in job.sides for note in side.model.notes]
+    notes += job.prompts[0].notes if job.prompts else ()
+    for side, description in zip(job.sides, described, strict=True):
+        notes += [*description.notes, *_placement_notes(side.name, description.placements)]
+    devices = {job.baseline.device: baseline.device_name, job.candidate.device: candidate.device_name}
+    return {
+        "schema_version": SCHEMA_VERSION,
+        "mode": job.settings.mode,
+        "verdict": verdict,
+        "summary": summary,
+        "control": job.control,
+        "device": " against ".join(reversed(devices.values())),
+        "notes": list(dict.fromkeys(notes)),
+        "gates": {},
+        "model": {
+            "name": job.model.name,
+            "engine": job.settings.model.engine,
+            "random": any(side.model.random for side in job.sides),
+        },
+        "baseline": _side_result(job.baseline, baseline),
+        "candidate": _side_result(job.candidate, candidate),
+        "prompts": [],
+        "config": json.loads(json.dumps(asdict(job.settings))),
+        "versions": provenance.versions(),
+        "fingerprints": fingerprints(job),
+        "seconds": round(time.perf_counter() - job.started, 3),
+    }
+
+
+def _side_result(side: Side, description: Description) -> SideResult:
+    return {
+        "policy": side.policy.name,
+        "checkpoint": side.model.name,
+        "fingerprint": side.arithmetic.weights,
+        "device": str(side.device),
+        "device_name": description.device_name,
+        "dequantized": description.dequantized,
+        "placements": _grouped(description.placements),
+    }
+
+
+def _placement_notes(side: str, placements: Sequence[Placement]) -> list[str]:
+    """One sentence for each distinct note, with the matrices that it concerns."""
+    matrices: dict[str, dict[tuple[str, int | None], None]] = {}
+    for each in placements:
+        if each.note:
+            matrices.setdefault(each.note, {})[each.role, each.layer] = None
+    return [
+        f"In the {side}, {', '.join(dict.fromkeys(role for role, _ in found))} "
+        f"({len(found)} {'matrix' if len(found) == 1 else 'matrices'}): {note.rstrip('.')}."
+        for note, found in matrices.items()
+    ]
+
+
+def _grouped(placements: Sequence[Placement]) -> list[PlacementResult]:
+    groups: dict[str, PlacementResult] = {}
+    for each in placements:
+        alike: PlacementResult = {
+            "role": each.role,
+            "phase": each.phase,
+            "layers": [],
+            "requested": each.requested,
+            "format": each.format,
+            "kernel": each.kernel,
+            "dequantized": each.dequantized,
+            "note": each.note,
+        }
+        layers = groups.setdefault(repr(alike), alike)["layers"]
+        if each.layer is not None and each.layer not in layers:
+            layers.append(each.layer)
+    return list(groups.values())

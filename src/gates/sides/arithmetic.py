@@ -1,0 +1,63 @@
+"""The one description of what a side computes.
+
+The control label, coverage, the cache's key and stored tokens all go by it. A field that `Policy` gains
+counts in each of them, unless it is listed here.
+"""
+
+from dataclasses import asdict, dataclass
+
+from gates.checkpoint import Model
+from gates.common.hashing import digest
+from gates.formats.registry import AS_STORED, source_digest
+from gates.settings.policy import ROLES, Policy
+
+Use = tuple[str, int | None, str]
+"""A matrix in one phase: (role, layer, phase). The head's layer is None."""
+
+# A label, and where the weights come from and go to.
+_NO_ARITHMETIC = ("name", "checkpoint", "device")
+_IN_FORMATS = ("weights", "layers", "head", "prefill")
+# Stored tokens are kept to judge other code by, so they hold across these.
+_IMPLEMENTATION = ("backend", "kernels")
+
+
+@dataclass(frozen=True)
+class Arithmetic:
+    weights: str
+    """The checkpoint's fingerprint."""
+    formats: dict[Use, str]
+    options: dict[str, object]
+    """What applies to every matrix: the backend, and the policy's other fields where they are set."""
+
+    @property
+    def sources(self) -> dict[str, str]:
+        """A hash of the source of each format that is the user's own."""
+        return {name: source for name in set(self.formats.values()) if (source := source_digest(name))}
+
+    def key(self) -> str:
+        """A hash of all of it."""
+        return digest([self.weights, self.definition(), self.options, self.sources])
+
+    def definition(self) -> str:
+        """A hash of what is asked for, whichever code computes it. Files of tokens hold it."""
+        formats = [f"{role} {layer} {phase} {name}" for (role, layer, phase), name in self.formats.items()]
+        options = [f"{name}={value}" for name, value in self.options.items() if name not in _IMPLEMENTATION]
+        return digest(sorted(formats + options))
+
+
+def arithmetic_of(policy: Policy, model: Model, backend: str) -> Arithmetic:
+    matrices: dict[tuple[str, int | None], str] = {
+        (role, layer): policy.format_of(role, layer) for layer in range(model.layer_count) for role in ROLES
+    }
+    matrices["head", None] = policy.head
+    formats: dict[Use, str] = {}
+    for (role, layer), name in matrices.items():
+        formats[role, layer, "prefill"] = AS_STORED if policy.prefill == "bf16" else name
+        formats[role, layer, "decode"] = name
+    defaults = asdict(type(policy)())
+    options = {
+        name: value
+        for name, value in asdict(policy).items()
+        if name not in _NO_ARITHMETIC + _IN_FORMATS and value != defaults[name]
+    }
+    return Arithmetic(model.fingerprint(), formats, options | {"backend": backend})
