@@ -10,6 +10,7 @@ from pathlib import Path
 from gates import __version__
 from gates.common.errors import InputError
 from gates.config.app import App
+from gates.formats.registry import HEAD_ONLY, weight_formats
 from gates.launch import folders
 from gates.launch.drive import drive
 from gates.launch.faults import describe
@@ -17,7 +18,7 @@ from gates.launch.merge import merge
 from gates.launch.outcome import conclude_error
 from gates.launch.signals import stopping_on_signals
 from gates.results.result import error_result
-from gates.settings.policy import HEAD_FORMATS, ROLES, WEIGHT_FORMATS
+from gates.settings.policy import ROLES
 
 EXAMPLES = """\
 examples:
@@ -75,9 +76,9 @@ def _inform(parser: argparse.ArgumentParser, options: argparse.Namespace) -> Non
             "gate=": app.choices("gate"),
             "mode=": ("gate", "trace", "search"),
             "device=": ("auto", "cuda", "cuda:N", "cpu"),
-            "policy.weights.ROLE=": WEIGHT_FORMATS,
+            "policy.weights.ROLE=": (*weight_formats(), "module.YourFormat"),
             "  where ROLE is": ROLES,
-            "policy.head=": HEAD_FORMATS,
+            "policy.head=": (*weight_formats(), *HEAD_ONLY),
         }
         lines = [
             textwrap.fill(", ".join(names), 100, initial_indent=f"  {key:22}", subsequent_indent=" " * 24)

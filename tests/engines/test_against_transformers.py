@@ -6,7 +6,7 @@ import torch
 from driving import everywhere, forced_logits, open_engine, open_store, random_tokens, relative_error
 
 from gates.engines.native.engine import NativeEngine
-from gates.formats import FORMATS
+from gates.formats.registry import BUILT_IN, find_format
 from gates.settings.policy import Policy
 
 # bf16 operands leave about 0.01 on these checkpoints. The wrong details below leave 0.1 or more.
@@ -48,12 +48,12 @@ def test_the_limit_notices_one_wrong_detail(variant, wrong, tmp_path):
 
 
 @pytest.mark.parametrize("kernels", ["invariant", "vendor"])
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", BUILT_IN)
 def test_each_format_matches_transformers_on_its_dequantized_weights(format, kernels, device, tmp_path):
     model = tiny.load_reference(tiny.write_variant(tmp_path, "llama_biases"))
     for module in model.modules():
         if isinstance(module, torch.nn.Linear):
-            module.weight.data = FORMATS[format].quantize(module.weight.data).dequantize()
+            module.weight.data = find_format(format).quantize(module.weight.data).dequantize()
     engine = open_engine(tmp_path, device, everywhere(format, kernels=kernels))
     assert relative_error(forced_logits(engine, [TOKENS], STEPS)[0], reference_logits(model, TOKENS)) < NOISE
 

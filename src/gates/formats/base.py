@@ -51,8 +51,9 @@ class Weight(ABC):
         raise NotImplementedError
 
     @property
-    @abstractmethod
-    def shape(self) -> tuple[int, int]: ...
+    def shape(self) -> tuple[int, int]:
+        """By default that of its first field."""
+        return matrix_shape(getattr(self, fields(self)[0].name))
 
     @property
     def label(self) -> str:

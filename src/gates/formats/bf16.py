@@ -6,7 +6,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from gates.formats.base import Weight, matrix_shape
+from gates.formats.base import Weight
 from gates.formats.registry import BF16_ERROR
 
 
@@ -25,10 +25,6 @@ class Bf16(Weight):
 
     def dequantize(self) -> Tensor:
         return self.values.float()
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        return matrix_shape(self.values)
 
 
 @dataclass(frozen=True, eq=False)

@@ -5,14 +5,8 @@ from typing import Self
 
 from torch import Tensor
 
-from gates.formats.base import E4M3_MAX, Weight, block_amax, matrix_shape, scale_for, spread, to_e4m3
-from gates.formats.packing import (
-    Packed,
-    Stack,
-    byte_chunks,
-    row_pairs,
-    unit_bytes,
-)
+from gates.formats.base import E4M3_MAX, Weight, block_amax, scale_for, spread, to_e4m3
+from gates.formats.packing import Packed, Stack, byte_chunks, row_pairs, unit_bytes
 from gates.formats.registry import FP8_ERROR
 
 
@@ -32,10 +26,6 @@ class BlockFp8(Weight):
 
     def dequantize(self) -> Tensor:
         return self.codes.float() * spread(self.scales, self.shape[1])
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        return matrix_shape(self.codes)
 
     @staticmethod
     def pack(stack: Stack) -> Packed:

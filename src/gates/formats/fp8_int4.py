@@ -7,14 +7,7 @@ import torch
 from torch import Tensor
 
 from gates.formats.base import Weight, block_amax, pack_nibbles, scale_for, spread, unpack_nibbles
-from gates.formats.packing import (
-    Packed,
-    Stack,
-    nibble_chunk,
-    paired,
-    row_pairs,
-    unit_words,
-)
+from gates.formats.packing import Packed, Stack, nibble_chunk, paired, row_pairs, unit_words
 from gates.formats.registry import BF16_ERROR
 from gates.formats.row_fp8 import RowFp8
 
@@ -44,10 +37,6 @@ class Fp8Int4(Weight):
         columns = self.shape[1]
         codes = unpack_nibbles(self.residual, columns).float() - INT4_ZERO
         return self.coarse.dequantize() + codes * spread(self.scales, columns)
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        return self.coarse.shape
 
     @staticmethod
     def pack(stack: Stack) -> Packed:

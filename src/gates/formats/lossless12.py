@@ -12,7 +12,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from gates.formats.base import Weight, matrix_shape, pack_nibbles, pad, unpack_nibbles
+from gates.formats.base import Weight, pack_nibbles, pad, unpack_nibbles
 from gates.formats.packing import (
     LANES,
     UNIT,
@@ -69,10 +69,6 @@ class Lossless12(Weight):
 
     def dequantize(self) -> Tensor:
         return self.to_bf16().float()
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        return matrix_shape(self.low)
 
     @staticmethod
     def pack(stack: Stack) -> Packed:

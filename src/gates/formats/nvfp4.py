@@ -18,14 +18,7 @@ from gates.formats.base import (
     to_e4m3,
     unpack_nibbles,
 )
-from gates.formats.packing import (
-    Packed,
-    Stack,
-    nibble_chunk,
-    paired,
-    row_pairs,
-    unit_words,
-)
+from gates.formats.packing import Packed, Stack, nibble_chunk, paired, row_pairs, unit_words
 from gates.formats.registry import FOUR_BIT_ERROR
 
 GROUP = 16

@@ -78,10 +78,6 @@ class Plugged(Weight):
         return self.values
 
     @property
-    def shape(self) -> tuple[int, int]:
-        return matrix_shape(self.values)
-
-    @property
     def nbytes(self) -> int:
         return self.stored_bytes
 

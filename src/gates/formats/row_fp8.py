@@ -5,14 +5,8 @@ from typing import Self
 
 from torch import Tensor
 
-from gates.formats.base import E4M3_MAX, Weight, matrix_shape, scale_for, to_e4m3
-from gates.formats.packing import (
-    Packed,
-    Stack,
-    byte_chunks,
-    row_pairs,
-    unit_bytes,
-)
+from gates.formats.base import E4M3_MAX, Weight, scale_for, to_e4m3
+from gates.formats.packing import Packed, Stack, byte_chunks, row_pairs, unit_bytes
 from gates.formats.registry import FP8_ERROR
 
 
@@ -32,10 +26,6 @@ class RowFp8(Weight):
 
     def dequantize(self) -> Tensor:
         return self.codes.float() * self.scales
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        return matrix_shape(self.codes)
 
     @staticmethod
     def pack(stack: Stack) -> Packed:

@@ -6,14 +6,7 @@ from typing import Self
 from torch import Tensor
 
 from gates.formats.base import BLOCK, E4M3_MAX, Weight, block_amax, matrix_shape, scale_for, spread, to_e4m3
-from gates.formats.packing import (
-    HALF_TILE,
-    Packed,
-    Stack,
-    byte_chunks,
-    row_pairs,
-    unit_bytes,
-)
+from gates.formats.packing import HALF_TILE, Packed, Stack, byte_chunks, row_pairs, unit_bytes
 from gates.formats.registry import FP8_ERROR
 
 
@@ -42,10 +35,6 @@ class TileFp8(Weight):
     def row_scales(self) -> Tensor:
         """[out, blocks]: each row's scales."""
         return self.scales.repeat_interleave(BLOCK, dim=0)[: self.shape[0]]
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        return matrix_shape(self.codes)
 
     @staticmethod
     def pack(stack: Stack) -> Packed:

@@ -5,9 +5,6 @@ from dataclasses import dataclass, field
 from gates.common.errors import InputError, require_one_of
 
 ROLES = ("qkv", "attn_out", "gate_up", "down")
-WEIGHT_FORMATS = ("bf16", "row_fp8", "block_fp8", "fp8_int4", "lossless12", "tile_fp8", "nvfp4")
-HEAD_ONLY_FORMATS = ("w8a8_fp8", "refined_fp8", "certified_fp8")
-HEAD_FORMATS = (*WEIGHT_FORMATS, *HEAD_ONLY_FORMATS)
 
 
 @dataclass
@@ -43,23 +40,14 @@ class Policy:
 
     def validate(self, side: str) -> None:
         """`side` is the config key, `policy` or `baseline`, so that messages name a real override."""
-        for role in ROLES:
-            require_one_of(f"{side}.weights.{role}", getattr(self.weights, role), WEIGHT_FORMATS)
         for layer, formats in self.layers.items():
-            for role, name in formats.items():
+            for role in formats:
                 if role not in ROLES:
                     raise InputError(
                         f"{side}.layers.{layer} names the role '{role}'. Choose from: {', '.join(ROLES)}."
                     )
-                require_one_of(f"{side}.layers.{layer}.{role}", name, WEIGHT_FORMATS)
-        require_one_of(f"{side}.head", self.head, HEAD_FORMATS)
         require_one_of(f"{side}.kernels", self.kernels, ("invariant", "vendor"))
         require_one_of(f"{side}.prefill", self.prefill, ("same", "bf16"))
-        if self.kernels == "vendor" and self.head in HEAD_ONLY_FORMATS:
-            raise InputError(
-                f"{side}.head={self.head} exists only in the project's kernels. "
-                f"Set {side}.kernels=invariant, or choose another head."
-            )
 
     def validate_layers(self, side: str, layer_count: int) -> None:
         for layer in self.layers:

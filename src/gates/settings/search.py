@@ -4,7 +4,6 @@ import math
 from dataclasses import dataclass, field
 
 from gates.common.errors import InputError, require_one_of
-from gates.settings.policy import HEAD_FORMATS
 
 
 @dataclass
@@ -23,10 +22,6 @@ class SearchSettings:
     """Search prompts on which each sensitivity is measured."""
 
     def validate(self) -> None:
-        if not self.formats:
-            raise InputError(f"search.formats is empty. List some of: {', '.join(HEAD_FORMATS)}.")
-        for name in self.formats:
-            require_one_of("search.formats", name, HEAD_FORMATS)
         require_one_of("search.minimize", self.minimize, ("held", "read"))
         if self.budget < 2:
             raise InputError(

@@ -17,8 +17,6 @@ from gates.kernels.contract import guard_factor
 
 Head = Callable[[Tensor], Tensor]
 
-HEAD_MATRICES = {name: head.matrices for name, head in HEAD_ONLY.items()}
-
 # For each term of an fp32 sum, on matrix units that may truncate. docs/formats.md has the proof.
 ROUNDING_PER_TERM = 2.0**-22
 
