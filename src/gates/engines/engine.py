@@ -1,15 +1,31 @@
 """A runner in this process, which generates and scores through sessions that a caller may also drive."""
 
 from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import Collection, Iterator, Sequence
 
 import torch
 from torch import Tensor
 
-from gates.engines import driving
 from gates.engines.devices import describe_device
-from gates.engines.protocols import Advance, Description, Generated, Placement, Scored, Session, Tap, Tokens
+from gates.engines.protocols import (
+    NOT_FINITE,
+    Advance,
+    Description,
+    Generated,
+    Placement,
+    Scored,
+    Session,
+    Step,
+    Tap,
+    Tokens,
+)
 from gates.settings.generation import GenerationSettings
+
+# Decode steps between two looks at the tokens. What a sequence generates past its end is dropped.
+BURST = {"cuda": 16, "cpu": 1}
+# Rows leave a forced batch in groups of this many, since each new number of rows costs a CUDA graph.
+_ROW_GROUP = 8
 
 
 class Engine(ABC):
@@ -49,10 +65,65 @@ class Engine(ABC):
         end_tokens: Collection[int],
         on_progress: Advance | None = None,
     ) -> list[Generated]:
-        return driving.generate(self.open, self.device, prompts, settings, end_tokens, on_progress)
+        """A slot is refilled when its sequence ends."""
+        limit = settings.max_new_tokens
+        results = [Generated() for _ in prompts]
+        if not prompts:
+            return results
+        longest = slot_lengths(prompts, settings)
+        session = self.open(longest)
+        waiting = deque(zip(prompts, results, strict=True))
+        free = deque(range(len(longest)))
+        running: dict[int, Generated] = {}
+
+        def record(slot: int, tokens: list[int]) -> None:
+            result = running[slot]
+            before, ended = len(result.tokens), False
+            for token in tokens:
+                result.finite = token != NOT_FINITE
+                if result.finite:
+                    result.tokens.append(token)
+                ended = not result.finite or len(result.tokens) == limit
+                if ended := ended or (settings.stop_at_eos and token in end_tokens):
+                    del running[slot]
+                    free.append(slot)
+                    break
+            if on_progress:
+                on_progress((limit if ended else len(result.tokens)) - before)
+
+        while waiting or running:
+            if waiting and free:
+                slot = free.popleft()
+                prompt, running[slot] = waiting.popleft()
+                record(slot, session.prefill(slot, prompt, limit - 1).tokens.tolist())
+                continue
+            slots = sorted(running)
+            steps = min(BURST[self.device.type], *(limit - len(result.tokens) for result in running.values()))
+            last = [running[slot].tokens[-1] for slot in slots]
+            for slot, tokens in zip(slots, _burst(session, slots, last, steps, self.device), strict=True):
+                record(slot, tokens)
+        return results
 
     def score(self, prompts: Tokens, sequences: Tokens, batch_size: int) -> Iterator[Scored]:
-        return driving.teacher_force(self.open, self.device, prompts, sequences, batch_size)
+        """Teacher forcing, through decode. The last token of each is never fed."""
+        order = sorted((i for i, each in enumerate(sequences) if each), key=lambda i: -len(sequences[i]))
+        batches = [order[start : start + batch_size] for start in range(0, len(order), batch_size)]
+        if not batches:
+            return
+        lengths = [len(prompts[i]) + len(sequences[batch[0]]) - 1 for batch in batches for i in batch]
+        session = self.open(sorted(lengths, reverse=True)[:batch_size])
+        for batch in batches:
+            steps = len(sequences[batch[0]])
+            padded = torch.tensor([[*sequences[i], *[0] * (steps - len(sequences[i]))] for i in batch])
+            fed = padded.T.contiguous().to(self.device)  # [steps, rows]
+            for slot, prompt in enumerate(batch):
+                yield Scored(0, [prompt], _copy(session.prefill(slot, prompts[prompt], steps - 1), 1))
+            for step in range(1, steps):
+                live = [i for i in batch if len(sequences[i]) > step]
+                rows = min(len(batch), len(live) + -len(live) % _ROW_GROUP)
+                yield Scored(
+                    step, live, _copy(session.decode(list(range(rows)), fed[step - 1, :rows]), len(live))
+                )
 
     def describe(self) -> Description:
         return Description(describe_device(self.device), self.placements, self.notes)
@@ -68,3 +139,25 @@ class ProbedEngine(Engine):
     @abstractmethod
     def read(self, tokens: Sequence[int], count: int, tap: Tap) -> Tensor:
         """[count, vocab]: the logits after each of the last `count` tokens, from one prefill."""
+
+
+def slot_lengths(prompts: Tokens, settings: GenerationSettings) -> list[int]:
+    """The slots that generation opens."""
+    lengths = (len(prompt) + settings.max_new_tokens - 1 for prompt in prompts)
+    return sorted(lengths, reverse=True)[: settings.batch_size]
+
+
+def _burst(
+    session: Session, slots: list[int], last: list[int], steps: int, device: torch.device
+) -> list[list[int]]:
+    tokens = torch.tensor(last, device=device)
+    history = tokens.new_empty(steps, len(slots))
+    for row in history:
+        tokens = session.decode(slots, tokens).tokens
+        row.copy_(tokens)
+    return history.T.tolist()
+
+
+def _copy(step: Step, rows: int) -> Step:
+    # Two engines that wrote into one buffer would otherwise always agree.
+    return Step(step.logits[:rows].clone(), step.tokens[:rows].clone())

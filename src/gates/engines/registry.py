@@ -7,7 +7,7 @@ from gates.engines.protocols import Backend
 
 BACKENDS = {
     "gates": "gates.engines.native.backend:NativeBackend",
-    "transformers": "gates.engines.transformers.backend:TransformersBackend",
+    "transformers": "gates.engines.transformers.engine:TransformersBackend",
 }
 
 

@@ -5,6 +5,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any, cast
 
 from gates.common.hashing import digest, file_digest
 from gates.engines.protocols import Description, Placement, Runner
@@ -87,19 +88,11 @@ def _placement_notes(side: str, placements: Sequence[Placement]) -> list[str]:
 
 
 def _grouped(placements: Sequence[Placement]) -> list[PlacementResult]:
-    groups: dict[str, PlacementResult] = {}
+    """One entry for all the layers in which a role ran alike."""
+    groups: dict[str, dict[str, Any]] = {}
     for each in placements:
-        alike: PlacementResult = {
-            "role": each.role,
-            "phase": each.phase,
-            "layers": [],
-            "requested": each.requested,
-            "format": each.format,
-            "kernel": each.kernel,
-            "dequantized": each.dequantized,
-            "note": each.note,
+        alike: dict[str, Any] = {
+            key: [] if key == "layers" else getattr(each, key) for key in PlacementResult.__annotations__
         }
-        layers = groups.setdefault(repr(alike), alike)["layers"]
-        if each.layer is not None and each.layer not in layers:
-            layers.append(each.layer)
-    return list(groups.values())
+        groups.setdefault(repr(alike), alike)["layers"] += [] if each.layer is None else [each.layer]
+    return cast(list[PlacementResult], list(groups.values()))

@@ -3,9 +3,8 @@
 import json
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from gates.common.errors import InputError
 from gates.common.files import write_atomically
@@ -25,8 +24,7 @@ _DIFFERENCES = {
 _REMEDY = "Run with the settings that it was written with, or write it again with gate.save_baseline_tokens."
 
 
-@dataclass(frozen=True)
-class StoredTokens:
+class StoredTokens(NamedTuple):
     sequences: list[Generated]
     note: str
 

@@ -69,23 +69,20 @@ def recording_calls(runners: Sequence[Runner]) -> Iterator[list[Placement]]:
 def require_compared(
     job: Job,
     runners: Sequence[Runner],
-    ran: Sequence[Placement] | None = None,
+    ran: Sequence[Placement],
     phases: Collection[str] = PHASES,
     baseline_ran: bool = True,
 ) -> None:
     """Every matrix in which the sides differ has run in each of `phases`.
 
-    `ran` comes from `recording_calls`, and defaults to all that ever ran. `baseline_ran` is False where
-    the baseline's tokens were recorded earlier.
+    `ran` comes from `recording_calls`. `baseline_ran` is False where its tokens were recorded earlier.
     """
-    differing = _differing(job, runners)
-    ran_ids = None if ran is None else {id(each) for each in ran}
+    differing, ran_ids = _differing(job, runners), set(map(id, ran))
     for side, runner in zip(job.sides, runners, strict=True):
         if side is job.baseline and not baseline_ran:
             continue
         for each in runner.describe().placements:
-            has_run = each.calls > 0 if ran_ids is None else id(each) in ran_ids
-            if each.phase in phases and _use(each) in differing and not has_run:
+            if each.phase in phases and _use(each) in differing and id(each) not in ran_ids:
                 raise InputError(
                     f"The {side.name}'s {_name(_use(each))} never ran in a compared step, so nothing "
                     "is known of it. Use more or longer prompts, or leave that matrix as the baseline has it."

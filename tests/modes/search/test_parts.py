@@ -10,11 +10,10 @@ from searches import TEXTS
 
 from gates.compare.logits import compare_pairs
 from gates.modes.gate.checks.quality import quality_metrics
-from gates.modes.search.margin import narrow_metrics, narrow_steps
-from gates.modes.search.probe import Prober
+from gates.modes.search.margin import narrow_metrics, narrow_steps, split_prompts
 from gates.modes.search.ranking import Choice, descend, rank_moves
+from gates.modes.search.sensitivity import Prober
 from gates.modes.search.space import Site
-from gates.modes.search.split import split_prompts
 from gates.settings.gate import QualityLimits
 from gates.settings.policy import Policy, RoleFormats
 from gates.sides.job import open_job

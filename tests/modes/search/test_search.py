@@ -11,7 +11,7 @@ from gates import cli, report
 from gates.common.errors import InputError
 from gates.engines.native.engine import NativeEngine
 from gates.engines.protocols import Step
-from gates.modes.search import replay
+from gates.modes.search import trials
 from gates.results.result import exit_code
 
 EXACT = {"bf16", "lossless12"}
@@ -132,7 +132,7 @@ def test_the_budget_is_a_hard_limit_on_the_engines_that_run(model, tmp_path, mon
 
 
 def test_replaying_the_baseline_changes_no_figure(found, model, tmp_path, monkeypatch):
-    monkeypatch.setattr(replay, "MOST_BYTES", 0)
+    monkeypatch.setattr(trials, "MOST_BYTES", 0)
     assert run_search(model, tmp_path)["search"]["trials"] == found[0]["search"]["trials"]
 
 

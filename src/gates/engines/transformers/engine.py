@@ -13,13 +13,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gates.checkpoint.base import Model
+from gates.checkpoint import Model
 from gates.common.errors import InputError
 from gates.engines.engine import Engine
 from gates.engines.native.heads import plain_head
-from gates.engines.protocols import Placement, Session
+from gates.engines.protocols import Ability, Footprint, Placement, Session
 from gates.engines.transformers import cache as kv
-from gates.engines.transformers.model import as_transformers
+from gates.engines.transformers.model import as_transformers, open_transformers
 from gates.engines.transformers.roles import Roles, RoleWeight, find_roles, require_matrices
 from gates.engines.transformers.session import CachedSession, Phase, RecomputingSession
 from gates.formats.registry import HEAD_ONLY, find_format
@@ -108,16 +108,9 @@ class TransformersEngine(Engine):
                 format, note = "+".join(stored), "The checkpoint's own codes are kept."
             else:
                 note = f"Quantized again from the checkpoint's {'+'.join(stored)}."
+        role, layer, size = matrices[0].role, matrices[0].layer, sum(map(self._bytes_read, matrices))
         return Placement(
-            role=matrices[0].role,
-            layer=matrices[0].layer,
-            phase=phase,
-            requested=requested,
-            format=format,
-            kernel="transformers_fp32",
-            bytes_read=sum(self._bytes_read(matrix) for matrix in matrices),
-            note=note,
-            dequantized=True,
+            role, layer, phase, requested, format, "transformers_fp32", size, note, dequantized=True
         )
 
     def _bytes_read(self, matrix: RoleWeight) -> int:
@@ -143,6 +136,18 @@ class TransformersEngine(Engine):
                 "sequences again."
             )
         return tuple(notes)
+
+
+class TransformersBackend:
+    name = "transformers"
+    abilities = frozenset({Ability.LOGITS, Ability.SESSIONS})
+    open = staticmethod(open_transformers)
+    build = TransformersEngine
+
+    def footprint(
+        self, model: Model, policies: Sequence[Policy], device: torch.device, lengths: Sequence[int]
+    ) -> Footprint:
+        return Footprint(weight_bytes(model, policies), 0)
 
 
 def weight_bytes(model: Model, policies: Sequence[Policy]) -> int:

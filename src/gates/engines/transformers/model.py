@@ -77,8 +77,6 @@ class _Folder(FolderModel, TransformersModel):
         from transformers import AutoConfig
 
         self.folder, self._shards = folder, Shards(folder)
-        if (folder / "adapter_config.json").exists():
-            raise InputError(f"{name} holds a PEFT adapter. Merge it into the weights, and give that folder.")
         try:
             with _quiet():
                 config = AutoConfig.from_pretrained(folder, trust_remote_code=False, local_files_only=True)

@@ -14,10 +14,10 @@ from gates.compare.divergence import (
     margins_from_comparison,
 )
 from gates.compare.logits import compare_pairs
-from gates.engines.driving import slot_lengths
+from gates.engines.engine import slot_lengths
 from gates.engines.protocols import Generated, Placement, Runner
-from gates.modes.gate.checks.noise import noise_floor
 from gates.modes.gate.checks.peak import measuring_peak, rehearse, warm_up
+from gates.modes.gate.checks.quality import noise_floor
 from gates.modes.gate.judging import Outputs
 from gates.results.result import Memory, NoiseFloor
 from gates.sides.baseline_cache import baseline_generation

@@ -1,7 +1,6 @@
 """Puts a gate run's result together from its record and its checks."""
 
-from gates.compare.divergence import flipped
-from gates.compare.transcripts import transcripts
+from gates.compare.divergence import flipped, transcripts
 from gates.formats.registry import HEAD_ONLY
 from gates.modes.gate.explanation import explain
 from gates.modes.gate.judging import failures

@@ -8,17 +8,14 @@ from typing import cast
 from gates.common.errors import InputError
 from gates.common.progress import progress
 from gates.common.text import counted
-from gates.engines.driving import slot_lengths
-from gates.engines.engine import Engine
+from gates.engines.engine import Engine, slot_lengths
 from gates.engines.protocols import Ability
 from gates.formats.registry import HEAD_ONLY
 from gates.modes.gate.mode import require_checkable, run_gate
-from gates.modes.search.budget import Budget, OutOfBudget
-from gates.modes.search.probe import Prober
+from gates.modes.search.margin import Split, split_prompts
 from gates.modes.search.ranking import descend, rank_moves
-from gates.modes.search.sensitivity import Sensitivities, measure_sensitivities, plan_probes
-from gates.modes.search.space import Space, mixed_policy, size_of, uniform_changes
-from gates.modes.search.split import Split, split_prompts
+from gates.modes.search.sensitivity import Prober, Sensitivities, measure_sensitivities, plan_probes
+from gates.modes.search.space import Budget, OutOfBudget, Space, mixed_policy, size_of, uniform_changes
 from gates.modes.search.trials import Trials
 from gates.results.result import Result
 from gates.results.search import (

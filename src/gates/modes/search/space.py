@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections import Counter
+from dataclasses import dataclass
 from typing import NamedTuple, cast
 
 from gates.engines.engine import Engine, ProbedEngine
@@ -95,3 +96,24 @@ class Space:
         assert matrix.layer is not None
         before, after = (each.values(matrix.role, matrix.layer).float() for each in (self.start, loaded))
         return float((after - before).norm() / before.norm().clamp(min=1e-30)) ** 2
+
+
+class OutOfBudget(Exception):
+    pass
+
+
+@dataclass
+class Budget:
+    """The count of evaluations. Whatever runs a policy that the search has made spends one first."""
+
+    limit: int
+    spent: int = 0
+
+    @property
+    def left(self) -> int:
+        return self.limit - self.spent
+
+    def spend(self) -> None:
+        if not self.left:
+            raise OutOfBudget
+        self.spent += 1

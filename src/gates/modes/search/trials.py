@@ -1,6 +1,7 @@
 """Judges whole mixes on the search prompts, by the gate's own figures."""
 
 from collections import Counter
+from collections.abc import Iterator
 from typing import cast
 
 import numpy as np
@@ -10,13 +11,12 @@ import torch
 from gates.common.progress import progress
 from gates.compare.divergence import Texts, find_divergences, flipped, margins_from_comparison
 from gates.compare.logits import compare_pairs
+from gates.engines.devices import free_bytes
 from gates.engines.engine import Engine
-from gates.engines.protocols import Generated, Tokens
+from gates.engines.protocols import Generated, Scored, Scorer, Tokens
 from gates.modes.gate.judging import Outputs, failures, judge_outputs
-from gates.modes.search.budget import Budget
 from gates.modes.search.margin import narrow_metrics, narrow_steps
-from gates.modes.search.replay import replaying
-from gates.modes.search.space import Changes, Space, size_of
+from gates.modes.search.space import Budget, Changes, Space, size_of
 from gates.results.result import Metric, QualityCheck
 from gates.results.search import Trial
 from gates.sides.job import Job
@@ -103,3 +103,21 @@ class Trials:
             best.append(output.logits.topk(2).values)
         first, second = torch.cat(best).double().cpu().numpy().T
         return (first - second)[sorted(range(len(places)), key=places.__getitem__)]
+
+
+MOST_BYTES = 4 * 2**30
+
+
+def replaying(engine: Engine, logit_bytes: int) -> Scorer:
+    """It keeps the logits of its first call for all later ones. If they would not fit, `engine` itself."""
+    return engine if logit_bytes > min(MOST_BYTES, free_bytes(engine.device) // 4) else _Replay(engine)
+
+
+class _Replay:
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._scored: list[Scored] = []
+
+    def score(self, prompts: Tokens, sequences: Tokens, batch_size: int) -> Iterator[Scored]:
+        self._scored = self._scored or list(self._engine.score(prompts, sequences, batch_size))
+        return iter(self._scored)

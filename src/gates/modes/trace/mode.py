@@ -6,8 +6,7 @@ from typing import NamedTuple
 
 from gates.common.errors import InputError
 from gates.common.progress import progress
-from gates.compare.divergence import Texts, find_divergences, first_difference
-from gates.compare.transcripts import transcripts
+from gates.compare.divergence import Texts, find_divergences, first_difference, transcripts
 from gates.engines.protocols import Ability, Generated
 from gates.modes.trace.script import Script, script_of
 from gates.modes.trace.sides import side_of_engine

@@ -6,8 +6,7 @@ from contextlib import contextmanager
 
 import torch
 
-from gates.engines.driving import slot_lengths
-from gates.engines.engine import Engine
+from gates.engines.engine import Engine, slot_lengths
 from gates.engines.protocols import Tokens
 from gates.results.result import Memory
 from gates.settings.generation import GenerationSettings

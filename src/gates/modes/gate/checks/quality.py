@@ -1,4 +1,4 @@
-"""The quality check and the top-k check, both judged from a teacher-forced comparison."""
+"""The quality check, the top-k check and the noise floor, all judged from a teacher-forced comparison."""
 
 from typing import Any, Literal
 
@@ -8,7 +8,15 @@ from gates.common.text import counted
 from gates.compare.divergence import Texts, flip_kind
 from gates.compare.logits import finite_steps, interval
 from gates.compare.measures import finite_or_none
-from gates.results.result import ComparedStep, Metric, QualityCheck, QualityNotMeasured, TopKCheck
+from gates.results.result import (
+    ComparedStep,
+    Distance,
+    Metric,
+    NoiseFloor,
+    QualityCheck,
+    QualityNotMeasured,
+    TopKCheck,
+)
 from gates.settings.gate import QualityLimits, TopKSettings
 
 WORST_STEPS = 5
@@ -145,4 +153,29 @@ def top_k_check(comparison: pd.DataFrame, settings: TopKSettings) -> TopKCheck:
         "mismatched_steps": mismatched,
         "max_score_error": error,
         "limit": limit,
+    }
+
+
+# Not the maximum, which grows with the number of steps and would excuse ever larger flips.
+MARGIN_QUANTILE = 0.99
+
+
+def noise_floor(baseline: pd.DataFrame, candidate: pd.DataFrame) -> NoiseFloor:
+    """How far each side lies from fp32. Both are comparisons with that reference as their first side."""
+    return {
+        "steps": len(baseline),
+        "baseline": _distance(baseline),
+        "candidate": _distance(candidate),
+        "margin": finite_or_none(finite_steps(baseline).margin_error.quantile(MARGIN_QUANTILE)),
+    }
+
+
+def _distance(comparison: pd.DataFrame) -> Distance:
+    steps = finite_steps(comparison)
+    return {
+        "flips": int((steps.top1_agreement == 0).sum()),
+        "top1_agreement": finite_or_none(steps.top1_agreement.mean()),
+        "mean_kl": finite_or_none(steps.kl.mean()),
+        "relative_l2": finite_or_none(steps.relative_l2.mean()),
+        "max_abs_error": finite_or_none(steps.abs_error.max()),
     }
