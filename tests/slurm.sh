@@ -2,7 +2,7 @@
 # Runs a command beside a real one-node Slurm, then stops it. As root, with Debian's slurm-wlm, munge
 # and iproute2:
 #
-#     tests/slurm.sh make test ARGS=tests/cli/test_slurm.py
+#     tests/slurm.sh make test ARGS=tests/launch/test_slurm.py
 #
 # srun listens on every address, so all of it runs in a network namespace that has only loopback.
 set -euo pipefail

@@ -9,7 +9,8 @@ import pytest
 from markdown_it import MarkdownIt
 from report.samples import HOSTILE, failed_result, gate_result, trace_result
 
-from gates.report import RUN_FILES, SUMMARY_FILES, Job, write_run, write_summary
+from gates.report import RUN_FILES, SUMMARY_FILES, write_run, write_summary
+from gates.results.result import NamedResult
 
 
 def names(folder):
@@ -31,7 +32,9 @@ def hostile(tmp_path_factory):
     """A sweep whose every free text tries to be markup. Its runs lie in the folders 0 to 2."""
     root = tmp_path_factory.mktemp("hostile")
     results = [gate_result(2, 3, text=HOSTILE), trace_result(text=HOSTILE), failed_result(text=HOSTILE)]
-    jobs = [Job(HOSTILE + str(index), root / str(index), result) for index, result in enumerate(results)]
+    jobs = [
+        NamedResult(HOSTILE + str(index), root / str(index), result) for index, result in enumerate(results)
+    ]
     for job in jobs:
         write_run(job.result, job.folder)
     write_summary(jobs, root)
@@ -79,7 +82,7 @@ def test_junit_and_csv_tell_the_outcomes_apart(tmp_path):
         (expecting_rejection(gate_result()), "failure", "promote", "1"),
         (expecting_rejection(failed_result()), "error", "error", "2"),
     ]
-    write_summary([Job(str(index), tmp_path, case[0]) for index, case in enumerate(cases)], tmp_path)
+    write_summary([NamedResult(str(index), tmp_path, case[0]) for index, case in enumerate(cases)], tmp_path)
     suite = ElementTree.parse(tmp_path / "junit.xml").find("testsuite")
     marks = [next((each.tag for each in case if each.tag != "system-out"), None) for case in suite]
     assert marks == [case[1] for case in cases]

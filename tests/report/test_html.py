@@ -8,7 +8,8 @@ import pytest
 from report.chromium import CHROMIUM, run_chromium
 from report.samples import HOSTILE, failed_result, gate_result, trace_result
 
-from gates.report import Job, write_run, write_summary
+from gates.report import write_run, write_summary
+from gates.results.result import NamedResult
 
 pytestmark = pytest.mark.skipif(CHROMIUM is None, reason="needs Chromium on the PATH")
 
@@ -48,7 +49,10 @@ def pages(root):
         "trace": trace_result(text=HOSTILE),
         "error": failed_result(text=HOSTILE),
     }
-    jobs = [Job(HOSTILE if name == "hostile" else name, root / name, each) for name, each in results.items()]
+    jobs = [
+        NamedResult(HOSTILE if name == "hostile" else name, root / name, each)
+        for name, each in results.items()
+    ]
     for job in jobs:
         write_run(job.result, job.folder)
     write_summary(jobs, root)

@@ -5,7 +5,8 @@ import pytest
 from report.samples import HOSTILE, failed_result, gate_result, trace_result
 
 from gates.common.progress import progress
-from gates.report import Job, print_run, print_summary, print_trace
+from gates.report import print_run, print_summary, print_trace
+from gates.results.result import NamedResult
 
 
 @pytest.fixture
@@ -62,7 +63,7 @@ def test_a_control_and_random_weights_are_labelled(shown, tmp_path):
     text = shown(print_run, result)
     assert "PROMOTE (control)" in text
     assert "(random weights)" in text
-    assert "weights are random" in shown(print_summary, [Job("a", tmp_path, result)])
+    assert "weights are random" in shown(print_summary, [NamedResult("a", tmp_path, result)])
 
 
 def test_a_trace_shows_its_evidence_and_never_promotes(shown):
@@ -77,7 +78,7 @@ def test_a_trace_shows_its_evidence_and_never_promotes(shown):
 
 def test_a_sweep_has_a_line_for_each_job(shown, tmp_path):
     results = {"lossless": gate_result(), "block_fp8_gate_up": gate_result(3), "broken": failed_result()}
-    jobs = [Job(f"model=a policy={name}", tmp_path, result) for name, result in results.items()]
+    jobs = [NamedResult(f"model=a policy={name}", tmp_path, result) for name, result in results.items()]
     rows = [line.split() for line in shown(print_summary, jobs, 80).splitlines()]
     assert ["block_fp8_gate_up", "REJECT", "0:100", "3.00e-04", "1.10×", "192.0", "MiB"] in rows
     assert ["broken", "The", "shard", "is", "truncated."] in rows
@@ -85,7 +86,7 @@ def test_a_sweep_has_a_line_for_each_job(shown, tmp_path):
 
 
 def test_a_sweep_with_a_trace_is_no_promotion(shown, tmp_path):
-    jobs = [Job("a", tmp_path, gate_result()), Job("b", tmp_path, trace_result(aligned=True))]
+    jobs = [NamedResult("a", tmp_path, gate_result()), NamedResult("b", tmp_path, trace_result(aligned=True))]
     verdict, counts = shown(print_summary, jobs).splitlines()[-2:]
     assert verdict.startswith("TRACE ALIGNED")
     assert counts == "1 promoted, 1 traced and aligned"
@@ -100,7 +101,7 @@ def test_text_stays_text_in_any_encoding(monkeypatch, tmp_path, encoding):
     results += [trace_result(text=HOSTILE), failed_result(text=HOSTILE)]
     for result in results:
         print_run(result, tmp_path / "[red]\udcff")
-    print_summary([Job(HOSTILE, tmp_path, result) for result in results])
+    print_summary([NamedResult(HOSTILE, tmp_path, result) for result in results])
     text = stream.buffer.getvalue().decode(encoding)
     assert not set(text) & set("\x1b\x07\x9b\x00\r\u202e")
     for part in (

@@ -1,8 +1,4 @@
-"""Hydra, set up for one command line.
-
-`hydra.main` reads `sys.argv`, exits 1 on a bad config, and tells nobody which jobs a sweep has. So this
-module drives the objects behind it, which is why pyproject.toml holds Hydra to one minor version.
-"""
+"""Hydra, set up for one command line."""
 
 import secrets
 from collections.abc import Iterator, Sequence
@@ -12,11 +8,6 @@ from functools import partial
 from pathlib import Path
 
 from hydra import version
-from hydra._internal.config_loader_impl import ConfigLoaderImpl
-from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
-from hydra._internal.hydra import Hydra
-from hydra._internal.utils import create_config_search_path
-from hydra.core.config_search_path import SearchPathQuery
 from hydra.core.config_store import ConfigStore
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
@@ -29,7 +20,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from gates.common.errors import InputError
 from gates.config.files import SUFFIXES, ConfigFolder, check_folders, shipped_folder
-from gates.config.launching import launch_run, launch_sweep
+from gates.config.hydra_adapter import launch_run, launch_sweep, open_hydra, split_sweep
 from gates.config.overrides import as_typed, for_hydra, is_hydras, key_of, labelled
 from gates.config.schema import to_settings, unknown_name
 from gates.launch.plan import Launcher, Plan, Task
@@ -59,10 +50,7 @@ class App:
         # Untyped while Hydra composes, since a dotted override can't name an integer key. See `to_settings`.
         ConfigStore.instance().store("settings", asdict(Settings()), provider="gates")
         Plugins.instance().register(ConfigFolder)
-        search_path = create_config_search_path(None)
-        for folder in folders:
-            search_path.prepend("gates", f"gates://{folder}", anchor=SearchPathQuery(provider="schema"))
-        self.hydra = Hydra("gates", ConfigLoaderImpl(search_path))
+        self.hydra = open_hydra([f"gates://{folder}" for folder in folders])
 
     def choices(self, group: str) -> list[str]:
         return self.hydra.config_loader.get_group_options(group)
@@ -100,8 +88,7 @@ class App:
             raise InputError("A verdict is nothing to optimize. Use hydra/sweeper=basic.")
         swept = [f"{key}={values}" for key, values in (config.hydra.sweeper.params or {}).items()]
         swept += [item for item in given if not is_hydras(item)]
-        (jobs,) = BasicSweeper.split_arguments(OverridesParser.create(loader).parse_overrides(swept), None)
-        if not jobs:
+        if not (jobs := split_sweep(loader, swept)):
             raise InputError(
                 f"The sweep {' '.join(swept)} has no jobs, because a glob or a range matches nothing. "
                 "`gates --help` lists the names."

@@ -8,9 +8,9 @@ import yaml
 from hydra.core.object_type import ObjectType
 from hydra.plugins.config_source import ConfigResult, ConfigSource
 from omegaconf import OmegaConf
-from omegaconf._utils import get_yaml_loader
 
 from gates.common.errors import InputError
+from gates.config.hydra_adapter import read_yaml
 from gates.config.literal import escape_prompts
 
 SUFFIXES = (".yaml", ".yml")
@@ -65,7 +65,7 @@ class ConfigFolder(ConfigSource):
         if twins:
             raise InputError(f"{twins[0]} has the same name as {file}. Rename or remove one of them.")
         try:
-            content = yaml.load(file.read_bytes(), Loader=get_yaml_loader())
+            content = read_yaml(file)
         except (OSError, yaml.YAMLError, RecursionError) as error:
             raise InputError(f"{file} cannot be read as YAML. Correct it: {error}") from None
         if not isinstance(content, dict):

@@ -61,6 +61,8 @@ def to_settings(config: DictConfig) -> Settings:
     """Check names and types. Whether the values make sense is for `Settings.validate`."""
     plain = cast(dict[str, Any], OmegaConf.to_container(config, resolve=False))
     del plain["hydra"]
+    for section in plain.keys() & {"policy", "baseline", "search"}:
+        plain[section] = _with_import_paths(plain[section], section)
     check_names(plain, [])
     for side in ("policy", "baseline"):
         if side not in plain:
@@ -76,6 +78,19 @@ def to_settings(config: DictConfig) -> Settings:
         raise InputError(f"{key} is not valid: {str(error).splitlines()[0]}") from None
     settings.prompts.texts = list(map(unescape, texts))
     return settings
+
+
+def _with_import_paths(value: Any, key: str) -> Any:
+    """Hydra's `{_target_: module.Class}` -> `module.Class`, which is that format's name."""
+    if isinstance(value, list):
+        return [_with_import_paths(each, key) for each in value]
+    if not isinstance(value, dict):
+        return value
+    if "_target_" not in value:
+        return {name: _with_import_paths(each, f"{key}.{name}") for name, each in value.items()}
+    if len(value) > 1:
+        raise InputError(f"{key} gives a format arguments, and it takes none. Set them in a subclass.")
+    return value["_target_"]
 
 
 def _numbered(layers: object, side: str) -> dict[int, dict[str, str]]:

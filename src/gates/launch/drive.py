@@ -8,7 +8,6 @@ from pathlib import Path
 
 import psutil
 
-from gates import report
 from gates.launch import folders, resume, slurm
 from gates.launch.child import execute_in_child
 from gates.launch.execute import execute, free_gpus
@@ -18,7 +17,7 @@ from gates.launch.outcome import conclude_many, conclude_run, say
 from gates.launch.plan import Plan, Task
 from gates.launch.signals import raise_if_stopped
 from gates.report.outcome import verdict_word
-from gates.results.result import Error, Result
+from gates.results.result import Error, NamedResult, Result
 
 
 def drive(plan: Plan) -> int:
@@ -51,7 +50,7 @@ def _sweep(plan: Plan) -> int:
     except (Exception, KeyboardInterrupt) as exception:
         cause = describe(exception)
         _end(set(psutil.Process().children(recursive=True)) - bystanders)
-    jobs = [report.Job(task.name, task.folder, _collect(task, cause)) for task in plan.tasks]
+    jobs = [NamedResult(task.name, task.folder, _collect(task, cause)) for task in plan.tasks]
     return conclude_many(jobs, plan.folder)
 
 
@@ -107,10 +106,13 @@ def _end(processes: set[psutil.Process]) -> None:
 
 
 def _collect(task: Task, cause: Error) -> Result:
-    with suppress(folders.UnusableResult):
+    try:
         result = folders.read_result(task.folder)
         if task.owns(result):
             return result
         cause = fault("Another run wrote its result here. End what is left of it, and run the sweep again.")
+    except folders.UnusableResult as problem:
+        if (task.folder / folders.RESULT).exists():
+            cause = fault(f"{problem} Run this job again.")
     folders.clear(task.folder)
     return folders.record(task.failed(cause), task.folder)

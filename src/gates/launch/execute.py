@@ -3,6 +3,7 @@
 import gc
 import sys
 
+from gates.formats.registry import require_formats
 from gates.launch import folders, resume
 from gates.launch.faults import describe
 from gates.launch.plan import Task
@@ -24,6 +25,7 @@ def execute(task: Task) -> Result:
 
 def _run(task: Task) -> Result:
     task.settings.validate()
+    require_formats(task.settings)
     from gates.launch import modes  # torch takes seconds to import, and a bad value need not wait for it
 
     surroundings = resume.surroundings(task)

@@ -1,16 +1,14 @@
 """`gates merge`: the folders of CI cells and sweeps -> one summary and one exit code."""
 
 import os
-import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from gates import report
 from gates.common.errors import InputError
 from gates.launch import folders
 from gates.launch.faults import fault
 from gates.launch.outcome import conclude_many
-from gates.results.result import Result, error_result
+from gates.results.result import NamedResult, Result, error_result
 
 
 def merge(cells: Sequence[Path], output: Path, count: int | None = None) -> int:
@@ -30,20 +28,20 @@ def merge(cells: Sequence[Path], output: Path, count: int | None = None) -> int:
         for number in range(len(cells), count or 0):
             message = f"Only {len(cells)} of {count} cells left a folder. See which CI job did not finish."
             jobs.append(
-                report.Job(f"missing cell {number + 1}", output.absolute(), error_result(fault(message)))
+                NamedResult(f"missing cell {number + 1}", output.absolute(), error_result(fault(message)))
             )
         return conclude_many(jobs, output.absolute())
 
 
-def _jobs(name: str, cell: Path) -> list[report.Job]:
+def _jobs(name: str, cell: Path) -> list[NamedResult]:
     cell = Path(os.path.abspath(cell))  # noqa: PTH100 (removes `..` without following links)
     try:
         sweep = folders.read_manifest(cell)
     except folders.UnusableResult as problem:
-        return [report.Job(name, cell, error_result(fault(str(problem))))]
+        return [NamedResult(name, cell, error_result(fault(str(problem))))]
     if sweep is None:
-        return [report.Job(name, cell, _gate_result(cell))]
-    return [report.Job(f"{name}/{job}", folder, _gate_result(folder)) for job, folder in sweep.items()]
+        return [NamedResult(name, cell, _gate_result(cell))]
+    return [NamedResult(f"{name}/{job}", folder, _gate_result(folder)) for job, folder in sweep.items()]
 
 
 def _gate_result(folder: Path) -> Result:
@@ -56,12 +54,4 @@ def _gate_result(folder: Path) -> Result:
             f"{folder} holds a {result['mode']}, which is no gate. Leave it out, or run it with mode=gate."
         )
         return error_result({"kind": "input", "message": message}, result["mode"])
-    with tempfile.TemporaryDirectory() as trial:
-        try:  # damage deep in one file must not cost the whole summary
-            report.write_summary([report.Job(folder.name, folder, result)], Path(trial))
-        except OSError:
-            raise
-        except Exception as error:
-            message = f"{folder / folders.RESULT} is damaged ({error!r}). Run this cell again."
-            return error_result(fault(message))
     return result

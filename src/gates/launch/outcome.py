@@ -7,7 +7,7 @@ from pathlib import Path
 
 from gates import report
 from gates.report.outcome import job_exit_code
-from gates.results.result import Error, Result
+from gates.results.result import Error, NamedResult, Result
 
 
 def say(message: str) -> None:
@@ -29,7 +29,7 @@ def conclude_run(result: Result, folder: Path) -> int:
     return job_exit_code(result)
 
 
-def conclude_many(jobs: list[report.Job], folder: Path) -> int:
+def conclude_many(jobs: list[NamedResult], folder: Path) -> int:
     report.write_summary(jobs, folder)
     with _despite_closed_pipe():
         report.print_summary(jobs, folder)

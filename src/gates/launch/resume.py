@@ -1,16 +1,14 @@
 """Keeps a finished job's result, with a key of everything that it rests on."""
 
-import hashlib
-import json
 from dataclasses import asdict
 from pathlib import Path
 
-from gates.common.files import write_atomically
+from gates.common.files import read_sealed, write_sealed
+from gates.common.hashing import digest
 from gates.launch.plan import Task
 from gates.results.result import Result
 
 FILE = ".resume.json"
-VERSION = 1
 
 
 def forget(folder: Path) -> None:
@@ -19,26 +17,13 @@ def forget(folder: Path) -> None:
 
 
 def keep(task: Task, key: str, result: Result) -> None:
-    if task.settings.gate.save_baseline_tokens is not None:
-        return  # such a job is run for the file that it writes
-    result = json.loads(json.dumps(result))  # as it will be read: integer keys sort differently as text
-    entry = {"schema_version": VERSION, "key": key, "checksum": _hash(result), "result": result}
-    write_atomically(task.folder / FILE, json.dumps(entry))
+    if task.settings.gate.save_baseline_tokens is None:  # else it is run for the file that it writes
+        write_sealed(task.folder / FILE, key, result)
 
 
 def recall(task: Task, key: str) -> Result | None:
     """None where nothing is kept, or it is damaged or rests on something else."""
-    try:
-        entry = json.loads((task.folder / FILE).read_bytes())
-        if (entry["schema_version"], entry["key"], entry["checksum"]) == (
-            VERSION,
-            key,
-            _hash(entry["result"]),
-        ):
-            return entry["result"]
-    except (OSError, ValueError, KeyError, TypeError):
-        pass
-    return None
+    return read_sealed(task.folder / FILE, key)
 
 
 def surroundings(task: Task) -> str:
@@ -50,7 +35,7 @@ def surroundings(task: Task) -> str:
     devices = [
         resolve_device(side.device or settings.device) for side in (settings.baseline, settings.policy)
     ]
-    return _hash(
+    return digest(
         [
             asdict(settings) | {"resume": None},
             [provenance.machine(device) for device in devices],
@@ -60,8 +45,4 @@ def surroundings(task: Task) -> str:
 
 
 def key(surroundings: str, fingerprints: dict[str, str]) -> str:
-    return _hash([surroundings, fingerprints])
-
-
-def _hash(value: object) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+    return digest([surroundings, fingerprints])

@@ -1,6 +1,5 @@
 """Results -> terminal, JSON, CSV, JUnit, Markdown and HTML. Nothing here imports torch."""
 
-from gates.report.job import Job
 from gates.report.output import (
     RUN_FILES,
     SUMMARY_FILES,
@@ -14,7 +13,6 @@ from gates.report.output import (
 __all__ = [
     "RUN_FILES",
     "SUMMARY_FILES",
-    "Job",
     "print_run",
     "print_summary",
     "print_trace",

@@ -6,8 +6,7 @@ from typing import Any
 
 from gates.common.text import one_line
 from gates.report import outcome
-from gates.report.job import Job
-from gates.results.result import Result, Timing, quality_of
+from gates.results.result import NamedResult, Result, Timing, quality_of
 
 # Where a spreadsheet would start a formula. In many countries it splits cells at semicolons.
 _FORMULA = re.compile(r"""(^|;)(?=[\s"]*[-+=@])""")
@@ -42,11 +41,11 @@ def throughput_csv(result: Result) -> str:
     return _to_csv(rows)
 
 
-def summary_csv(jobs: Sequence[Job]) -> str:
+def summary_csv(jobs: Sequence[NamedResult]) -> str:
     return _to_csv([_summary_row(job) for job in jobs])
 
 
-def _summary_row(job: Job) -> dict[str, Any]:
+def _summary_row(job: NamedResult) -> dict[str, Any]:
     result = job.result
     tokens, throughput = result["gates"].get("tokens"), result["gates"].get("throughput")
     divergence, quality = tokens["first_divergence"] if tokens else None, quality_of(result)

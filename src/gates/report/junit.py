@@ -5,11 +5,10 @@ from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 from gates.common.text import one_line, visible
 from gates.report import outcome
-from gates.report.job import Job
-from gates.results.result import Result, checks_of
+from gates.results.result import NamedResult, Result, checks_of
 
 
-def to_junit(jobs: Sequence[Job]) -> str:
+def to_junit(jobs: Sequence[NamedResult]) -> str:
     cases = [_case(job) for job in jobs]
     totals = {
         "name": "gates",
@@ -25,7 +24,7 @@ def to_junit(jobs: Sequence[Job]) -> str:
     return f'<?xml version="1.0" encoding="utf-8"?>\n{tostring(root, encoding="unicode")}\n'
 
 
-def _case(job: Job) -> Element:
+def _case(job: NamedResult) -> Element:
     result = job.result
     case = Element(
         "testcase",

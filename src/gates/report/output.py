@@ -8,14 +8,13 @@ from pathlib import Path
 from gates.common.files import write_together
 from gates.report.csv_files import summary_csv, throughput_csv
 from gates.report.html import to_html
-from gates.report.job import Job
 from gates.report.junit import to_junit
 from gates.report.markdown import to_markdown
 from gates.report.run import run_document, trace_document
 from gates.report.search import search_files
 from gates.report.summary import summary_document
 from gates.report.terminal import print_document
-from gates.results.result import Result
+from gates.results.result import NamedResult, Result
 from gates.results.search import SEARCH_FILES
 from gates.results.trace import Trace
 
@@ -34,7 +33,7 @@ def write_run(result: Result, folder: Path) -> None:
     texts |= {
         "report.html": to_html(document),
         "summary.md": to_markdown(document),
-        "junit.xml": to_junit([Job(document.title, folder, result)]),
+        "junit.xml": to_junit([NamedResult(document.title, folder, result)]),
         "result.json": _to_json(result),
     }
     write_together(folder, texts)
@@ -48,7 +47,7 @@ def print_trace(trace: Trace) -> None:
     print_document(trace_document(trace))
 
 
-def write_summary(jobs: Sequence[Job], folder: Path) -> None:
+def write_summary(jobs: Sequence[NamedResult], folder: Path) -> None:
     """`jobs` holds at least one."""
     document = summary_document(jobs, folder)
     texts = {
@@ -60,7 +59,7 @@ def write_summary(jobs: Sequence[Job], folder: Path) -> None:
     write_together(folder, texts)
 
 
-def print_summary(jobs: Sequence[Job], folder: Path | None = None) -> None:
+def print_summary(jobs: Sequence[NamedResult], folder: Path | None = None) -> None:
     print_document(summary_document(jobs, brief=True), folder)
 
 

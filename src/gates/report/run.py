@@ -1,13 +1,13 @@
 """One run's result -> its document."""
 
+from gates.common.text import ranges
 from gates.report import outcome
-from gates.report.details import detail_sections
-from gates.report.document import Document, Section, Span
+from gates.report.document import Document, Line, Section, Span, Table
 from gates.report.gate import gate_sections
 from gates.report.search import search_sections
 from gates.report.trace import trace_sections
-from gates.results.result import Result
-from gates.results.trace import Trace, trace_of
+from gates.results.result import SIDES, PlacementResult, Result
+from gates.results.trace import Trace
 
 
 def run_document(result: Result, brief: bool = False) -> Document:
@@ -15,12 +15,12 @@ def run_document(result: Result, brief: bool = False) -> Document:
     sections: list[Section] = []
     if result["gates"]:
         sections += gate_sections(result, brief)
-    if trace := trace_of(result):
+    if trace := result.get("trace"):
         kept_going = outcome.setting(result, "trace", "keep_going") == "True"
         sections += trace_sections(trace, brief, by_layer=kept_going or not brief)
     sections += search_sections(result, brief)
     if not brief:
-        sections += detail_sections(result)
+        sections += [_placements_section(result), _origin_section(result)]
     return Document(
         title=outcome.title(result),
         outcome=outcome.outcome(result),
@@ -49,3 +49,43 @@ def trace_document(trace: Trace) -> Document:
         notes=trace["notes"],
         sections=[section for section in trace_sections(trace, True, kept_going) if section.blocks],
     )
+
+
+def _placements_section(result: Result) -> Section:
+    rows: list[list[Line]] = []
+    for side in SIDES:
+        if side not in result:
+            continue
+        phases: dict[tuple[str, ...], list[str]] = {}
+        for placed in result[side]["placements"]:
+            key = (placed["role"], ranges(placed["layers"]), _format(placed), placed["kernel"])
+            phases.setdefault(key, []).append(placed["phase"])
+        rows += [[side, *key, ", ".join(names)] for key, names in phases.items()]
+    columns = ["side", "role", "layers", "format", "kernel", "phase"]
+    return Section("What ran", [Table(columns, rows, "llllll")] if rows else [])
+
+
+def _format(placed: PlacementResult) -> str:
+    remarks = ["dequantized"] if placed["dequantized"] else []
+    if placed["requested"] != placed["format"]:
+        remarks.append(f"the policy names {placed['requested']}")
+    if placed["note"]:
+        remarks.append(placed["note"])
+    return placed["format"] + (f" ({'; '.join(remarks)})" if remarks else "")
+
+
+def _origin_section(result: Result) -> Section:
+    rows: list[list[Line]] = []
+    for side in SIDES:
+        if side in result:
+            ran = result[side]
+            cached = ", tokens from the cache" if ran.get("cached") else ""
+            place = (
+                f"{ran['policy']} from {ran['checkpoint']} on {ran['device_name']} ({ran['device']}){cached}"
+            )
+            rows += [[side, place], [f"{side}'s fingerprint", Span(ran["fingerprint"], "code")]]
+    if "versions" in result:
+        rows.append(["versions", ", ".join(f"{name} {each}" for name, each in result["versions"].items())])
+    if "seconds" in result:
+        rows.append(["time", f"{result['seconds']:,.1f} s"])
+    return Section("This run", [Table([], rows, "ll")] if rows else [])

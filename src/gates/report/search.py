@@ -10,14 +10,14 @@ from gates.report import outcome
 from gates.report.document import Block, Chart, Command, Line, Paragraph, Point, Section, Span, Style, Table
 from gates.report.gate import gate_sections
 from gates.results.result import Result
-from gates.results.search import PLOT_FILE, Search, Trial, Winner, bytes_of, search_of
+from gates.results.search import PLOT_FILE, Search, Trial, Winner, bytes_of
 
 MIB = 2**20
 MOST_SENSITIVE = 10
 
 
 def search_sections(result: Result, brief: bool) -> list[Section]:
-    if (search := search_of(result)) is None:
+    if (search := result.get("search")) is None:
         return []
     chart = _chart(result, search)
     course = Section("Search", [Paragraph(_course(search)), *([chart] if chart else [])])
@@ -35,7 +35,7 @@ def search_sections(result: Result, brief: bool) -> list[Section]:
 
 def search_files(result: Result) -> dict[str, str]:
     """By their names. A winner that failed its confirmation has another name, and says so."""
-    if (search := search_of(result)) is None:
+    if (search := result.get("search")) is None:
         return {}
     from gates.report.charts import to_svg  # matplotlib is slow to import
 

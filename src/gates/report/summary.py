@@ -9,8 +9,7 @@ from urllib.parse import quote
 from gates.common.text import MISSING, counted, number, size, times
 from gates.report import outcome
 from gates.report.document import Block, Chart, Document, Line, Paragraph, Point, Section, Span, Table
-from gates.report.job import Job
-from gates.results.result import Result, quality_of
+from gates.results.result import NamedResult, Result, quality_of
 
 COUNTED_AS = {
     "promote": "promoted",
@@ -23,7 +22,9 @@ COUNTED_AS = {
 }
 
 
-def summary_document(jobs: Sequence[Job], folder: Path | None = None, brief: bool = False) -> Document:
+def summary_document(
+    jobs: Sequence[NamedResult], folder: Path | None = None, brief: bool = False
+) -> Document:
     """Links to the jobs' own reports are relative to `folder`."""
     shared, varied, labels = _split_names([job.name for job in jobs])
     rows = [
@@ -74,7 +75,7 @@ def _split_names(names: list[str]) -> tuple[str, str, list[str]]:
     return " ".join(shared), "job", labels
 
 
-def _link(job: Job, folder: Path | None) -> str | None:
+def _link(job: NamedResult, folder: Path | None) -> str | None:
     report = job.folder / "report.html"
     if folder is None or not report.is_file():
         return None
@@ -94,7 +95,7 @@ def _cells(result: Result, brief: bool) -> list[Line]:
 
 
 def _first_divergence(result: Result, brief: bool) -> str:
-    if failure := result.get("trace", {}).get("first_failure"):
+    if "trace" in result and (failure := result["trace"]["first_failure"]):
         return failure["op"] if failure["layer"] is None else f"layer {failure['layer']} {failure['op']}"
     if "tokens" not in result["gates"]:
         return MISSING
@@ -104,7 +105,7 @@ def _first_divergence(result: Result, brief: bool) -> str:
     return ("{prompt}:{step}" if brief else "prompt {prompt}, step {step}").format_map(found)
 
 
-def _worst(jobs: Sequence[Job]) -> Span:
+def _worst(jobs: Sequence[NamedResult]) -> Span:
     """The outcome behind the exit code. It is a promotion only if every job is a promoted gate."""
     results = [job.result for job in jobs]
     worst = max(results, key=lambda each: (outcome.job_exit_code(each), each["mode"] != "gate"))
@@ -116,7 +117,7 @@ def _worst(jobs: Sequence[Job]) -> Span:
     return Span(label.text.replace(" (control)", ""), label.style)
 
 
-def _notes(jobs: Sequence[Job], labels: list[str], brief: bool) -> list[str]:
+def _notes(jobs: Sequence[NamedResult], labels: list[str], brief: bool) -> list[str]:
     holders: dict[str, list[str]] = {}
     for job, label in zip(jobs, labels, strict=True):
         result = job.result
@@ -132,7 +133,7 @@ def _notes(jobs: Sequence[Job], labels: list[str], brief: bool) -> list[str]:
     ]
 
 
-def _chart(jobs: Sequence[Job], labels: list[str]) -> list[Block]:
+def _chart(jobs: Sequence[NamedResult], labels: list[str]) -> list[Block]:
     points = []
     for job, label in zip(jobs, labels, strict=True):
         quality, throughput = quality_of(job.result), job.result["gates"].get("throughput")

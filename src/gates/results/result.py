@@ -5,15 +5,24 @@ Prompts, tokens as text, notes and messages may hold anything: a report must esc
 """
 
 import json
-from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, NotRequired, TypedDict, cast, get_args
+from typing import TYPE_CHECKING, Annotated, Any, Literal, NotRequired, cast
+
+from pydantic import Field
+from typing_extensions import TypedDict  # pydantic refuses Python 3.11's own
+
+from gates.results.trace import Trace
+
+if TYPE_CHECKING:
+    from gates.results.search import Search
 
 SCHEMA_VERSION = 1
 
 Verdict = Literal["promote", "reject", "error"]
 SideName = Literal["baseline", "candidate"]
 FlipKind = Literal["near_tie", "damage"]
+Bytes = Annotated[int, Field(ge=0, lt=2**53)]
 SIDES: tuple[SideName, SideName] = ("baseline", "candidate")
 
 
@@ -183,10 +192,10 @@ class Timing(TypedDict):
 
 
 class Memory(TypedDict):
-    weight_bytes_held: int
-    weight_bytes_read: int
+    weight_bytes_held: Bytes
+    weight_bytes_read: Bytes
     """In one decode step."""
-    peak_bytes: int
+    peak_bytes: Bytes
     """This side's own: its weights, and what its generation allocates."""
     peak_measured: bool
     """False where the peak is computed as the weights and the KV cache, as on the CPU."""
@@ -336,8 +345,18 @@ class Result(TypedDict):
     noise_floor: NotRequired[NoiseFloor]
     explanation: NotRequired[Explanation]
     """For a rejection in which tokens differ, or logits were not finite."""
-    trace: NotRequired[Mapping[str, Any]]
-    search: NotRequired[Mapping[str, Any]]
+    trace: NotRequired[Trace]
+    search: NotRequired["Search"]
+
+
+@dataclass(frozen=True)
+class NamedResult:
+    """One result among those of a sweep or a merge."""
+
+    name: str
+    """What tells it from the others: its overrides, or its CI cell."""
+    folder: Path
+    result: Result
 
 
 def error_result(error: Error, mode: str = "gate", config: dict[str, Any] | None = None) -> Result:
@@ -356,20 +375,9 @@ def error_result(error: Error, mode: str = "gate", config: dict[str, Any] | None
 
 def read_result(path: Path) -> Result:
     """Raises OSError if the file cannot be read, and ValueError if it is not a whole result."""
-    result = json.loads(path.read_text(encoding="utf-8"))
-    if not isinstance(result, dict) or result.get("schema_version") != SCHEMA_VERSION:
-        raise ValueError(f"it is not a result with schema_version {SCHEMA_VERSION}")
-    kinds = {"mode": str, "summary": str, "gates": dict, "prompts": list, "notes": list, "config": dict}
-    for key, kind in kinds.items():
-        if not isinstance(result.get(key), kind):
-            raise ValueError(f"its '{key}' is missing or damaged")
-    if result.get("verdict") not in get_args(Verdict):
-        raise ValueError("it holds no verdict")
-    if not all(isinstance(check, dict) and "passed" in check for check in result["gates"].values()):
-        raise ValueError("its 'gates' is damaged")
-    if result["mode"] == "gate" and result["verdict"] == "promote" and not promotes(result["gates"]):
-        raise ValueError("it says promote, but its checks do not")
-    return cast(Result, result)
+    from gates.results.schema import validate  # slow to build, and a single run reads no result
+
+    return validate(json.loads(path.read_text(encoding="utf-8")))
 
 
 def promotes(gates: Gates) -> bool:

@@ -1,6 +1,8 @@
 """The `search` section of result.json."""
 
-from typing import Literal, NotRequired, TypedDict, cast
+from typing import Literal, NotRequired
+
+from typing_extensions import TypedDict
 
 from gates.results.result import Explanation, Gates, NoiseFloor, PromptResult, Result, Verdict
 
@@ -96,7 +98,7 @@ SEARCH_FILES = (POLICY_FILE, REJECTED_FILE, PLOT_FILE)
 
 
 def search_of(result: Result) -> Search | None:
-    return cast(Search | None, result.get("search"))
+    return result.get("search")
 
 
 def bytes_of(size: Size, minimize: str) -> int:

@@ -4,8 +4,9 @@ Step 0 is prefill, and each later step is one decode step. A position counts tok
 sequence. `layer` is None for `embedding`, `final_norm` and `logits`. Token texts may hold anything.
 """
 
-from collections.abc import Mapping
-from typing import Any, Literal, TypedDict, cast
+from typing import Literal
+
+from typing_extensions import TypedDict
 
 LAYER_OPS = (
     *("attn_norm", "qkv", "rope", "attention", "attn_out"),
@@ -174,10 +175,6 @@ class Trace(TypedDict):
     causes: list[Cause]
     """The likeliest first. Empty where no bit differs."""
     notes: list[str]
-
-
-def trace_of(result: Mapping[str, Any]) -> Trace | None:
-    return cast(Trace | None, result.get("trace"))
 
 
 def place_name(op: str, layer: int | None) -> str:

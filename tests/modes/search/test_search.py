@@ -12,7 +12,7 @@ from gates.common.errors import InputError
 from gates.engines.native.engine import NativeEngine
 from gates.engines.protocols import Step
 from gates.modes.search import trials
-from gates.results.result import exit_code
+from gates.results.result import NamedResult, exit_code
 
 EXACT = {"bf16", "lossless12"}
 
@@ -68,7 +68,7 @@ def test_it_never_reads_as_a_passed_gate(found, tmp_path, capsys):
     result, folder = found
     assert result["gates"] == {}
     report.print_run(result)
-    report.print_summary([report.Job("policy=lossless", folder, result)])
+    report.print_summary([NamedResult("policy=lossless", folder, result)])
     shown = capsys.readouterr().out + (folder / "summary.md").read_text()
     assert "POLICY FOUND" in shown
     assert "promote" not in shown.lower()

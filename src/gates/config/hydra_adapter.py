@@ -1,16 +1,47 @@
-"""Hands planned jobs to Hydra, with the config that they were planned from."""
+"""All that is taken from Hydra's and OmegaConf's private modules.
+
+`hydra.main` reads `sys.argv`, exits 1 on a bad config, and tells nobody which jobs a sweep has. So the
+objects behind it are driven from here, which is why pyproject.toml holds both libraries to one minor version.
+"""
 
 from collections.abc import Callable, Sequence
+from pathlib import Path
 
+import yaml
 from hydra._internal.callbacks import Callbacks
+from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
+from hydra._internal.hydra import Hydra
+from hydra._internal.utils import create_config_search_path
 from hydra.core.config_loader import ConfigLoader
+from hydra.core.config_search_path import SearchPathQuery
 from hydra.core.hydra_config import HydraConfig
+from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.plugins import Plugins
 from hydra.core.utils import run_job
 from hydra.types import HydraContext, RunMode
 from omegaconf import DictConfig
+from omegaconf._utils import get_yaml_loader
 
 from gates.launch.plan import Task
+
+
+def open_hydra(sources: Sequence[str]) -> Hydra:
+    search_path = create_config_search_path(None)
+    for source in sources:
+        search_path.prepend("gates", source, anchor=SearchPathQuery(provider="schema"))
+    return Hydra("gates", ConfigLoaderImpl(search_path))
+
+
+def read_yaml(file: Path) -> object:
+    """The file as OmegaConf would parse it, before it looks for interpolations."""
+    return yaml.load(file.read_bytes(), Loader=get_yaml_loader())
+
+
+def split_sweep(loader: ConfigLoader, overrides: list[str]) -> list[list[str]]:
+    """The overrides of each job."""
+    (jobs,) = BasicSweeper.split_arguments(OverridesParser.create(loader).parse_overrides(overrides), None)
+    return jobs
 
 
 def launch_run(

@@ -85,6 +85,18 @@ def test_another_runs_result_does_not_count(script, cells, verdicts, tmp_path):
     assert verdicts(tmp_path) == ["fault", "input"]
 
 
+def test_a_damaged_result_is_a_fault_that_says_why(script, verdicts, tmp_path):
+    def damage_the_first():
+        path = tmp_path / "0/result.json"
+        path.write_text(json.dumps(json.loads(path.read_text()) | {"prompts": [7]}))
+        raise InputError("bad")
+
+    script("promoted", damage_the_first)
+    assert main(["-m", "device=cpu", "policy=lossless,bf16", f"hydra.sweep.dir={tmp_path}"]) == 3
+    assert verdicts(tmp_path) == ["fault", "input"]
+    assert "prompts.0" in (tmp_path / "0/result.json").read_text()
+
+
 def test_resume_keeps_a_result_only_while_everything_matches(quick, tmp_path, monkeypatch):
     model = shutil.copytree(quick[0].partition("=")[2], tmp_path / "model")
     prompts, root = tmp_path / "prompts.txt", tmp_path / "sweep"
