@@ -218,3 +218,33 @@ def test_the_digest_follows_the_source_and_its_helpers(tmp_path, monkeypatch, pa
     assert digest(HALF, "STEP = 1") == first
     assert digest(HALF, "STEP = 2") != first
     assert digest(HALF.replace("half", "float"), "STEP = 1") != first
+
+
+def test_a_new_source_misses_the_baselines_cache(command, tmp_path, monkeypatch):
+    name = write_format(tmp_path)
+
+    def cached():
+        return command(f"baseline.weights.down={name}", "policy=lossless")[1]["baseline"]["cached"]
+
+    assert [cached(), cached()] == [False, True]
+    monkeypatch.setattr(find_format(name), "source_digest", "edited")
+    assert not cached()
+
+
+@pytest.mark.parametrize("naming", ["policy.head={}", "mode=search search.formats=[{}]"])
+def test_a_new_source_is_not_resumed(command, tmp_path, monkeypatch, naming):
+    name = write_format(tmp_path)
+
+    def resumed():
+        _, result = command(*naming.format(name).split(), *BY_KL, "resume=true")
+        return any(note.startswith("Resumed") for note in result["notes"])
+
+    assert [resumed(), resumed()] == [False, True]
+    monkeypatch.setattr(find_format(name), "source_digest", "edited")
+    assert not resumed()
+
+
+def test_a_target_takes_no_arguments(model, tmp_path, capsys):
+    (tmp_path / "mine.yaml").write_text(f"head: {{_target_: {INT6}, group: 64}}")
+    assert main([f"policy={tmp_path / 'mine.yaml'}", f"model.path={model}", f"hydra.run.dir={tmp_path}"]) == 2
+    assert "subclass" in "".join(capsys.readouterr())
