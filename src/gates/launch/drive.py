@@ -8,6 +8,7 @@ from pathlib import Path
 
 import psutil
 
+from gates.common.text import counted
 from gates.launch import folders, resume, slurm
 from gates.launch.child import execute_in_child
 from gates.launch.execute import execute, free_gpus
@@ -42,7 +43,7 @@ def _single(plan: Plan) -> int:
 
 def _sweep(plan: Plan) -> int:
     folders.write_manifest(plan.folder, [(task.name, task.folder) for task in plan.tasks])
-    say(f"Running {len(plan.tasks)} job{'s' * (len(plan.tasks) > 1)} in {plan.folder}")
+    say(f"Running {counted(len(plan.tasks), 'job')} in {plan.folder}")
     cause = fault("The job ended without a result. It was killed, or could not write to its folder.")
     bystanders = set(psutil.Process().children(recursive=True))
     try:

@@ -14,30 +14,15 @@ from gates.results.result import Result
 def execute(task: Task) -> Result:
     """Run the job and write its files. Only a signal gets out of here as an exception."""
     try:
-        result = _run(task)
+        task.settings.validate()
+        require_formats(task.settings)
+        result = resume.recall_or_run(task)
     except (Exception, SystemExit) as exception:
         # Only text leaves this block: a traceback would keep the model alive.
         result = task.failed(describe(exception))
     if result["verdict"] == "error":
         raise_if_stopped()
     return folders.record(result, task.folder)
-
-
-def _run(task: Task) -> Result:
-    task.settings.validate()
-    require_formats(task.settings)
-    from gates.launch import modes  # torch takes seconds to import, and a bad value need not wait for it
-
-    surroundings = resume.surroundings(task)
-    if task.settings.resume and (task.folder / resume.FILE).exists():
-        kept = resume.recall(task, resume.key(surroundings, modes.fingerprints(task.settings)))
-        if kept is not None:
-            kept["notes"].append("Resumed: this result, timings included, is that of an earlier run.")
-            return kept
-    resume.forget(task.folder)
-    result = modes.run(task.settings, task.folder, task.arguments)
-    resume.keep(task, resume.key(surroundings, result["fingerprints"]), result)
-    return result
 
 
 def free_gpus() -> bool:

@@ -65,16 +65,14 @@ def record(result: Result, folder: Path) -> Result:
     except Exception as exception:
         if result["verdict"] != "error":
             result = error_result(describe(exception), result["mode"], result["config"])
-    for write in (report.write_run, _write_json):
+    _remove_reports(folder)
+    try:
+        report.write_run(result, folder)
+    except Exception:
         _remove_reports(folder)
         with suppress(Exception):
-            write(result, folder)
-            break
+            write_atomically(folder / RESULT, json.dumps(result))
     return result
-
-
-def _write_json(result: Result, folder: Path) -> None:
-    write_atomically(folder / RESULT, json.dumps(result))
 
 
 def read_result(folder: Path) -> Result:

@@ -1,13 +1,15 @@
 """Results -> the terminal and the exit code."""
 
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 
 from gates import report
 from gates.report.outcome import job_exit_code
 from gates.results.result import Error, NamedResult, Result
+
+# After `| head`, rich exits with 1, which would read as a rejection.
+_CLOSED_PIPE = (BrokenPipeError, SystemExit)
 
 
 def say(message: str) -> None:
@@ -24,20 +26,13 @@ def conclude_error(error: Error) -> int:
 
 
 def conclude_run(result: Result, folder: Path) -> int:
-    with _despite_closed_pipe():
+    with suppress(*_CLOSED_PIPE):
         report.print_run(result, folder)
     return job_exit_code(result)
 
 
 def conclude_many(jobs: list[NamedResult], folder: Path) -> int:
     report.write_summary(jobs, folder)
-    with _despite_closed_pipe():
+    with suppress(*_CLOSED_PIPE):
         report.print_summary(jobs, folder)
     return max(job_exit_code(job.result) for job in jobs)
-
-
-@contextmanager
-def _despite_closed_pipe() -> Iterator[None]:
-    """After `| head`, rich exits with 1, which would read as a rejection."""
-    with suppress(BrokenPipeError, SystemExit):
-        yield

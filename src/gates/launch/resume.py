@@ -16,33 +16,22 @@ def forget(folder: Path) -> None:
         (folder / FILE).unlink(missing_ok=True)
 
 
-def keep(task: Task, key: str, result: Result) -> None:
-    if task.settings.gate.save_baseline_tokens is None:  # else it is run for the file that it writes
-        write_sealed(task.folder / FILE, key, result)
-
-
-def recall(task: Task, key: str) -> Result | None:
-    """None where nothing is kept, or it is damaged or rests on something else."""
-    return read_sealed(task.folder / FILE, key)
-
-
-def surroundings(task: Task) -> str:
-    """A hash of the config, the devices and the libraries."""
+def recall_or_run(task: Task) -> Result:
+    # torch takes seconds to import, and a bad value need not wait for it.
     from gates.engines.devices import resolve_device
+    from gates.launch import modes
     from gates.sides import provenance
 
-    settings = task.settings
-    devices = [
-        resolve_device(side.device or settings.device) for side in (settings.baseline, settings.policy)
-    ]
-    return digest(
-        [
-            asdict(settings) | {"resume": None},
-            [provenance.machine(device) for device in devices],
-            provenance.versions(),
-        ]
-    )
-
-
-def key(surroundings: str, fingerprints: dict[str, str]) -> str:
-    return digest([surroundings, fingerprints])
+    settings, path = task.settings, task.folder / FILE
+    devices = [side.device or settings.device for side in (settings.baseline, settings.policy)]
+    machines = [provenance.machine(resolve_device(device)) for device in devices]
+    surroundings = digest([asdict(settings) | {"resume": None}, machines, provenance.versions()])
+    asked = settings.resume and path.exists()
+    if asked and (kept := read_sealed(path, digest([surroundings, modes.fingerprints(settings)]))):
+        kept["notes"].append("Resumed: this result, timings included, is that of an earlier run.")
+        return kept
+    forget(task.folder)
+    result = modes.run(settings, task.folder, task.arguments)
+    if settings.gate.save_baseline_tokens is None:  # else the job is run for the file that it writes
+        write_sealed(path, digest([surroundings, result["fingerprints"]]), result)
+    return result
