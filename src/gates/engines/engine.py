@@ -134,7 +134,7 @@ class ProbedEngine(Engine):
 
     @abstractmethod
     def values(self, role: str, layer: int) -> Tensor:
-        """[out, in] bf16: the weights that decode multiplies by."""
+        """[out, in]: the weights that decode multiplies by, in bf16 or finer."""
 
     @abstractmethod
     def read(self, tokens: Sequence[int], count: int, tap: Tap) -> Tensor:

@@ -26,7 +26,6 @@ from gates.results.search import (
     FoundPolicy,
     Search,
     bytes_of,
-    search_of,
 )
 from gates.settings.policy import Policy
 from gates.sides import coverage
@@ -169,8 +168,7 @@ def _rejection(job: Job, search: Search, engines: Engines, finite: bool) -> Resu
 
 def _confirm(result: Result, held_out: Job) -> None:
     """Run the whole gate, once, and put its verdict into `result`."""
-    search = search_of(result)
-    assert search is not None
+    search = result["search"]
     winner = search["winner"]
     assert winner is not None
     search["evaluations"] += 1
