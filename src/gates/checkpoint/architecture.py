@@ -2,7 +2,10 @@
 
 import copy
 import math
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+from transformers import CONFIG_MAPPING, PreTrainedConfig
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from gates.checkpoint.families import FAMILIES
 from gates.checkpoint.files import first_line
@@ -16,9 +19,6 @@ from gates.checkpoint.spec import (
     layer_module,
 )
 from gates.common.errors import InputError
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedConfig
 
 ROPE_TYPES = ("default", "linear", "llama3")
 OTHER_ENGINE = "Run it with model.engine=transformers."
@@ -69,9 +69,7 @@ def _unsupported(keys: dict[str, Any]) -> str | None:
     return None
 
 
-def _parse(keys: dict[str, Any]) -> "PreTrainedConfig":
-    from transformers import CONFIG_MAPPING
-
+def _parse(keys: dict[str, Any]) -> PreTrainedConfig:
     for key in (*_SIZES, "head_dim"):
         if keys.get(key) is not None and not (type(keys[key]) is int and keys[key] > 0):
             raise ValueError(f"{key}={keys[key]!r} is not a positive whole number")
@@ -79,7 +77,7 @@ def _parse(keys: dict[str, Any]) -> "PreTrainedConfig":
     return CONFIG_MAPPING[keys["model_type"]].from_dict(copy.deepcopy(plain))
 
 
-def _spec(config: "PreTrainedConfig") -> ModelSpec:
+def _spec(config: PreTrainedConfig) -> ModelSpec:
     family = FAMILIES[config.model_type]
     heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
     head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
@@ -108,8 +106,6 @@ def _spec(config: "PreTrainedConfig") -> ModelSpec:
 
 
 def _rope_frequencies(config: Any) -> tuple[float, ...]:
-    from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
-
     if config.rope_parameters["rope_type"] == "default":
         # Linear scaling by 1 is plain rope. The plain function lives with the models, which import slowly.
         config = copy.deepcopy(config)
@@ -120,7 +116,7 @@ def _rope_frequencies(config: Any) -> tuple[float, ...]:
     return tuple(frequencies.tolist())
 
 
-def _windows(config: "PreTrainedConfig") -> tuple[int | None, ...]:
+def _windows(config: PreTrainedConfig) -> tuple[int | None, ...]:
     layers, windows = config.num_hidden_layers, FAMILIES[config.model_type].windows
     if windows is None or (windows == "all_layers" and config.sliding_window is None):
         return (None,) * layers

@@ -2,17 +2,14 @@
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterable, Iterator
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedTokenizerBase
 
 from gates.checkpoint.spec import ModelSpec
 from gates.formats.base import Weight
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
 
 
 class Model(ABC):
@@ -28,14 +25,10 @@ class Model(ABC):
     random: bool = False
     notes: tuple[str, ...] = ()
     """Sentences that a report puts beside the verdict."""
-
-    @abstractmethod
-    def fingerprint(self) -> str:
-        """A hash of all weights and of the config, computed once."""
-
-    @abstractmethod
-    def tokenizer(self) -> "PreTrainedTokenizerBase | None":
-        """Loaded once. None where the model comes without one."""
+    fingerprint: Callable[[], str]
+    """A hash of all weights and of the config, computed once."""
+    tokenizer: Callable[[], PreTrainedTokenizerBase | None]
+    """Loaded once. None where the model comes without one."""
 
     def vocabulary(self) -> dict[str, int]:
         """Token -> id. Empty where the model comes without a tokenizer."""

@@ -8,6 +8,7 @@ from typing import Any
 from gates.checkpoint.architecture import describe
 from gates.checkpoint.base import Checkpoint
 from gates.checkpoint.files import is_gguf, refuse_foreign
+from gates.checkpoint.gguf.file import GgufCheckpoint
 from gates.checkpoint.hub import download
 from gates.checkpoint.random_weights import RandomCheckpoint
 from gates.checkpoint.safetensors.folder import FolderCheckpoint
@@ -30,8 +31,6 @@ def open_checkpoint(model: ModelSettings) -> Checkpoint:
     path = locate(model, check_config)
     if path.is_dir():
         return FolderCheckpoint(model.label, path)
-    from gates.checkpoint.gguf.file import GgufCheckpoint  # It imports transformers, which is slow.
-
     return GgufCheckpoint(model.label, path)
 
 
@@ -48,26 +47,24 @@ def locate(model: ModelSettings, check_config: Callable[[dict[str, Any]], None] 
     if path.exists():
         if model.revision is not None:
             raise InputError(f"{path} is on disk, so model.revision cannot apply. Set model.revision=null.")
-        return _check_folder(path) if path.is_dir() else _check_file(path)
+        return _check_local(path)
     if not _HUB_ID.fullmatch(model.path) or path.suffix.lower() in (".gguf", ".safetensors"):
         raise InputError(f"{path} does not exist. Give a folder, a GGUF file or a hub id (owner/name).")
     return download(model.path, model.revision, check_config)
 
 
-def _check_folder(folder: Path) -> Path:
-    if (folder / "adapter_config.json").exists():
-        raise InputError(f"{folder} holds a PEFT adapter. Merge it into the weights, and give that folder.")
-    if (folder / "config.json").exists():
-        return folder
-    if found := sorted(file for file in folder.iterdir() if is_gguf(file)):
-        raise InputError(f"{folder} has no config.json. To run a GGUF file, name it, such as {found[0]}.")
-    raise InputError(f"{folder} has no config.json. Give the folder that holds it and the weights.")
-
-
-def _check_file(path: Path) -> Path:
+def _check_local(path: Path) -> Path:
     if is_gguf(path):
         return path
-    refuse_foreign(path)
-    raise InputError(
-        f"{path} is not a GGUF file. For safetensors, give the folder that holds them and config.json."
-    )
+    if not path.is_dir():
+        refuse_foreign(path)
+        raise InputError(
+            f"{path} is not a GGUF file. For safetensors, give the folder that holds them and config.json."
+        )
+    if (path / "adapter_config.json").exists():
+        raise InputError(f"{path} holds a PEFT adapter. Merge it into the weights, and give that folder.")
+    if (path / "config.json").exists():
+        return path
+    if found := sorted(file for file in path.iterdir() if is_gguf(file)):
+        raise InputError(f"{path} has no config.json. To run a GGUF file, name it, such as {found[0]}.")
+    raise InputError(f"{path} has no config.json. Give the folder that holds it and the weights.")

@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+from functools import partial
 from typing import Any
 
 import torch
@@ -28,8 +29,10 @@ class RandomCheckpoint(Checkpoint):
     notes = ("The weights are random: speeds and sizes hold, but the verdict is about no real model.",)
 
     def __init__(self, name: str, config: dict[str, Any]) -> None:
-        self.name, self._config = name, dict(config)
-        self.spec, self.context = describe(self._config, "model.random")
+        self.name = name
+        self.fingerprint = partial(digest, [_VERSION, dict(config)])
+        self.tokenizer = lambda: None
+        self.spec, self.context = describe(config, "model.random")
         self.vocab_size, self.layer_count = self.spec.vocab_size, self.spec.layers
         self.end_tokens = token_ids(config.get("eos_token_id"), "model.random")
         self._matrices, self._vectors = matrix_shapes(self.spec), vector_sizes(self.spec)
@@ -41,12 +44,6 @@ class RandomCheckpoint(Checkpoint):
     def vector(self, name: str, device: torch.device) -> Tensor:
         noise = _bell(name, (self._vectors[name],), device).float()
         return noise if name.endswith(".bias") else 1 + noise
-
-    def fingerprint(self) -> str:
-        return digest([_VERSION, self._config])
-
-    def tokenizer(self) -> None:
-        return None
 
 
 def _bell(name: str, shape: tuple[int, ...], device: torch.device) -> Tensor:

@@ -32,7 +32,14 @@ def _differences(first: Model, second: Model) -> Iterator[str]:
         yield f"they have {first.layer_count} and {second.layer_count} layers"
     if isinstance(first, Checkpoint) and isinstance(second, Checkpoint):
         yield from _spec_differences(first.spec, second.spec)
-    yield from _vocabulary_differences(first, second)
+    # Only tokens that both know: converters pad the vocabulary, and rename the special ones.
+    ours, theirs = first.vocabulary(), second.vocabulary()
+    shared = ours.keys() & theirs.keys()
+    if 2 * len(shared) < min(len(ours), len(theirs)):
+        yield "their tokenizers have different vocabularies"
+    if moved := [token for token in shared if ours[token] != theirs[token]]:
+        token = min(moved, key=ours.__getitem__)
+        yield f"the token {token!r} has id {ours[token]} against {theirs[token]}"
 
 
 def _spec_differences(first: ModelSpec, second: ModelSpec) -> Iterator[str]:
@@ -50,14 +57,3 @@ def _spec_differences(first: ModelSpec, second: ModelSpec) -> Iterator[str]:
                 yield f"only one has biases in {', '.join(sorted(one ^ other))}"
         elif not math.isclose(one, other, rel_tol=_TOLERANCE if name == "norm_eps" else 0):
             yield f"{name} is {one} against {other}"
-
-
-def _vocabulary_differences(first: Model, second: Model) -> Iterator[str]:
-    # Only tokens that both know: converters pad the vocabulary, and rename the special ones.
-    ours, theirs = first.vocabulary(), second.vocabulary()
-    shared = ours.keys() & theirs.keys()
-    if 2 * len(shared) < min(len(ours), len(theirs)):
-        yield "their tokenizers have different vocabularies"
-    if moved := [token for token in shared if ours[token] != theirs[token]]:
-        token = min(moved, key=ours.__getitem__)
-        yield f"the token {token!r} has id {ours[token]} against {theirs[token]}"

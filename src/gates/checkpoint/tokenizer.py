@@ -1,21 +1,18 @@
 """A folder's tokenizer and end tokens."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
 from gates.checkpoint.files import first_line, read_optional_json, refuse_foreign
 from gates.common.errors import InputError
 
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
-
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
 
 
-def load_tokenizer(folder: Path) -> "PreTrainedTokenizerBase | None":
+def load_tokenizer(folder: Path) -> PreTrainedTokenizerBase | None:
     """None where the folder has no vocabulary, for which transformers would make up an empty one."""
-    from transformers import AutoTokenizer
-
     vocabulary = next((folder / name for name in _VOCABULARIES if (folder / name).exists()), None)
     if vocabulary is None:
         return None

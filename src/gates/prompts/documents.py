@@ -15,18 +15,13 @@ Records = Iterator[tuple[str, Any]]
 def records_of(values: list[tuple[int, Any]], source: Source) -> Records:
     """`values` are the file's top-level values with their lines. Several are a record each."""
     if len(values) != 1:
-        yield from ((source.line(line), value) for line, value in values)
-        return
-    items = _items(values[0][1], source)
-    yield from ((f"{source.name}, entry {number}", item) for number, item in enumerate(items, 1))
-
-
-def _items(value: Any, source: Source) -> list[Any]:
-    if isinstance(value, dict):
-        return _items_of_mapping(value, source)
-    if not isinstance(value, list) or _is_one_prompt(value, source):
-        return [value]
-    return value
+        return ((source.line(line), value) for line, value in values)
+    items = values[0][1]
+    if isinstance(items, dict):
+        items = _items_of_mapping(items, source)
+    elif not isinstance(items, list) or _is_one_prompt(items, source):
+        items = [items]
+    return ((f"{source.name}, entry {number}", item) for number, item in enumerate(items, 1))
 
 
 def _is_one_prompt(items: list[Any], source: Source) -> bool:
@@ -51,7 +46,8 @@ def _items_of_mapping(mapping: dict[str, Any], source: Source) -> list[Any]:
     if any(key_of(name) in wanted_keys(source) for name in mapping):
         name = prompt_key(mapping, source.name, source)
     else:
-        lists = [name for name, value in mapping.items() if isinstance(value, list) and _has_records(value)]
+        filled = {name: value for name, value in mapping.items() if isinstance(value, list) and value}
+        lists = [name for name, items in filled.items() if all(isinstance(item, dict) for item in items)]
         if len(lists) != 1:
             return [mapping]
         name = lists[0]
@@ -66,7 +62,3 @@ def _items_of_mapping(mapping: dict[str, Any], source: Source) -> list[Any]:
         return [mapping]
     shared = {key: mapping[key] for key in mapping if key_of(key) in SYSTEM_KEYS}
     return [shared | (item if isinstance(item, dict) else {name: item}) for item in value]
-
-
-def _has_records(items: list[Any]) -> bool:
-    return bool(items) and all(isinstance(item, dict) for item in items)

@@ -60,14 +60,13 @@ def _encode(entry: Entry, model: Model, chat: bool) -> Prompt:
     tokenizer = model.tokenizer()
     if entry.tokens is not None:
         _require_in_vocabulary(entry.tokens, entry.where, model)
-        shown = (
-            str(tokenizer.decode(entry.tokens)) if tokenizer is not None else " ".join(map(str, entry.tokens))
-        )
-        return Prompt(entry.tokens, shown)
+        shown = " ".join(map(str, entry.tokens)) if tokenizer is None else tokenizer.decode(entry.tokens)
+        return Prompt(entry.tokens, str(shown))
 
     messages = entry.messages or [{"role": "user", "content": str(entry.text)}]
     one_question = len(messages) == 1 and messages[0]["role"] == "user"
-    text = messages[0]["content"] if one_question else _transcript(messages)
+    lines = (f"{message['role']}: {message['content']}" for message in messages)
+    text = messages[0]["content"] if one_question else "\n".join(lines)
     _require_encodable(text, entry.where, model)
     if tokenizer is None:
         if not model.random:
@@ -83,10 +82,6 @@ def _encode(entry: Entry, model: Model, chat: bool) -> Prompt:
         remedy = "Use a chat model" if chat else "Set prompts.chat=true"
         raise InputError(f"{entry.where} is a conversation, but {cause}. {remedy}, or give plain text.")
     return Prompt(_plain_tokens(text, tokenizer), text)
-
-
-def _transcript(messages: list[Message]) -> str:
-    return "\n".join(f"{message['role']}: {message['content']}" for message in messages)
 
 
 def _with_fixed_date(tokenizer: PreTrainedTokenizerBase) -> str:

@@ -30,7 +30,7 @@ def read_json(text: str, source: Source) -> Records:
             raise too_deep(source.line(line)) from None
         except ValueError as error:
             raise InputError(f"{source.line(line)} cannot be read: {error}") from None
-        _require_shallow(value, source.line(line))
+        _require_shallow([value], source.line(line), depth=0)
         values.append((line, value))
     return records_of(values, source)
 
@@ -52,12 +52,9 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return mapping
 
 
-def _require_shallow(value: Any, where: str) -> None:
-    level = [value] if type(value) in _NESTING else []
-    for _ in range(MAX_DEPTH):
-        if not level:
-            return
-        children = (each.values() if isinstance(each, dict) else each for each in level)
-        level = [child for group in children for child in group if type(child) in _NESTING]
-    if level:
+def _require_shallow(value: Any, where: str, depth: int) -> None:
+    if depth > MAX_DEPTH:
         raise too_deep(where)
+    for child in value.values() if isinstance(value, dict) else value:
+        if type(child) in _NESTING:
+            _require_shallow(child, where, depth + 1)

@@ -68,11 +68,10 @@ def prompt_key(record: dict[str, Any], where: str, source: Source) -> str:
     if not names:
         missing = "prompt, text, messages or input_ids" if len(wanted) > 1 else listed(wanted)
         unquoted = len(record) == 1 and isinstance(next(iter(record)), Bare)
+        advice = " If all of it is the prompt, put it in quotes." if unquoted else ""
         raise InputError(
             f"{where} has no {missing}; it has {listed(record) or 'no keys'}. "
-            "Name the one that holds the prompt with prompts.column=NAME."
-            + " If all of it is the prompt, put it in quotes."
-            * unquoted
+            f"Name the one that holds the prompt with prompts.column=NAME.{advice}"
         )
     filled = [name for name in names if not is_blank(record[name])]
     if not filled:

@@ -3,8 +3,8 @@
 import csv
 import io
 import re
-from dataclasses import dataclass
 from itertools import islice
+from typing import NamedTuple
 
 from gates.common.errors import InputError
 from gates.prompts.records import key_of, wanted_keys
@@ -16,8 +16,7 @@ TITLE_LINES = 5
 NO_DELIMITER = "\0"  # which no decoded file holds
 
 
-@dataclass(frozen=True)
-class Dialect:
+class Dialect(NamedTuple):
     delimiter: str
     header_line: int
     """From 1. The rows start after it."""

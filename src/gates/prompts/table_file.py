@@ -51,12 +51,8 @@ def _rows(text: str, dialect: Dialect, source: Source) -> Iterator[Row]:
         cells = [cell if "\n" in cell else cell.strip() for cell in cells]
         if cells == header:
             source.note("rows that repeat the header are left out.")
-        elif any(cell.strip() for cell in cells) and not (len(cells) == 1 and _is_empty_row(cells[0])):
+        elif any(cell.strip() for cell in cells) and (len(cells) > 1 or cells[0].strip(",; \t")):
             yield line, cells
-
-
-def _is_empty_row(line: str) -> bool:
-    return not line.strip(",; \t")
 
 
 def _column_names(dialect: Dialect, rows: list[Row], source: Source) -> list[str]:

@@ -6,7 +6,7 @@ import torch
 from tiny import VARIANTS, edit_json, load_reference, open_path, write_checkpoint, write_variant
 from tiny_quantized import edit_tensors
 
-from gates.checkpoint import fingerprint, require_same_model
+from gates.checkpoint import files, require_same_model
 from gates.checkpoint.architecture import matrix_shapes, vector_sizes
 from gates.common.errors import InputError
 
@@ -73,7 +73,7 @@ def test_a_checkpoints_own_code_never_runs(copy, monkeypatch):
 
 
 def test_the_fingerprint_follows_content_and_not_place(original, copy, monkeypatch):
-    monkeypatch.setattr(fingerprint, "PIECE", 1 << 20)  # The weights take two pieces.
+    monkeypatch.setattr(files, "PIECE", 1 << 20)  # The weights take two pieces.
     seen = [open_path(original).fingerprint()]
     assert open_path(copy).fingerprint() == seen[0]
     for place in (500_000, -1):

@@ -2,18 +2,17 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import cached_property
+from functools import cache, partial
 from pathlib import Path
 
 import gguf
 import torch
 from torch import Tensor
-from transformers import PreTrainedTokenizerBase
 
 from gates.checkpoint.architecture import describe, matrix_shapes, vector_sizes
 from gates.checkpoint.base import Checkpoint, not_emulated_note, storage_notes
 from gates.checkpoint.families import FAMILIES
-from gates.checkpoint.fingerprint import fingerprint_files
+from gates.checkpoint.files import fingerprint_files
 from gates.checkpoint.gguf.config import gguf_config
 from gates.checkpoint.gguf.header import read_header
 from gates.checkpoint.gguf.tokenizer import gguf_tokenizer
@@ -32,8 +31,10 @@ _END_TOKENS = [f"tokenizer.ggml.{role}_token_id" for role in ("eos", "eot", "eom
 
 class GgufCheckpoint(Checkpoint):
     def __init__(self, name: str, path: Path) -> None:
-        self.name, self._path = name, path
+        self.name = name
         self._metadata, self._tensors = read_header(path)
+        self.fingerprint = cache(partial(fingerprint_files, [path]))
+        self.tokenizer = cache(partial(gguf_tokenizer, self._metadata, name))
         self.spec, self.context = describe(gguf_config(self._metadata, self._tensors, name), name)
         self.vocab_size, self.layer_count = self.spec.vocab_size, self.spec.layers
         self.end_tokens = token_ids([self._metadata[k] for k in _END_TOKENS if k in self._metadata], name)
@@ -54,22 +55,8 @@ class GgufCheckpoint(Checkpoint):
     def vector(self, name: str, device: torch.device) -> Tensor:
         return self._read(name, device, torch.float32)
 
-    def fingerprint(self) -> str:
-        return self._fingerprint
-
-    def tokenizer(self) -> PreTrainedTokenizerBase | None:
-        return self._tokenizer
-
     def vocabulary(self) -> dict[str, int]:
         return {token: index for index, token in enumerate(self._metadata.get("tokenizer.ggml.tokens", ()))}
-
-    @cached_property
-    def _fingerprint(self) -> str:
-        return fingerprint_files([self._path])
-
-    @cached_property
-    def _tokenizer(self) -> PreTrainedTokenizerBase | None:
-        return gguf_tokenizer(self._metadata, self.name)
 
     def _stored_name(self, name: str) -> str:
         module, _, kind = name.rpartition(".")

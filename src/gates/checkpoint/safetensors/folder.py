@@ -7,15 +7,14 @@ from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from statistics import fmean
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedTokenizerBase
 
 from gates.checkpoint.architecture import describe, matrix_shapes, vector_sizes
 from gates.checkpoint.base import Checkpoint, Model, not_emulated_note, storage_notes
-from gates.checkpoint.files import read_json, read_optional_json
-from gates.checkpoint.fingerprint import fingerprint_files
+from gates.checkpoint.files import fingerprint_files, read_json, read_optional_json
 from gates.checkpoint.safetensors.layouts import BadScale, Layout, Plain
 from gates.checkpoint.safetensors.quantization import parse_quantization
 from gates.checkpoint.safetensors.shards import Shards
@@ -25,9 +24,6 @@ from gates.checkpoint.tokenizer import load_tokenizer, read_end_tokens
 from gates.common.errors import InputError
 from gates.formats.base import Weight
 from gates.formats.bf16 import Dequantized
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
 
 _CONFIG_FILES = ("config.json", "generation_config.json", "hf_quant_config.json")
 _ACTIVATION_SCALE = re.compile(
@@ -47,7 +43,7 @@ class FolderModel(Model):
     def fingerprint(self) -> str:
         return self._fingerprint
 
-    def tokenizer(self) -> "PreTrainedTokenizerBase | None":
+    def tokenizer(self) -> PreTrainedTokenizerBase | None:
         return self._tokenizer
 
     @cached_property
@@ -56,7 +52,7 @@ class FolderModel(Model):
         return fingerprint_files([*configs, *self._shards.files])
 
     @cached_property
-    def _tokenizer(self) -> "PreTrainedTokenizerBase | None":
+    def _tokenizer(self) -> PreTrainedTokenizerBase | None:
         return load_tokenizer(self.folder)
 
 
@@ -132,10 +128,9 @@ class FolderCheckpoint(FolderModel, Checkpoint):
             )
 
     def _mean_bits(self) -> float:
-        sizes = {
-            name: math.prod(shape) for name, shape in self._shapes.items() if name not in (EMBEDDING, HEAD)
-        }
-        return fmean([self._layouts[module].format.bits for module in sizes], list(sizes.values()))
+        modules = [module for module in self._shapes if module not in (EMBEDDING, HEAD)]
+        sizes = [math.prod(self._shapes[module]) for module in modules]
+        return fmean([self._layouts[module].format.bits for module in modules], sizes)
 
     def _named(self, *patterns: re.Pattern[str]) -> list[str]:
         return [name for name in self._shards.entries if any(pattern.search(name) for pattern in patterns)]

@@ -7,8 +7,7 @@ from dataclasses import dataclass, field
 import torch
 
 from gates.modes.trace import metrics
-from gates.modes.trace.script import Script
-from gates.modes.trace.sides import Traceable
+from gates.modes.trace.sides import Script, Traceable
 from gates.modes.trace.stepper import Output, Stepper
 from gates.results.trace import Breakpoint, Difference, Failure, FailureKind, place_name
 
@@ -89,14 +88,7 @@ def run_aligner(
 def _failure(output: Output, kind: FailureKind, position: int | None, what: str) -> Failure:
     where = f"{place_name(output.op, output.layer)}, step {output.step}"
     where += "" if position is None else f", position {position}"
-    return {
-        "layer": output.layer,
-        "op": output.op,
-        "step": output.step,
-        "kind": kind,
-        "position": position,
-        "message": f"{where}: {what}",
-    }
+    return {**output.place, "kind": kind, "position": position, "message": f"{where}: {what}"}
 
 
 def _not_finite(ours: Output, theirs: Output) -> Failure | None:

@@ -9,8 +9,7 @@ from gates.common.errors import require_one_of
 from gates.engines.devices import resolve_device
 from gates.engines.registry import make_backend
 from gates.formats.registry import require_policy_formats
-from gates.modes.trace.script import script_of
-from gates.modes.trace.sides import Traceable, side_of_engine
+from gates.modes.trace.sides import Traceable, script_of, side_of_engine
 from gates.modes.trace.tracing import trace_sides
 from gates.results.trace import Trace
 from gates.settings.model import ModelSettings

@@ -14,7 +14,7 @@ from torch import Tensor
 from gates.modes.trace.aligner import Pairing
 from gates.modes.trace.metrics import row_errors
 from gates.modes.trace.stepper import Output
-from gates.results.trace import OpTiming, Place
+from gates.results.trace import Place, TracedSide
 
 Key = tuple[str, int | None]
 
@@ -55,7 +55,7 @@ class Evidence:
     pairs: dict[Key, Pair] = field(default_factory=dict)
     last_logits: tuple[Tensor, Tensor] | None = None
     not_finite: NotFinite | None = None
-    timings: tuple[list[OpTiming], list[OpTiming]] = field(default_factory=lambda: ([], []))
+    sides: tuple[TracedSide, ...] = ()
     last_layer: int = -1
 
     def stream_before(self, layer: int | None) -> Pair | None:
@@ -91,7 +91,7 @@ def gather(
                 key = ours.op, ours.layer
                 if ours.layer in kept_layers or key in streams:
                     kept[key].append((ours, theirs))
-        evidence.timings = reference.timings(), candidate.timings()
+        evidence.sides = reference.report(), candidate.report()
     if len(logits) == 2:
         evidence.last_logits = logits["reference"], logits["candidate"]
     for key, outputs in kept.items():

@@ -6,11 +6,13 @@ from collections.abc import Mapping
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedTokenizerBase
 
 from gates.compare.measures import finite_or_none
 from gates.modes.trace.stepper import Output
-from gates.results.trace import Breakpoint, Difference, TensorSummary
+from gates.results.trace import Breakpoint, Difference, LogitsDiagnosis, TensorSummary, TokenScores
 
+LISTED_RESIDUALS = 10
 WORST_ROW_FACTOR = 10
 """One row may be this many times the limit on relative L2. Rounding alone gave SmolLM2-135M a row of 0.18."""
 
@@ -56,9 +58,7 @@ def compare(
     if missed is None and worst_row > row_limit:
         missed = f"one row's relative L2 of {worst_row:.4g} is past {WORST_ROW_FACTOR} times the limit"
     point: Breakpoint = {
-        "op": reference.op,
-        "layer": reference.layer,
-        "step": reference.step,
+        **reference.place,
         "passed": missed is None,
         "position": reference.position + int(errors.nan_to_num(math.inf).argmax()),
         "cosine": finite_or_none(figures["cosine"]),
@@ -76,9 +76,7 @@ def first_difference(reference: Output, candidate: Output) -> Difference:
     differs = reference.values.view(torch.int32) != candidate.values.view(torch.int32)
     row, column = first_true(differs)
     return {
-        "op": reference.op,
-        "layer": reference.layer,
-        "step": reference.step,
+        **reference.place,
         "position": reference.position + row,
         "column": column,
         "reference_value": finite_or_none(reference.values[row, column]),
@@ -98,4 +96,34 @@ def _summary(values: Tensor, wide: Tensor) -> TensorSummary:
         "sum": finite_or_none(wide.sum()),
         "rms": finite_or_none(wide.square().mean().sqrt()),
         "checksum": hashlib.sha256(values.numpy().data).hexdigest()[:16],
+    }
+
+
+def diagnose_logits(
+    reference: Tensor, candidate: Tensor, step: int, tokenizer: PreTrainedTokenizerBase | None
+) -> LogitsDiagnosis | None:
+    if reference.shape != candidate.shape or not (reference.isfinite().all() and candidate.isfinite().all()):
+        return None
+    ours, theirs = reference - reference.mean(), candidate - candidate.mean()
+    slope = finite_or_none(ours.dot(theirs) / ours.dot(ours)) or 0.0
+    residuals = theirs - slope * ours
+
+    def scores(token: int) -> TokenScores:
+        return {
+            "token": token,
+            "text": None if tokenizer is None else str(tokenizer.decode([token])),
+            "reference": float(reference[token]),
+            "candidate": float(candidate[token]),
+            "residual": float(residuals[token]),
+        }
+
+    largest = residuals.abs().topk(min(LISTED_RESIDUALS, len(residuals))).indices
+    return {
+        "step": step,
+        "reference_argmax": scores(int(reference.argmax())),
+        "candidate_argmax": scores(int(candidate.argmax())),
+        "correlation": finite_or_none((ours.dot(theirs) / (ours.norm() * theirs.norm())).clamp(-1, 1)),
+        "slope": slope,
+        "intercept": float(candidate.mean() - slope * reference.mean()),
+        "largest_residuals": [scores(token) for token in largest.tolist() if residuals[token] != 0],
     }

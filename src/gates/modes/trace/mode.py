@@ -8,8 +8,7 @@ from gates.common.errors import InputError
 from gates.common.progress import progress
 from gates.compare.divergence import Texts, find_divergences, first_difference, transcripts
 from gates.engines.protocols import Ability, Generated
-from gates.modes.trace.script import Script, script_of
-from gates.modes.trace.sides import side_of_engine
+from gates.modes.trace.sides import Script, script_of, side_of_engine
 from gates.modes.trace.tracing import RUNS, trace_sides
 from gates.results.result import PromptResult, Result
 from gates.results.trace import Trace

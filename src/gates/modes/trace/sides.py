@@ -1,10 +1,11 @@
-"""The things that can be traced: an engine, a torch module, or a function."""
+"""The things that can be traced (an engine, a torch module, a function), and the script that they read."""
 
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -19,6 +20,36 @@ from gates.results.trace import LAYER_OPS, OPS
 
 Forward = Callable[[list[int], int, Tap], object]
 """Runs (new tokens, the position of the first, tap). Position 0 starts a sequence."""
+
+
+class Script(NamedTuple):
+    """A prefill, then the other tokens one by one."""
+
+    tokens: Sequence[int]
+    prefilled: int
+
+    @property
+    def last_step(self) -> int:
+        return len(self.tokens) - self.prefilled
+
+    def span(self, step: int) -> range:
+        """The positions that this step reads."""
+        end = self.prefilled + step
+        return range(end - 1 if step else 0, end)
+
+
+def script_of(tokens: Sequence[int], position: int | None, *models: Model) -> Script:
+    """Raw ids, checked against `models`. Without a position, the last is decoded, so that both paths run."""
+    for model in models:
+        if outside := [token for token in tokens if not 0 <= token < model.vocab_size]:
+            raise InputError(
+                f"trace.tokens holds {outside[0]}, but {model.name} has ids 0 to {model.vocab_size - 1}."
+            )
+        if len(tokens) > model.context:
+            raise InputError(
+                f"trace.tokens holds {len(tokens)} ids, but the context of {model.name} is {model.context}."
+            )
+    return Script(list(tokens), position or max(len(tokens) - 1, 1))
 
 
 @dataclass(frozen=True)
@@ -82,7 +113,11 @@ def function_side(
     """
     for op in ops:
         require_one_of("ops", op, OPS)
-    return Traceable(name, _indexed(torch.device(device)), frozenset(ops), lambda room, chunk: forward)
+    device = torch.device(device)
+    # A side runs in a thread of its own, where a bare `cuda` would mean the first GPU.
+    if device == torch.device("cuda"):
+        device = torch.device("cuda", torch.cuda.current_device())
+    return Traceable(name, device, frozenset(ops), lambda room, chunk: forward)
 
 
 def module_side(
@@ -138,10 +173,3 @@ def _hooks(
         for match, part in found:
             by_layer.setdefault(int(match[1]) if op in LAYER_OPS else None, []).append(part)
     return [(op, layer, parts) for layer, parts in by_layer.items()]
-
-
-def _indexed(device: torch.device) -> torch.device:
-    """A side runs in a thread of its own, where a bare `cuda` would mean the first GPU."""
-    if device.type == "cuda" and device.index is None:
-        return torch.device("cuda", torch.cuda.current_device())
-    return device

@@ -15,9 +15,8 @@ from torch import Tensor
 
 from gates.common.errors import InputError
 from gates.engines.devices import synchronize
-from gates.modes.trace.script import Script
-from gates.modes.trace.sides import Traceable
-from gates.results.trace import OpTiming
+from gates.modes.trace.sides import Script, Traceable
+from gates.results.trace import OpTiming, Place, TracedSide
 
 LAST_ROW_OPS = ("final_norm", "logits")
 
@@ -29,6 +28,10 @@ class Output(NamedTuple):
     position: int
     """Of the first row."""
     values: Tensor  # [rows, width] fp32, a copy on the CPU
+
+    @property
+    def place(self) -> Place:
+        return {"op": self.op, "layer": self.layer, "step": self.step}
 
 
 class _Stopped(BaseException):
@@ -61,12 +64,13 @@ class Stepper:
             raise reply
         return reply
 
-    def timings(self) -> list[OpTiming]:
+    def report(self) -> TracedSide:
         total = sum(map(sum, self._seconds.values()))
-        return [
+        timings: list[OpTiming] = [
             {"op": op, "count": len(each), "mean_us": 1e6 * sum(each) / len(each), "share": sum(each) / total}
             for op, each in self._seconds.items()
         ]
+        return {"name": self._side.name, "device": str(self._side.device), "timings": timings}
 
     def _work(self) -> None:
         try:

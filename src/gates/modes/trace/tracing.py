@@ -6,9 +6,8 @@ from gates.common.errors import InputError
 from gates.modes.trace.aligner import Alignment, Pairing, run_aligner
 from gates.modes.trace.diagnosis import diagnose, find_suspects
 from gates.modes.trace.evidence import gather
-from gates.modes.trace.logits import diagnose_logits
-from gates.modes.trace.script import Script
-from gates.modes.trace.sides import Traceable
+from gates.modes.trace.metrics import diagnose_logits
+from gates.modes.trace.sides import Script, Traceable
 from gates.results.trace import OPS, Breakpoint, LayerError, Trace, place_name
 from gates.settings.trace import TraceSettings
 
@@ -37,16 +36,8 @@ def trace_sides(
     return {
         "aligned": failure is None,
         "summary": _summary(alignment),
-        "reference": {
-            "name": reference.name,
-            "device": str(reference.device),
-            "timings": evidence.timings[0],
-        },
-        "candidate": {
-            "name": candidate.name,
-            "device": str(candidate.device),
-            "timings": evidence.timings[1],
-        },
+        "reference": evidence.sides[0],
+        "candidate": evidence.sides[1],
         "prompt": None,
         "step": script.last_step,
         "tokens": list(script.tokens),
@@ -87,22 +78,14 @@ def _summary(alignment: Alignment) -> str:
 
 
 def _by_layer(points: Sequence[Breakpoint]) -> list[LayerError]:
-    grouped: dict[tuple[str, int | None], list[Breakpoint]] = {}
+    errors: dict[tuple[str, int | None], LayerError] = {}
     for point in points:
-        grouped.setdefault((point["op"], point["layer"]), []).append(point)
-    errors: list[LayerError] = []
-    for (op, layer), group in grouped.items():
-        finite = [point["relative_l2"] for point in group if point["relative_l2"] is not None]
-        largest = max(finite) if len(finite) == len(group) else None
-        errors.append(
-            {
-                "op": op,
-                "layer": layer,
-                "relative_l2": largest,
-                "passed": all(point["passed"] for point in group),
-            }
-        )
-    return errors
+        op, layer, new = point["op"], point["layer"], point["relative_l2"]
+        error = errors.setdefault((op, layer), {"op": op, "layer": layer, "relative_l2": new, "passed": True})
+        largest = error["relative_l2"]
+        error["relative_l2"] = None if largest is None or new is None else max(largest, new)
+        error["passed"] &= point["passed"]
+    return list(errors.values())
 
 
 def _notes(pairing: Pairing, alignment: Alignment) -> list[str]:
