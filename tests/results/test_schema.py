@@ -62,6 +62,8 @@ def test_unknown_keys_and_any_text_are_kept(read_changed):
         ("promoted", "gates.later", {"passed": False, "decides": True, "summary": ""}, "its checks do not"),
         ("promoted", "gates.throughput.speedup", float("nan"), "finite"),
         ("promoted", "gates.throughput.candidate.peak_bytes", 10**400, "peak_bytes"),
+        ("promoted", "gates.throughput.speedup", 1e308, "speedup"),
+        ("promoted", "gates.quality.mean_kl", 1e308, "mean_kl"),
         ("rejected", "verdict", "promote", "its checks do not"),
         ("rejected", "gates.tokens.first_divergence.prompt", 9, "first divergence"),
         ("rejected", "gates.tokens.first_divergence", None, "first divergence"),
@@ -102,6 +104,12 @@ def test_whatever_is_read_can_be_summarized(read_changed, tmp_path):
         write_summary([NamedResult(name, tmp_path, result)], tmp_path)
         read += 1
     assert 0 < read < 150
+
+
+def test_a_vast_kl_can_be_plotted(read_changed, tmp_path):
+    result = read_changed("promoted", "gates.quality.mean_kl", 1e30)
+    write_summary([NamedResult("vast", tmp_path, result)], tmp_path)
+    assert "<svg" in (tmp_path / "report.html").read_text()
 
 
 def test_the_published_schema_is_current():

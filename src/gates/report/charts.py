@@ -89,7 +89,8 @@ def _logarithmic(
     if not positive:
         set_limits(-0.05, 1)
         return
-    low, high = 10 ** math.floor(math.log10(min(positive))), 10 ** math.ceil(math.log10(max(positive) * 1.1))
+    low = 10.0 ** math.floor(math.log10(min(positive)))
+    high = 10.0 ** math.ceil(math.log10(max(positive) * 1.1))
     if len(positive) == len(values):
         set_scale("log")
         set_limits(low, high)

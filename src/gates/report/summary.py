@@ -139,7 +139,7 @@ def _chart(jobs: Sequence[NamedResult], labels: list[str]) -> list[Block]:
         quality, throughput = quality_of(job.result), job.result["gates"].get("throughput")
         if quality and quality["mean_kl"] is not None and throughput and throughput["speedup"] is not None:
             style = outcome.STYLES[job.result["verdict"]]
-            points.append(Point(quality["mean_kl"], throughput["speedup"], label, style))
+            points.append(Point(float(quality["mean_kl"]), throughput["speedup"], label, style))
     axes = ("mean KL (nats)", "decode speed-up at batch 1")
     blocks: list[Block] = (
         [Chart(*axes, points=points, log_x=True, y_limit=("baseline", 1.0))] if points else []

@@ -23,6 +23,7 @@ Verdict = Literal["promote", "reject", "error"]
 SideName = Literal["baseline", "candidate"]
 FlipKind = Literal["near_tie", "damage"]
 Bytes = Annotated[int, Field(ge=0, lt=2**53)]
+Plotted = Annotated[float, Field(gt=-1e100, lt=1e100)]  # beyond any run, and within what a chart can draw
 SIDES: tuple[SideName, SideName] = ("baseline", "candidate")
 
 
@@ -128,7 +129,7 @@ class QualityCheck(Check):
     top1_agreement: float | None
     """A share from 0 to 1, as is `top10_overlap`."""
     top10_overlap: float | None
-    mean_kl: float | None
+    mean_kl: Plotted | None
     """KL(baseline‖candidate) in nats."""
     median_kl: float | None
     p99_kl: float | None
@@ -205,7 +206,7 @@ class ThroughputCheck(Check):
     """It decides only where a limit is set. `timings` is empty where timing is switched off."""
 
     timings: list[Timing]
-    speedup: float | None
+    speedup: Plotted | None
     """Decode at batch 1: the headline, and what `min_speedup` is held against."""
     baseline: Memory
     candidate: Memory
