@@ -4,7 +4,7 @@ from typing import Literal, NotRequired
 
 from typing_extensions import TypedDict
 
-from gates.results.result import Explanation, Gates, NoiseFloor, PromptResult, Result, Verdict
+from gates.results.result import Explanation, Gates, NoiseFloor, PromptResult, Verdict
 
 Outcome = Literal["found", "failed_confirmation", "nothing_smaller"]
 
@@ -95,10 +95,6 @@ POLICY_FILE = "search_policy.yaml"
 REJECTED_FILE = "search_rejected.yaml"
 PLOT_FILE = "search.svg"
 SEARCH_FILES = (POLICY_FILE, REJECTED_FILE, PLOT_FILE)
-
-
-def search_of(result: Result) -> Search | None:
-    return result.get("search")
 
 
 def bytes_of(size: Size, minimize: str) -> int:
