@@ -10,6 +10,7 @@ from transformers import PreTrainedTokenizerBase
 
 from gates.checkpoint.spec import ModelSpec
 from gates.formats.base import Weight
+from gates.results.artifact import ArtifactDifference
 
 
 class Model(ABC):
@@ -29,6 +30,8 @@ class Model(ABC):
     """A hash of all weights and of the config, computed once."""
     tokenizer: Callable[[], PreTrainedTokenizerBase | None]
     """Loaded once. None where the model comes without one."""
+    hazards: tuple[ArtifactDifference, ...] = ()
+    """How a server would run it otherwise than it runs here. Those of a candidate are judged."""
 
     def vocabulary(self) -> dict[str, int]:
         """Token -> id. Empty where the model comes without a tokenizer."""

@@ -8,7 +8,8 @@ import pandas as pd
 
 from gates.compare.logits import finite_steps
 from gates.engines.protocols import Advance, Generated, Scorer, Tokens
-from gates.results.result import Divergence, FlipKind, PromptResult
+from gates.results.check import FlipKind
+from gates.results.result import Divergence, PromptResult
 from gates.sides.job import Job
 
 CONTEXT_TOKENS = 16

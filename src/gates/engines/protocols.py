@@ -16,6 +16,8 @@ from gates.settings.policy import Policy
 
 NOT_FINITE = -1
 """The sampler's token for a row whose logits hold a NaN or an infinity. Fed back, it reads as token 0."""
+ABSENT = -1
+"""In place of an id, where a server gave fewer logprobs at a step than at others, or none."""
 
 Tokens = Sequence[Sequence[int]]
 Advance = Callable[[int], None]
@@ -51,11 +53,20 @@ class Scored(NamedTuple):
     output: Step
 
 
+class Top(NamedTuple):
+    """Some tokens' log-probabilities at each step of one sequence, on the host."""
+
+    ids: Tensor  # [steps, k] int64, distinct in a row, the likeliest first; ABSENT where there is none
+    logprobs: Tensor  # [steps, k] fp32; -inf beside ABSENT
+
+
 @dataclass
 class Generated:
     tokens: list[int] = field(default_factory=list)
     finite: bool = True
     """False if the step after `tokens` had logits that were not finite."""
+    top: Top | None = field(default=None, compare=False)
+    """A row for each of `tokens`, from a runner without `Ability.LOGITS`."""
 
 
 @dataclass

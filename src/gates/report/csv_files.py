@@ -6,7 +6,8 @@ from typing import Any
 
 from gates.common.text import one_line
 from gates.report import outcome
-from gates.results.result import NamedResult, Result, Timing, quality_of
+from gates.results.result import NamedResult, Result, quality_of
+from gates.results.throughput import Timing
 
 # Where a spreadsheet would start a formula. In many countries it splits cells at semicolons.
 _FORMULA = re.compile(r"""(^|;)(?=[\s"]*[-+=@])""")

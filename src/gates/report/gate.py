@@ -4,7 +4,8 @@ from gates.common.text import MISSING, number, quoted, tail
 from gates.report.document import Block, Command, Line, Paragraph, Section, SideBySide, Span, Table
 from gates.report.quality import flip_kind, noise_section, quality_section
 from gates.report.throughput import throughput_section
-from gates.results.result import Check, Divergence, Result, SideName, checks_of
+from gates.results.check import Check, SideName
+from gates.results.result import Divergence, Result, checks_of
 
 LISTED_ON_SCREEN = 64
 CONTEXT_ON_SCREEN = 50

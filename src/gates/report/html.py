@@ -5,7 +5,8 @@ from markupsafe import Markup
 
 from gates.common.text import number, visible
 from gates.report.document import Chart, Document, spans
-from gates.results.result import PromptResult, SideName
+from gates.results.check import SideName
+from gates.results.result import PromptResult
 
 
 def to_html(document: Document) -> str:

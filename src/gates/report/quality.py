@@ -4,7 +4,9 @@ from collections.abc import Callable
 
 from gates.common.text import MISSING, counted, number, percent, quoted, tail
 from gates.report.document import Block, Chart, Line, Paragraph, Point, Section, Span, Table
-from gates.results.result import SIDES, ComparedStep, FlipKind, Metric, QualityCheck, Result, quality_of
+from gates.results.check import SIDES, FlipKind
+from gates.results.quality import ComparedStep, Metric, QualityCheck
+from gates.results.result import Result, quality_of
 
 SHARES = ("top1_agreement", "top10_overlap")
 WORST_ON_SCREEN = 3

@@ -6,7 +6,8 @@ from gates.report.document import Document, Line, Section, Span, Table
 from gates.report.gate import gate_sections
 from gates.report.search import search_sections
 from gates.report.trace import trace_sections
-from gates.results.result import SIDES, PlacementResult, Result
+from gates.results.check import SIDES
+from gates.results.result import PlacementResult, Result
 from gates.results.trace import Trace
 
 

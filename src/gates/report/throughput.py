@@ -2,7 +2,8 @@
 
 from gates.common.text import MISSING, number, percent, size, times
 from gates.report.document import Block, Line, Paragraph, Section, Span, Table
-from gates.results.result import Result, ThroughputCheck, Timing
+from gates.results.result import Result
+from gates.results.throughput import ThroughputCheck, Timing
 
 
 def throughput_section(result: Result, brief: bool) -> Section:

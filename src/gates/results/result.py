@@ -7,11 +7,21 @@ Prompts, tokens as text, notes and messages may hold anything: a report must esc
 import json
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal, NotRequired, cast
+from typing import TYPE_CHECKING, Any, Literal, NotRequired, cast
 
-from pydantic import Field
 from typing_extensions import TypedDict  # pydantic refuses Python 3.11's own
 
+from gates.results.artifact import ArtifactCheck
+from gates.results.batch import BatchCheck
+from gates.results.check import Check, FlipKind
+from gates.results.quality import (
+    NoiseFloor,
+    PrefillCheck,
+    QualityCheck,
+    QualityNotMeasured,
+    TopKCheck,
+)
+from gates.results.throughput import ThroughputCheck
 from gates.results.trace import Trace
 
 if TYPE_CHECKING:
@@ -20,21 +30,6 @@ if TYPE_CHECKING:
 SCHEMA_VERSION = 1
 
 Verdict = Literal["promote", "reject", "error"]
-SideName = Literal["baseline", "candidate"]
-FlipKind = Literal["near_tie", "damage"]
-Bytes = Annotated[int, Field(ge=0, lt=2**53)]
-Plotted = Annotated[float, Field(gt=-1e100, lt=1e100)]  # beyond any run, and within what a chart can draw
-SIDES: tuple[SideName, SideName] = ("baseline", "candidate")
-
-
-class Check(TypedDict):
-    """What every entry of `gates` holds."""
-
-    passed: bool
-    decides: bool
-    """The verdict rests on it. The others are for information."""
-    summary: str
-    """One line with the outcome, which names the cause of a failure."""
 
 
 class Divergence(TypedDict):
@@ -65,184 +60,16 @@ class TokensCheck(Check):
     matching_prompts: int
 
 
-class BatchSide(TypedDict):
-    passed: bool
-    bit_identical: bool
-    invariant: bool
-    """The engine promises identical bits, so that one differing bit fails."""
-    relative_l2: float | None
-    """The largest over rows and steps. None where logits were not finite."""
-    argmax_equal: bool
-    sampler_equal: bool
-    lengths: list[int]
-    """Of the rows, before the first decode step."""
-    steps: int
-    graph_replays: int | None
-    """None for an engine without graphs."""
-    problems: list[str]
-
-
-class BatchCheck(Check):
-    bit_identical: bool
-    """On both sides."""
-    baseline: BatchSide
-    candidate: BatchSide
-
-
-class Metric(TypedDict):
-    """A figure that the quality gate holds to a limit."""
-
-    name: str
-    """Its key in `QualityCheck`."""
-    label: str
-    value: float | None
-    interval: list[float] | None
-    """[low, high] at 95%, from resampling prompts. None for a single prompt and for a maximum."""
-    bound: Literal["min", "max"]
-    limit: float | None
-    passed: bool
-
-
-class ComparedStep(TypedDict):
-    """One step at which both sides were fed the baseline's tokens."""
-
-    prompt: int
-    step: int
-    context: str
-    baseline_token: int
-    candidate_token: int
-    baseline_text: str
-    candidate_text: str
-    kl: float
-    margin: float
-    """As in `Divergence`; 0 where the tokens agree."""
-    kind: FlipKind | None
-    """None where the tokens agree."""
-
-
-class QualityCheck(Check):
-    """The figures cover the steps with finite logits, and are None where there is no such step."""
-
-    steps: int
-    not_finite_steps: int
-    bit_identical: bool
-    top1_agreement: float | None
-    """A share from 0 to 1, as is `top10_overlap`."""
-    top10_overlap: float | None
-    mean_kl: Plotted | None
-    """KL(baseline‖candidate) in nats."""
-    median_kl: float | None
-    p99_kl: float | None
-    max_kl: float | None
-    relative_l2: float | None
-    max_abs_error: float | None
-    mean_probability_change: float | None
-    """The candidate's probability for the baseline's token, less the baseline's."""
-    rms_probability_change: float | None
-    metrics: list[Metric]
-    kl_by_step: list[float | None]
-    """The mean over the prompts that reach each step."""
-    worst_steps: list[ComparedStep]
-    """The few with the largest KL, the largest first."""
-    flips: list[ComparedStep]
-    """Every step at which the tokens differ, by prompt and step."""
-
-
-class QualityNotMeasured(TypedDict):
-    passed: None
-    decides: Literal[False]
-    summary: str
-    mean_kl: None
-
-
-class TopKCheck(Check):
-    k: int
-    steps: int
-    mismatched_steps: int
-    """Steps whose k best ids differ, or come in another order."""
-    max_score_error: float | None
-    limit: float
-
-
-class PrefillCheck(Check):
-    """The candidate's logits after a prompt's prefill, against those after decoding it token by token."""
-
-    prompts: int
-    relative_l2: float | None
-    argmax_equal: bool
-    limit: float
-
-
-class Timing(TypedDict):
-    """One side in one phase at one batch size: a row of throughput.csv."""
-
-    side: SideName
-    phase: Literal["prefill", "decode"]
-    batch: int
-    context: int
-    """Tokens in each row's prompt."""
-    repeats: int
-    tokens_per_second: float
-    """The median over the repeats, all rows together."""
-    spread: float
-    """(fastest - slowest) / median."""
-    speedup: float | None
-    """Over the baseline. None on the baseline's rows, and where no speed-up is claimed."""
-    bandwidth_share: float | None
-    """Decode only: the weight and KV bytes read in a second, over the device's measured bandwidth."""
-
-
-class Memory(TypedDict):
-    weight_bytes_held: Bytes
-    weight_bytes_read: Bytes
-    """In one decode step."""
-    peak_bytes: Bytes
-    """This side's own: its weights, and what its generation allocates."""
-    peak_measured: bool
-    """False where the peak is computed as the weights and the KV cache, as on the CPU."""
-
-
-class ThroughputCheck(Check):
-    """It decides only where a limit is set. `timings` is empty where timing is switched off."""
-
-    timings: list[Timing]
-    speedup: Plotted | None
-    """Decode at batch 1: the headline, and what `min_speedup` is held against."""
-    baseline: Memory
-    candidate: Memory
-    min_speedup: float | None
-    max_memory_bytes: int | None
-    notes: list[str]
-    """What the speeds do not say, to stand beside the table."""
-
-
 class Gates(TypedDict, total=False):
     """Empty for an error and for a trace. A gate run holds the first four."""
 
+    artifact: ArtifactCheck
     tokens: TokensCheck
     batch: BatchCheck
     quality: QualityCheck | QualityNotMeasured
     throughput: ThroughputCheck
     top_k: TopKCheck
     prefill: PrefillCheck
-
-
-class Distance(TypedDict):
-    """How far one side's logits lie from those of fp32 arithmetic."""
-
-    flips: int
-    top1_agreement: float | None
-    mean_kl: float | None
-    relative_l2: float | None
-    max_abs_error: float | None
-
-
-class NoiseFloor(TypedDict):
-    steps: int
-    baseline: Distance
-    candidate: Distance
-    margin: float | None
-    """How far the baseline's own rounding moves a margin. A flip within it is a near-tie."""
 
 
 class NextStep(TypedDict):

@@ -6,7 +6,8 @@ from typing import Any, cast
 
 from pydantic import TypeAdapter, ValidationError, with_config
 
-from gates.results.result import SCHEMA_VERSION, Check, Gates, Result, promotes
+from gates.results.check import Check
+from gates.results.result import SCHEMA_VERSION, Gates, Result, promotes
 from gates.results.search import Confirmation, Search
 
 _RESULT = TypeAdapter(with_config(strict=True, allow_inf_nan=False, use_attribute_docstrings=True)(Result))

@@ -4,7 +4,8 @@ from typing import Literal, NotRequired
 
 from typing_extensions import TypedDict
 
-from gates.results.result import Explanation, Gates, NoiseFloor, PromptResult, Verdict
+from gates.results.quality import NoiseFloor
+from gates.results.result import Explanation, Gates, PromptResult, Verdict
 
 Outcome = Literal["found", "failed_confirmation", "nothing_smaller"]
 

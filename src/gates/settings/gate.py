@@ -83,6 +83,8 @@ class GateSettings:
     """Run an fp32 reference too, and class flips by the baseline's own distance from it."""
     tie_margin: float = 0.1
     """Without a noise floor, a flip counts as a near-tie up to this margin between the two logits."""
+    allow: list[str] = field(default_factory=list)
+    """The names of the differences between the sides that the user accepts."""
     cache_baseline: bool = True
     baseline_tokens: str | None = None
     """A file of tokens that stand in for the baseline's generation."""

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from gates.common.errors import InputError, require_one_of
+from gates.settings.server import ServerSettings
 
 ROLES = ("qkv", "attn_out", "gate_up", "down")
 
@@ -34,6 +35,15 @@ class Policy:
     """Another checkpoint of the same model to take this side's weights from."""
     device: str | None = None
     """This side's device, where it is not the run's."""
+    server: ServerSettings = field(default_factory=ServerSettings)
+    """With a URL, this side is a running server."""
+    recording: str | None = None
+    """A file of `server.record`, as this side."""
+
+    @property
+    def remote(self) -> bool:
+        """Its weights are not ours to load."""
+        return self.server.url is not None or self.recording is not None
 
     def format_of(self, role: str, layer: int) -> str:
         return self.layers.get(layer, {}).get(role, getattr(self.weights, role))
@@ -46,6 +56,7 @@ class Policy:
                     raise InputError(
                         f"{side}.layers.{layer} names the role '{role}'. Choose from: {', '.join(ROLES)}."
                     )
+        self.server.validate(f"{side}.server")
         require_one_of(f"{side}.kernels", self.kernels, ("invariant", "vendor"))
         require_one_of(f"{side}.prefill", self.prefill, ("same", "bf16"))
 

@@ -4,7 +4,8 @@ import shlex
 from collections.abc import Sequence
 
 from gates.common.text import counted
-from gates.results.result import ComparedStep, Divergence, Explanation, NextStep
+from gates.results.quality import ComparedStep
+from gates.results.result import Divergence, Explanation, NextStep
 from gates.sides.job import Job
 
 Flip = Divergence | ComparedStep

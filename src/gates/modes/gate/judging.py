@@ -1,7 +1,7 @@
 """Pass or fail, from what the sides put out. A gate run and a search's trials are judged by this alone."""
 
 from dataclasses import dataclass
-from typing import cast
+from typing import NamedTuple, cast
 
 import pandas as pd
 
@@ -9,8 +9,17 @@ from gates.compare.divergence import Texts
 from gates.engines.protocols import Generated
 from gates.modes.gate.checks.quality import NOT_MEASURED, quality_check, top_k_check
 from gates.modes.gate.checks.tokens import tokens_check
-from gates.results.result import Check, Divergence, Gates
+from gates.results.check import Check
+from gates.results.result import Divergence, Gates
 from gates.settings.gate import GateSettings
+
+
+class Bound(NamedTuple):
+    """What is known of a KL that was taken over the top k alone, and so is too low."""
+
+    k: int
+    ratio: float
+    """The least share of the full KL that such a bound has been measured at."""
 
 
 @dataclass(frozen=True)
@@ -18,9 +27,12 @@ class Outputs:
     baseline: list[Generated]
     candidate: list[Generated]
     texts: Texts
+    """With the sequences that `comparison` follows."""
     divergences: list[Divergence | None]
     comparison: pd.DataFrame | None
     tie_margin: float
+    bound: Bound | None = None
+    """Set where a side gives only its top k. `comparison` has `covered`, and NaN for what needs logits."""
 
     @property
     def broken_at(self) -> tuple[int, int] | None:

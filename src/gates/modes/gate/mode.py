@@ -7,13 +7,17 @@ from gates.common.progress import progress
 from gates.engines.engine import Engine, slot_lengths
 from gates.engines.protocols import Ability, Runner
 from gates.modes.gate.checks import batch
+from gates.modes.gate.checks.artifact import artifact_check
 from gates.modes.gate.checks.prefill import prefill_check, require_long_prompt
 from gates.modes.gate.checks.throughput import throughput_check
 from gates.modes.gate.checks.timing import Schedule, time_sides, timing_schedule
 from gates.modes.gate.judging import judge_outputs
 from gates.modes.gate.recording import Record, record_sides
 from gates.modes.gate.verdict import gate_result
-from gates.results.result import BatchCheck, Gates, PrefillCheck, Result, ThroughputCheck, promotes
+from gates.results.batch import BatchCheck
+from gates.results.quality import PrefillCheck
+from gates.results.result import Gates, Result, promotes
+from gates.results.throughput import ThroughputCheck
 from gates.settings.policy import Policy
 from gates.sides import baseline_tokens, coverage
 from gates.sides.job import Job
@@ -34,6 +38,7 @@ def run_gate(job: Job) -> Result:
     gates: Gates = {"tokens": judged["tokens"], "batch": _check_batch(job, engines), **judged}
     if gate.prefill.enabled:
         gates["prefill"] = _check_prefill(job, engines.candidate)
+    gates["artifact"] = artifact_check(job.candidate.model.hazards, gate)
     if promotes(gates):
         coverage.require_decode_compared(job, record.steps)
         baseline_ran = not record.recalled or gate.name == "quality"

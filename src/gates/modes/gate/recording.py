@@ -19,7 +19,8 @@ from gates.engines.protocols import Generated, Placement, Runner
 from gates.modes.gate.checks.peak import measuring_peak, rehearse, warm_up
 from gates.modes.gate.checks.quality import noise_floor
 from gates.modes.gate.judging import Outputs
-from gates.results.result import Memory, NoiseFloor
+from gates.results.quality import NoiseFloor
+from gates.results.throughput import Memory
 from gates.sides.baseline_cache import baseline_generation
 from gates.sides.baseline_tokens import StoredTokens
 from gates.sides.coverage import recording_calls

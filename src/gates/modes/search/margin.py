@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from gates.common.errors import InputError
-from gates.results.result import Metric
+from gates.results.quality import Metric
 
 _INTERVAL_WIDTH = 2 * 1.96  # in standard errors
 

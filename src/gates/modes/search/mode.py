@@ -194,5 +194,5 @@ def _confirm(result: Result, held_out: Job) -> None:
 
 def _file_keys(policy: Policy) -> FoundPolicy:
     keys = dataclasses.asdict(policy)
-    del keys["name"]
+    del keys["name"], keys["server"], keys["recording"]
     return cast(FoundPolicy, keys | {"layers": {str(layer): each for layer, each in keys["layers"].items()}})

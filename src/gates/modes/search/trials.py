@@ -17,7 +17,7 @@ from gates.engines.protocols import Generated, Scored, Scorer, Tokens
 from gates.modes.gate.judging import Outputs, failures, judge_outputs
 from gates.modes.search.margin import narrow_metrics, narrow_steps
 from gates.modes.search.space import Budget, Changes, Space, size_of
-from gates.results.result import Metric, QualityCheck
+from gates.results.quality import Metric, QualityCheck
 from gates.results.search import Trial
 from gates.sides.job import Job
 

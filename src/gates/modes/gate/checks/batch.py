@@ -12,7 +12,7 @@ from gates.compare.measures import finite_or_none, relative_l2, same_bits
 from gates.engines.engine import Engine
 from gates.engines.protocols import Session, Step, Tokens
 from gates.kernels.contract import PAGE
-from gates.results.result import BatchCheck, BatchSide
+from gates.results.batch import BatchCheck, BatchSide
 
 STEPS = 4
 """A graph is replayed from the second step, and the first row enters a new page at the third."""

@@ -8,7 +8,7 @@ import torch
 
 from gates.engines.engine import Engine, slot_lengths
 from gates.engines.protocols import Tokens
-from gates.results.result import Memory
+from gates.results.throughput import Memory
 from gates.settings.generation import GenerationSettings
 
 

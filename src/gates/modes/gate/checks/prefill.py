@@ -7,7 +7,7 @@ from gates.common.text import counted
 from gates.compare.measures import finite_or_none, relative_l2
 from gates.engines.engine import Engine
 from gates.engines.protocols import Advance, Tokens
-from gates.results.result import PrefillCheck
+from gates.results.quality import PrefillCheck
 
 
 def require_long_prompt(prompts: Tokens) -> None:

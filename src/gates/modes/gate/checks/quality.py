@@ -8,7 +8,7 @@ from gates.common.text import counted
 from gates.compare.divergence import Texts, flip_kind
 from gates.compare.logits import finite_steps, interval
 from gates.compare.measures import finite_or_none
-from gates.results.result import (
+from gates.results.quality import (
     ComparedStep,
     Distance,
     Metric,

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 
 from gates.engines.engine import Engine
-from gates.results.result import SIDES, Memory, ThroughputCheck, Timing
+from gates.results.check import SIDES
+from gates.results.throughput import Memory, ThroughputCheck, Timing
 from gates.settings.gate import ThroughputSettings
 
 GIB = 2**30

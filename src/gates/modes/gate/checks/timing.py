@@ -12,7 +12,8 @@ import torch
 from gates.engines.devices import read_bandwidth, synchronize
 from gates.engines.engine import Engine
 from gates.engines.protocols import Advance, Session, Tokens
-from gates.results.result import SIDES, Timing
+from gates.results.check import SIDES
+from gates.results.throughput import Timing
 from gates.settings.gate import ThroughputSettings
 
 Phase = Literal["prefill", "decode"]
