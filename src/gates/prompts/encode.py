@@ -12,6 +12,7 @@ from jinja2 import TemplateError
 
 from gates.common.errors import InputError
 from gates.prompts.files import read_file
+from gates.prompts.long_suite import long_prompt
 from gates.prompts.source import Entry, Message
 from gates.settings.prompts import PromptSettings
 
@@ -37,7 +38,13 @@ class Prompt:
 
 def encode_prompts(settings: PromptSettings, model: Model, max_new_tokens: int) -> list[Prompt]:
     """The prompts in their input's order, each checked against the model's vocabulary and context."""
-    entries, notes = (_suite(settings), []) if settings.file is None else read_file(settings.file, settings)
+    notes: list[str] = []
+    if settings.file is not None:
+        entries, notes = read_file(settings.file, settings)
+    elif settings.generated and not settings.texts:
+        entries = _long_suite(settings, model, max_new_tokens)
+    else:
+        entries = _suite(settings)
     prompts = []
     for entry in entries:
         prompt = _encode(entry, model, settings.chat)
@@ -54,6 +61,24 @@ def _suite(settings: PromptSettings) -> list[Entry]:
         if not (entry.text or "").strip():
             raise InputError(f"{entry.where} is empty. Give it some text, or remove it.")
     return entries[: settings.limit]
+
+
+def _long_suite(settings: PromptSettings, model: Model, max_new_tokens: int) -> list[Entry]:
+    context = model.context if settings.max_context is None else min(model.context, settings.max_context)
+    # Asking for fewer new tokens than the suite's leaves the prompts as they are.
+    answer = max(max_new_tokens, settings.max_new_tokens)
+
+    def measure(text: str) -> int:
+        return len(_encode(Entry("the long suite", text=text), model, settings.chat).tokens)
+
+    texts = [long_prompt(i, context - answer, measure) for i in range(settings.generated)[: settings.limit]]
+    if (needed := max(map(measure, texts)) + answer) > context:
+        remedy = "Raise prompts.max_context" if needed <= model.context else "Choose another suite"
+        raise InputError(
+            f"The long suite needs a context of {needed:,} tokens or more, and has {context:,}. "
+            f"{remedy}, or lower prompts.max_new_tokens."
+        )
+    return [Entry(f"prompt {index} of the long suite", text=text) for index, text in enumerate(texts)]
 
 
 def _encode(entry: Entry, model: Model, chat: bool) -> Prompt:

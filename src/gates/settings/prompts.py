@@ -15,6 +15,10 @@ class PromptSettings:
     """The suite's label."""
     texts: list[str] = field(default_factory=list)
     """The suite's prompts."""
+    generated: int = 0
+    """The number of long prompts to generate, where there are no `texts`."""
+    max_context: int | None = None
+    """The most tokens of a generated prompt with its answer. The model's context bounds it too."""
     file: str | None = None
     """A file of prompts, which replaces `texts`."""
     chat: bool = True
@@ -39,6 +43,10 @@ class PromptSettings:
     def validate(self) -> None:
         if self.limit is not None and self.limit < 1:
             raise InputError(f"prompts.limit={self.limit} leaves no prompts. Set it to 1 or more.")
+        if self.generated < 0:
+            raise InputError(f"prompts.generated={self.generated} is no count. Set it to 1 or more.")
+        if self.max_context is not None and not self.generated:
+            raise InputError("prompts.max_context bounds generated prompts. Set prompts=long, or remove it.")
         if self.header is not None and self.header < 0:
             raise InputError(f"prompts.header={self.header} is no line. Count from 1, or give 0 for none.")
         if self.format is not None:

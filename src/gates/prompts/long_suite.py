@@ -1,0 +1,85 @@
+"""The long suite: invented logbooks, each with a task that rests on something near its start.
+
+Stored baselines rest on these texts: to change one, add a new suite.
+"""
+
+from collections.abc import Callable, Sequence
+from random import Random
+
+SPREAD = 16
+"""The longest prompt over the shortest."""
+FEWEST_TOKENS_A_LINE = 8
+
+NAMES = ("Ada", "Bruno", "Chiara", "Dmitri", "Elif", "Farid", "Greta", "Hana", "Ivo", "Jun", "Kofi", "Lena")
+PLACES = ("mill", "harbour", "orchard", "school", "bakery", "quarry", "library", "ferry", "market", "clinic")
+THINGS = ("lamps", "ropes", "blankets", "maps", "barrels", "ladders", "kettles", "baskets", "tiles", "oars")
+COLOURS = ("red", "green", "blue", "yellow", "white", "black", "grey", "brown")
+WEATHER = ("rain", "fog", "frost", "wind", "snow", "hail", "heat")
+
+EVENTS = (
+    "{name} carried {count} {colour} {things} to the {place} and came back before dark.",
+    "The {weather} kept the {place} closed for {few} hours, so {name} mended the {things}.",
+    "{name} counted the {things} at the {place} and found {count}, of which {few} were broken.",
+    "A cart from the {place} brought {count} {things}, and {name} signed for them.",
+    "{name} paid {count} crowns for {few} {colour} {things}, which the {place} had no use for.",
+    "Nobody came to the {place} because of the {weather}. {name} painted the door {colour}.",
+    "The {colour} {things} that {name} had lent to the {place} were returned {few} days late.",
+    "{name} asked whether the {place} could spare {count} {things} until the {weather} was over.",
+)
+# Each has its heading, the form of its six lines, and what is asked at the end.
+TASKS = (
+    (
+        "Instructions for the festival:",
+        "{number}. {name} must bring {count} {colour} {things} to the {place}.",
+        "Repeat all six instructions for the festival, word for word, as a numbered list.",
+    ),
+    (
+        "Debts that are still open:",
+        "{number}. {name} owes the {place} {count} crowns for {colour} {things}.",
+        "Write a letter to the mayor that lists all six open debts, each with its name, place and amount.",
+    ),
+    (
+        "What the storm destroyed:",
+        "{number}. At the {place}, {count} {colour} {things} that belonged to {name}.",
+        "Describe in detail all six losses in the storm: where each was, what was lost and whose it was.",
+    ),
+)
+
+
+def long_prompt(index: int, longest: int, measure: Callable[[str], int]) -> str:
+    """The suite's prompt `index`, cut to its share of `longest` tokens as `measure` counts them.
+
+    Where even a logbook without days is longer than that, it is that logbook.
+    """
+    random, target = Random(index), round(longest * SPREAD ** -_spaced(index))
+    heading, form, question = TASKS[index % len(TASKS)]
+    facts = "\n".join([heading, *(_filled(form, number, random) for number in range(1, 7))])
+    depth = random.random() / 4
+    days = [
+        _filled("Day {number}: " + _pick(EVENTS, random), number, random)
+        for number in range(1, target // FEWEST_TOKENS_A_LINE)
+    ]
+    while True:
+        before = int(len(days) * depth)
+        parts = ("Here is a town's logbook.", "\n".join(days[:before]), facts, "\n".join(days[before:]))
+        text = "\n\n".join([*filter(None, parts), f"That is the end of the logbook. {question}"])
+        if not days or (length := measure(text)) <= target:
+            return text
+        del days[len(days) * target // length :]
+
+
+def _spaced(index: int) -> float:
+    """0, 1/2, 1/4, 3/4, 1/8, …: however many are taken from the start, they cover the range evenly."""
+    return int(f"{index:b}"[::-1], 2) / 2 ** index.bit_length()
+
+
+def _pick(choices: Sequence[object], random: Random) -> str:
+    """Of a seeded generator's methods, Python keeps only `random` the same in every version."""
+    return str(choices[int(random.random() * len(choices))])
+
+
+def _filled(form: str, number: int, random: Random) -> str:
+    words = {"name": NAMES, "place": PLACES, "things": THINGS, "colour": COLOURS, "weather": WEATHER}
+    picked = {key: _pick(choices, random) for key, choices in words.items()}
+    count, few = _pick(range(10, 100), random), _pick(range(2, 10), random)
+    return form.format(number=number, count=count, few=few, **picked)
