@@ -82,6 +82,8 @@ def margins_from_comparison(flips: Sequence[Divergence], comparison: pd.DataFram
     """Complete those of `flips` whose two tokens the comparison saw too."""
     steps = comparison.set_index(["prompt", "step"])
     for flip in flips:
+        if (flip["prompt"], flip["step"]) not in steps.index:
+            continue
         row = steps.loc[flip["prompt"], flip["step"]]
         seen = (row.baseline_token, row.candidate_token) == (flip["baseline_token"], flip["candidate_token"])
         if seen and row.finite:
@@ -107,7 +109,8 @@ def add_margins(
                 continue
             own, other = flip["baseline_token"], flip["candidate_token"]
             baseline, candidate = (each.output.logits[row].double() for each in scored)
-            if baseline.isfinite().all() and candidate.isfinite().all():
+            scored_by_both = max(own or 0, other or 0) < min(len(baseline), len(candidate))
+            if scored_by_both and baseline.isfinite().all() and candidate.isfinite().all():
                 margins = float(baseline[own] - baseline[other]), float(candidate[other] - candidate[own])
                 _set_margins(flip, *margins, tie_margin)
 

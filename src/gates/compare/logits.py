@@ -12,7 +12,7 @@ from gates.engines.protocols import Advance, Scorer, Tokens
 
 RESAMPLES = 2000
 _AT_ONCE = 100
-_TYPES = (
+COLUMNS = (
     dict.fromkeys(("baseline_token", "candidate_token"), int)
     | dict.fromkeys(("finite", "identical", "top_k_equal"), bool)
     | dict.fromkeys(("kl", "top10_overlap", "relative_l2", "abs_error", "probability_change"), float)
@@ -33,25 +33,25 @@ def compare_pairs(
     Each scorer runs once, and no step's logits outlive it.
     """
     streams = {scorer: scorer.score(prompts, sequences, batch_size) for pair in pairs for scorer in pair}
-    tables = [torch.empty(sum(map(len, sequences)), len(_TYPES), dtype=torch.float64) for _ in pairs]
+    tables = [torch.empty(sum(map(len, sequences)), len(COLUMNS), dtype=torch.float64) for _ in pairs]
     index: list[tuple[int, int]] = []
     for scored in zip(*streams.values(), strict=True):
         outputs = {scorer: each.output for scorer, each in zip(streams, scored, strict=True)}
         step, live, _ = scored[0]
         for place, (first, second) in enumerate(pairs):
             measured = measure(outputs[first], outputs[second], top_k)
-            rows = torch.stack([measured[name].double() for name in _TYPES], dim=1)
+            rows = torch.stack([measured[name].double() for name in COLUMNS], dim=1)
             tables[place] = tables[place].to(rows.device)  # once: the host then never waits for a step
             tables[place][len(index) : len(index) + len(live)] = rows
         index += [(prompt, step) for prompt in live]
         if on_progress:
             on_progress(len(live))
-    return [_frame(table, index) for table in tables]
+    return [comparison_frame(table, index, list(COLUMNS)) for table in tables]
 
 
-def _frame(table: Tensor, index: list[tuple[int, int]]) -> pd.DataFrame:
-    frame = pd.DataFrame(table.cpu().numpy(), columns=list(_TYPES)).astype(_TYPES)
-    frame = pd.concat([pd.DataFrame(index, columns=["prompt", "step"]), frame], axis=1)
+def comparison_frame(table: Tensor, index: list[tuple[int, int]], names: list[str]) -> pd.DataFrame:
+    frame = pd.DataFrame(table.cpu().numpy(), columns=names).astype(COLUMNS)
+    frame = pd.concat([pd.DataFrame(index, columns=["prompt", "step"], dtype=int), frame], axis=1)
     return frame.sort_values(["prompt", "step"], ignore_index=True)
 
 

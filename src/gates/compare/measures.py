@@ -15,9 +15,11 @@ def measure(baseline: Step, candidate: Step, top_k: int) -> dict[str, Tensor]:
     """[rows] each, in float64 on the baseline's device. Where `finite` is False the rest mean nothing."""
     device = baseline.logits.device
     logits, tokens = candidate.logits.to(device), candidate.tokens.to(device)
-    a, b = baseline.logits.double(), logits.double()
-    chosen_a, chosen_b = baseline.tokens.clamp(min=0)[:, None], tokens.clamp(min=0)[:, None]
-    log_a, log_b = a.log_softmax(1), b.log_softmax(1)
+    # Rows that only one side has are padding. The probability that the candidate gives them is lost to it.
+    width = min(baseline.logits.shape[1], logits.shape[1])
+    a, b = baseline.logits[:, :width].double(), logits[:, :width].double()
+    log_a, log_b = a.log_softmax(1), logits.double().log_softmax(1)[:, :width]
+    chosen_a, chosen_b = (within(each, a)[:, None] for each in (baseline.tokens, tokens))
     error = b - a
     count = min(max(OVERLAP, top_k), a.shape[1])
     best_a, best_b = a.topk(count), b.topk(count)
@@ -34,7 +36,7 @@ def measure(baseline: Step, candidate: Step, top_k: int) -> dict[str, Tensor]:
             & (baseline.tokens != NOT_FINITE)
             & (tokens != NOT_FINITE)
         ),
-        "identical": same_bits(baseline.logits, logits),
+        "identical": same_bits(baseline.logits[:, :width], logits[:, :width]),
         "kl": kl_divergence(log_a, log_b),
         "top10_overlap": (scored[:, :OVERLAP] >= tenth).double().mean(1),
         "relative_l2": relative_l2(a, b),
@@ -46,6 +48,11 @@ def measure(baseline: Step, candidate: Step, top_k: int) -> dict[str, Tensor]:
         "top_k_equal": (scored[:, :top_k] == best_a.values[:, :top_k]).all(1),
         "top_k_error": best_errors[:, :top_k].abs().amax(1),
     }
+
+
+def within(tokens: Tensor, logits: Tensor) -> Tensor:
+    """[rows] ids of `logits`. A token of padding, which they lack, counts as their least likely one."""
+    return torch.where(tokens < logits.shape[1], tokens.clamp(min=0), logits.argmin(1))
 
 
 def kl_divergence(first: Tensor, second: Tensor) -> Tensor:

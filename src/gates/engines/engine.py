@@ -19,7 +19,9 @@ from gates.engines.protocols import (
     Step,
     Tap,
     Tokens,
+    Top,
 )
+from gates.engines.tops import tops_of
 from gates.settings.generation import GenerationSettings
 
 # Decode steps between two looks at the tokens. What a sequence generates past its end is dropped.
@@ -46,6 +48,11 @@ class Engine(ABC):
     """All weights, those shared with the other side included."""
     bytes_read: int
     """The weights that one decode step reads."""
+
+    @property
+    def format_bytes(self) -> int:
+        """What the weights take in their formats, which is less than is held where they run dequantized."""
+        return self.bytes_held
 
     @abstractmethod
     def cache_bytes_read(self, length: int) -> int:
@@ -124,6 +131,16 @@ class Engine(ABC):
                 yield Scored(
                     step, live, _copy(session.decode(list(range(rows)), fed[step - 1, :rows]), len(live))
                 )
+
+    def score_top(
+        self,
+        prompts: Tokens,
+        sequences: Tokens,
+        batch_size: int,
+        wanted: Sequence[Top],
+        on_progress: Advance | None = None,
+    ) -> list[Top]:
+        return tops_of(self.score(prompts, sequences, batch_size), wanted, on_progress)
 
     def describe(self) -> Description:
         return Description(describe_device(self.device), self.placements, self.notes)

@@ -117,11 +117,13 @@ class Session(Protocol):
 
 
 class Scorer(Protocol):
+    """What a runner with `Ability.LOGITS` also is."""
+
     def score(self, prompts: Tokens, sequences: Tokens, batch_size: int) -> Iterator[Scored]:
         """The logits before each token of `sequences`, in an order that the arguments alone decide."""
 
 
-class Runner(Scorer, Protocol):
+class Runner(Protocol):
     """One side's model, ready to run."""
 
     def generate(
@@ -132,6 +134,16 @@ class Runner(Scorer, Protocol):
         on_progress: Advance | None = None,
     ) -> list[Generated]:
         """Greedily. `on_progress` is given each advance, of `len(prompts) × max_new_tokens` in all."""
+
+    def score_top(
+        self,
+        prompts: Tokens,
+        sequences: Tokens,
+        batch_size: int,
+        wanted: Sequence[Top],
+        on_progress: Advance | None = None,
+    ) -> list[Top]:
+        """Before each token of `sequences`: its own likeliest tokens, and `wanted`'s where it is able."""
 
     def describe(self) -> Description: ...
 

@@ -5,7 +5,7 @@ import dataclasses
 from gates.common.errors import InputError
 from gates.common.progress import progress
 from gates.engines.engine import Engine, slot_lengths
-from gates.engines.protocols import Ability, Runner
+from gates.engines.protocols import Ability
 from gates.modes.gate.checks import batch
 from gates.modes.gate.checks.artifact import artifact_check
 from gates.modes.gate.checks.prefill import prefill_check, require_long_prompt
@@ -75,7 +75,7 @@ def require_checkable(job: Job) -> None:
         baseline_tokens.require_writable(gate.save_baseline_tokens)
 
 
-def _load(job: Job) -> tuple[Engines, Runner | None]:
+def _load(job: Job) -> tuple[Engines, Engine | None]:
     """Both sides, and the fp32 reference if the noise floor is asked for."""
     sessions = [slot_lengths(job.prompt_tokens, job.settings.generation)]
     sessions += [[len(row) + batch.STEPS for row in _batch_rows(job, side)] for side in job.sides]
@@ -86,7 +86,7 @@ def _load(job: Job) -> tuple[Engines, Runner | None]:
     if not job.settings.gate.noise_floor:
         return load_engines(job, lengths), None
     reference = dataclasses.replace(job.baseline.in_transformers(Policy()), name="fp32 reference")
-    return load_engines(job, lengths, [reference]), reference.load()
+    return load_engines(job, lengths, [reference]), reference.engine()
 
 
 def _check_batch(job: Job, engines: Engines) -> BatchCheck:

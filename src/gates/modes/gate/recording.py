@@ -15,7 +15,7 @@ from gates.compare.divergence import (
 )
 from gates.compare.logits import compare_pairs
 from gates.engines.engine import slot_lengths
-from gates.engines.protocols import Generated, Placement, Runner
+from gates.engines.protocols import Generated, Placement, Scorer
 from gates.modes.gate.checks.peak import measuring_peak, rehearse, warm_up
 from gates.modes.gate.checks.quality import noise_floor
 from gates.modes.gate.judging import Outputs
@@ -41,7 +41,7 @@ class Record:
     """The matrices that ran in the passes which that check is judged from."""
 
 
-def record_sides(job: Job, engines: Engines, reference: Runner | None, stored: StoredTokens | None) -> Record:
+def record_sides(job: Job, engines: Engines, reference: Scorer | None, stored: StoredTokens | None) -> Record:
     gate = job.settings.gate
     for engine in engines:
         warm_up(engine)
@@ -92,9 +92,9 @@ def _generate(
 
 
 def _compare(
-    job: Job, engines: Engines, reference: Runner | None, texts: Texts
+    job: Job, engines: Engines, reference: Scorer | None, texts: Texts
 ) -> tuple[pd.DataFrame, NoiseFloor | None]:
-    pairs: list[tuple[Runner, Runner]] = [engines]
+    pairs: list[tuple[Scorer, Scorer]] = [engines]
     if reference:
         pairs += [(reference, engine) for engine in engines]
     batch_size, top_k = job.settings.generation.batch_size, job.settings.gate.top_k.k or 1
