@@ -122,9 +122,13 @@ class Engine(ABC):
         for batch in batches:
             steps = len(sequences[batch[0]])
             padded = torch.tensor([[*sequences[i], *[0] * (steps - len(sequences[i]))] for i in batch])
-            fed = padded.T.contiguous().to(self.device)  # [steps, rows]
             for slot, prompt in enumerate(batch):
-                yield Scored(0, [prompt], _copy(session.prefill(slot, prompts[prompt], steps - 1), 1))
+                first = _copy(session.prefill(slot, prompts[prompt], steps - 1), 1)
+                yield Scored(0, [prompt], first)
+            # The other side may have chosen a row of padding that this one lacks.
+            fed = (
+                padded.where(padded < first.logits.shape[1], 0).T.contiguous().to(self.device)
+            )  # [steps, rows]
             for step in range(1, steps):
                 live = [i for i in batch if len(sequences[i]) > step]
                 rows = min(len(batch), len(live) + -len(live) % _ROW_GROUP)

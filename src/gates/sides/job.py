@@ -36,6 +36,11 @@ class Job:
         return self.baseline, self.candidate
 
     @property
+    def vocab_size(self) -> int:
+        """The ids that both sides have. A checkpoint may pad them with further rows."""
+        return min(side.model.vocab_size for side in self.sides)
+
+    @property
     def prompt_tokens(self) -> list[list[int]]:
         return [prompt.tokens for prompt in self.prompts]
 

@@ -67,9 +67,9 @@ def require_checkable(job: Job) -> None:
     coverage.require_decode_step(job)
     if gate.prefill.enabled:
         require_long_prompt(job.prompt_tokens)
-    if gate.top_k.k and gate.top_k.k > job.model.vocab_size:
+    if gate.top_k.k and gate.top_k.k > job.vocab_size:
         raise InputError(
-            f"gate.top_k.k={gate.top_k.k} is more than the model's {job.model.vocab_size} tokens. Lower it."
+            f"gate.top_k.k={gate.top_k.k} is more than the model's {job.vocab_size} tokens. Lower it."
         )
     if gate.save_baseline_tokens is not None:
         baseline_tokens.require_writable(gate.save_baseline_tokens)
@@ -115,7 +115,7 @@ def _check_throughput(job: Job, engines: Engines, record: Record) -> ThroughputC
 
 def _batch_rows(job: Job, side: Side) -> list[list[int]]:
     batch_size, model = job.settings.generation.batch_size, job.model
-    return batch.batch_rows(job.prompt_tokens, batch_size, model.context, model.vocab_size, side.device)
+    return batch.batch_rows(job.prompt_tokens, batch_size, model.context, job.vocab_size, side.device)
 
 
 def _schedule(job: Job) -> Schedule:
