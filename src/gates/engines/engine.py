@@ -12,6 +12,7 @@ from gates.engines.protocols import (
     NOT_FINITE,
     Advance,
     Description,
+    Experts,
     Generated,
     Placement,
     Scored,
@@ -145,6 +146,14 @@ class Engine(ABC):
         on_progress: Advance | None = None,
     ) -> list[Top]:
         return tops_of(self.score(prompts, sequences, batch_size), wanted, on_progress)
+
+    def experts(self) -> dict[int, Experts]:
+        """By layer, as decode has them."""
+        return {}
+
+    def reached_experts(self, prompts: Tokens, sequences: Tokens) -> dict[int, set[int]]:
+        """By layer, those on which the logits before some token of `sequences` depend."""
+        return {}
 
     def describe(self) -> Description:
         return Description(describe_device(self.device), self.placements, self.notes)

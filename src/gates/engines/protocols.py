@@ -20,6 +20,8 @@ ABSENT = -1
 """In place of an id, where a server gave fewer logprobs at a step than at others, or none."""
 
 Tokens = Sequence[Sequence[int]]
+Experts = dict[str, Sequence[Tensor] | Tensor]
+"""A layer's experts: for each of their tensors' names, one entry for each expert."""
 Advance = Callable[[int], None]
 Tap = Callable[[str, int | None, Tensor], Tensor]
 """Called at each breakpoint with (op, layer, [rows, width] output). The pass goes on with what it returns.
