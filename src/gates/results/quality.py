@@ -1,7 +1,8 @@
 """The checks in result.json that are judged from logits."""
 
-from typing import Literal
+from typing import Annotated, Literal, NotRequired
 
+from pydantic import Field
 from typing_extensions import TypedDict
 
 from gates.results.check import Check, FlipKind, Plotted
@@ -18,7 +19,20 @@ class Metric(TypedDict):
     """[low, high] at 95%, from resampling prompts. None for a single prompt and for a maximum."""
     bound: Literal["min", "max"]
     limit: float | None
+    """None where it is switched off."""
     passed: bool
+    spans_limit: NotRequired[bool]
+    """The limit lies inside the interval, so other prompts could give the other answer."""
+
+
+class Band(TypedDict):
+    """The steps whose context, the prompt included, has from `first` to `last` tokens."""
+
+    first: int
+    last: Annotated[int, Field(ge=0, lt=2**53)]
+    prompts: int
+    steps: int
+    mean_kl: Plotted
 
 
 class ComparedStep(TypedDict):
@@ -60,6 +74,11 @@ class QualityCheck(Check):
     metrics: list[Metric]
     kl_by_step: list[float | None]
     """The mean over the prompts that reach each step."""
+    kl_by_depth: NotRequired[list[Band]]
+    top_k: NotRequired[int | None]
+    """Set where a side gave only its k best tokens. Each KL is then a lower bound."""
+    covered: NotRequired[float | None]
+    """With `top_k`, the baseline's mean probability on the tokens that both sides scored."""
     worst_steps: list[ComparedStep]
     """The few with the largest KL, the largest first."""
     flips: list[ComparedStep]
@@ -79,7 +98,7 @@ class TopKCheck(Check):
     mismatched_steps: int
     """Steps whose k best ids differ, or come in another order."""
     max_score_error: float | None
-    limit: float
+    limit: float | None
 
 
 class PrefillCheck(Check):

@@ -5,6 +5,7 @@ from typing import Any, Literal
 import pandas as pd
 
 from gates.common.text import counted
+from gates.compare.depth import kl_by_depth
 from gates.compare.divergence import Texts, flip_kind
 from gates.compare.logits import finite_steps, interval
 from gates.compare.measures import finite_or_none
@@ -33,17 +34,25 @@ def quality_metrics(comparison: pd.DataFrame, limits: QualityLimits) -> list[Met
     steps = finite_steps(comparison)
     sound = 0 < len(steps) == len(comparison)
 
-    def metric(name: str, label: str, column: str, bound: Literal["min", "max"], limit: float) -> Metric:
+    def metric(
+        name: str, label: str, column: str, bound: Literal["min", "max"], limit: float | None
+    ) -> Metric:
         largest = name == "max_abs_error"
         value = steps[column].max() if largest else steps[column].mean()
+        ends = None if largest or pd.isna(value) else interval(steps, column)
+
+        def holds(figure: float) -> bool:
+            return limit is None or bool(figure >= limit if bound == "min" else figure <= limit)
+
         return {
             "name": name,
             "label": label,
             "value": finite_or_none(value),
-            "interval": None if largest else interval(steps, column),
+            "interval": ends,
             "bound": bound,
             "limit": limit,
-            "passed": sound and bool(value >= limit if bound == "min" else value <= limit),
+            "passed": sound and holds(value),
+            "spans_limit": ends is not None and holds(ends[0]) != holds(ends[1]),
         }
 
     return [
@@ -62,8 +71,12 @@ def quality_check(
     tie_margin: float,
     decides: bool,
     generation_finite: bool = True,
+    top_k: int | None = None,
 ) -> QualityCheck:
-    """`generation_finite` is False if either side, left to itself, came to logits that were not finite."""
+    """`generation_finite` is False if either side, left to itself, came to logits that were not finite.
+
+    `top_k` is set where a side gave only so many tokens of each step.
+    """
     steps = finite_steps(comparison)
     metrics = quality_metrics(comparison, limits)
     value = {metric["name"]: metric["value"] for metric in metrics}
@@ -76,7 +89,7 @@ def quality_check(
     return {
         "passed": generation_finite and all(metric["passed"] for metric in metrics),
         "decides": decides,
-        "summary": _summary(metrics, len(steps), broken, generation_finite),
+        "summary": _summary(metrics, len(steps), broken, generation_finite, top_k),
         "steps": len(steps),
         "not_finite_steps": broken,
         "bit_identical": len(steps) > 0 and not broken and bool(steps.identical.all()),
@@ -92,31 +105,42 @@ def quality_check(
         "rms_probability_change": finite_or_none(steps.probability_change.pow(2).mean() ** 0.5),
         "metrics": metrics,
         "kl_by_step": [finite_or_none(kl) for kl in by_step],
+        "kl_by_depth": kl_by_depth(steps, texts.prompts),
+        "top_k": top_k,
+        "covered": finite_or_none(steps.covered.mean()) if top_k else None,
         "worst_steps": shown(steps[steps.kl > 0].nlargest(WORST_STEPS, "kl")),
         "flips": shown(steps[steps.top1_agreement == 0]),
     }
 
 
-def _summary(metrics: list[Metric], steps: int, broken: int, generation_finite: bool) -> str:
+def _summary(
+    metrics: list[Metric], steps: int, broken: int, generation_finite: bool, top_k: int | None
+) -> str:
     if broken:
         return f"The logits are not finite at {broken:,} of {counted(steps + broken, 'step')}."
     if not generation_finite:
         return "The logits are not finite at a step of generation."
     if not steps:
         return "No step was compared."
-    missed = [
-        f"{each['label']} {each['value']:.4g} is {'below' if each['bound'] == 'min' else 'above'} "
-        f"{each['limit']:g}"
-        for each in metrics
-        if not each["passed"]
-    ]
-    if missed:
-        return f"Over {counted(steps, 'step')}, {', '.join(missed)}."
+    spanning = " and of ".join(each["label"] for each in metrics if each["spans_limit"])
+    remarks = f" The 95% interval of {spanning} spans its limit: use more prompts." if spanning else ""
+    if top_k:
+        remarks += f" KL is a lower bound, from the top {top_k} tokens."
+    if missed := [_miss(each) for each in metrics if not each["passed"]]:
+        return f"Over {counted(steps, 'step')}, {', '.join(missed)}.{remarks}"
+    held = ", all limits hold" if any(each["limit"] is not None for each in metrics) else ""
     value = {metric["name"]: metric["value"] for metric in metrics}
     return (
-        f"Over {counted(steps, 'step')}, all limits hold: mean KL {value['mean_kl']:.2g}, "
-        f"top-1 agreement {value['top1_agreement']:.1%}."
+        f"Over {counted(steps, 'step')}{held}: mean KL {value['mean_kl']:.2g}, "
+        f"top-1 agreement {value['top1_agreement']:.1%}.{remarks}"
     )
+
+
+def _miss(metric: Metric) -> str:
+    if metric["value"] is None:
+        return f"{metric['label']} cannot be measured without all logits"
+    side = "below" if metric["bound"] == "min" else "above"
+    return f"{metric['label']} {metric['value']:.4g} is {side} {metric['limit']:g}"
 
 
 def _compared_step(row: Any, texts: Texts, tie_margin: float) -> ComparedStep:
@@ -140,9 +164,11 @@ def top_k_check(comparison: pd.DataFrame, settings: TopKSettings) -> TopKCheck:
     steps, limit = finite_steps(comparison), settings.max_score_error
     mismatched = len(comparison) - int(steps.top_k_equal.sum())
     error = finite_or_none(steps.top_k_error.max())
-    scores = "" if error is None else f", and their logits are off by up to {error:.3g} (limit {limit:g})"
+    scores = "" if error is None else f", and their logits are off by up to {error:.3g}"
+    if scores and limit is not None:
+        scores += f" (limit {limit:g})"
     return {
-        "passed": mismatched == 0 and error is not None and error <= limit,
+        "passed": mismatched == 0 and error is not None and (limit is None or error <= limit),
         "decides": True,
         "summary": (
             f"The ordered top-{settings.k} ids differ at {mismatched:,} of "

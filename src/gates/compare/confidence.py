@@ -1,0 +1,43 @@
+"""What a sample of prompts shows about the mean KL over all prompts of their kind."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+RESAMPLES = 2000
+_MOST_DRAWS = 2**20
+
+
+class Estimate(NamedTuple):
+    mean: float
+    low: float
+    high: float
+    """With `low`, a 95% interval."""
+    error: float
+    """The standard error."""
+
+
+def estimate_mean(sums: np.ndarray, steps: np.ndarray) -> Estimate:
+    """The mean over steps, from each prompt's sum and its count of steps.
+
+    A few prompts carry much of the KL. A sample that lacks them has both a low mean and a small spread, so
+    percentiles of resampled means end too low. This resamples the mean's distance in standard errors
+    (the bootstrap-t), which allows for that.
+    """
+    mean, error = map(float, _mean_and_error(sums, steps))
+    random, count = np.random.default_rng(0), len(sums)
+    at_once, distances = max(1, _MOST_DRAWS // count), []
+    for done in range(0, RESAMPLES, at_once):
+        draws = random.integers(count, size=(min(at_once, RESAMPLES - done), count))
+        means, errors = _mean_and_error(sums[draws], steps[draws])
+        distances.append((mean - means) / np.maximum(errors, 1e-100))
+    ends = mean + error * np.quantile(np.concatenate(distances), [0.025, 0.975])
+    # Where nearly all prompts are alike, a resample can have no spread, and so lie at any distance.
+    low, high = np.clip(ends, (sums / steps).min(), (sums / steps).max())
+    return Estimate(mean, min(float(low), mean), max(float(high), mean), error)
+
+
+def _mean_and_error(sums: np.ndarray, steps: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    total = steps.sum(-1)
+    mean = sums.sum(-1) / total
+    return mean, np.linalg.norm(sums - mean[..., None] * steps, axis=-1) / total

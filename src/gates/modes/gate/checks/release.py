@@ -1,0 +1,163 @@
+"""The release check: mean KL is within a budget with known confidence, and no prompt or depth is ruined."""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import pandas as pd
+
+from gates.common.text import counted
+from gates.compare.confidence import Estimate, estimate_mean
+from gates.compare.depth import kl_by_depth
+from gates.compare.logits import finite_steps
+from gates.engines.protocols import Tokens
+from gates.results.quality import Band
+from gates.results.release import BAND_FACTOR, PROMPT_FACTOR, ReleaseCheck
+
+LEAST_PROMPTS, LEAST_STEPS = 20, 1000
+# One odd step can lift a band that has few. Such a band is rejected only if these many would not dilute it.
+LEAST_BAND_STEPS = 50
+# Where two sides' top k share little, both put nearly all into "the rest", and the bound sees no difference.
+LEAST_COVERED, LEAST_COVERED_IN_A_PROMPT = 0.8, 0.5
+
+
+class Doubt(NamedTuple):
+    """A reason not to promote that is no reason to reject."""
+
+    sentence: str
+    prompts_needed: float = math.inf
+
+
+def release_check(
+    comparison: pd.DataFrame, prompts: Tokens, budget: float, finite: bool = True, ratio: float | None = None
+) -> ReleaseCheck:
+    """With `ratio`, each KL is a lower bound, and at least that share of the full KL."""
+    steps = finite_steps(comparison)
+    distinct = steps[steps.prompt.isin(_first_of_each(prompts))]
+    by_prompt, means = distinct.groupby("prompt").kl, steps.groupby("prompt").kl.mean()
+    bands = kl_by_depth(distinct, prompts)
+    check: ReleaseCheck = {
+        "passed": False,
+        "decides": True,
+        "summary": "",
+        "inconclusive": False,
+        "prompts_needed": None,
+        "max_mean_kl": budget,
+        "prompts": by_prompt.ngroups,
+        "steps": len(distinct),
+        "mean_kl": float(distinct.kl.mean()) if len(distinct) else None,
+        "interval": None,
+        "standard_error": None,
+        "worst_prompt": int(means.idxmax()) if len(means) else None,
+        "worst_prompt_kl": float(means.max()) if len(means) else None,
+        "worst_band": max(bands, key=lambda band: band["mean_kl"], default=None),
+        "bound_ratio": ratio,
+    }
+    if not finite or distinct.empty:
+        return check | {"summary": "KL cannot be judged without finite logits at every step."}
+    if check["prompts"] < LEAST_PROMPTS or check["steps"] < LEAST_STEPS:
+        return _inconclusive(check, [_too_little(check, repeats=len(distinct) < len(steps))])
+
+    mean = estimate_mean(by_prompt.sum().to_numpy(), by_prompt.count().to_numpy())
+    check["interval"], check["standard_error"] = [mean.low, mean.high], mean.error
+    if faults := list(_faults(check, mean, bands)):
+        return check | {"summary": " ".join(faults)}
+    if doubts := [*_doubts(check, mean, bands), *(_uncovered(steps) if ratio else ())]:
+        return _inconclusive(check, doubts)
+    return check | {"passed": True, "summary": f"{_measured(check, mean)}, within {_budget(check)}."}
+
+
+def _first_of_each(prompts: Tokens) -> list[int]:
+    return list({tuple(prompt): index for index, prompt in reversed(list(enumerate(prompts)))}.values())
+
+
+def _faults(check: ReleaseCheck, mean: Estimate, bands: list[Band]) -> Iterator[str]:
+    """A lower bound rejects as it stands, without its ratio."""
+    budget = check["max_mean_kl"]
+    if mean.low > budget:
+        yield f"{_measured(check, mean)}, beyond the budget of {budget:g}."
+    if (check["worst_prompt_kl"] or 0) > PROMPT_FACTOR * budget:
+        yield f"{_worst_prompt(check)}, beyond {PROMPT_FACTOR} times the budget of {budget:g}."
+    worst = max(bands, key=_diluted)
+    if _diluted(worst) > BAND_FACTOR * budget:
+        yield f"{_band(worst)}, beyond {BAND_FACTOR} times the budget of {budget:g}."
+
+
+def _diluted(band: Band) -> float:
+    return band["mean_kl"] * min(1, band["steps"] / LEAST_BAND_STEPS)
+
+
+def _doubts(check: ReleaseCheck, mean: Estimate, bands: list[Band]) -> Iterator[Doubt]:
+    budget, count = check["max_mean_kl"], check["prompts"]
+    allowed = budget * (check["bound_ratio"] or 1)
+    if mean.high > allowed:
+        sentence = f"{_measured(check, mean)}, which is not clear of {_budget(check)}."
+        # The interval narrows with the root of the number of prompts.
+        if mean.mean < allowed:
+            yield Doubt(sentence, count * ((mean.high - mean.mean) / (allowed - mean.mean)) ** 2)
+        elif mean.mean > budget:
+            yield Doubt(sentence, count * ((mean.mean - mean.low) / (mean.mean - budget)) ** 2)
+        else:
+            yield Doubt(sentence)
+    if (check["worst_prompt_kl"] or 0) > PROMPT_FACTOR * allowed:
+        yield Doubt(f"{_worst_prompt(check)}, beyond {PROMPT_FACTOR} times {_budget(check)}.")
+    for band in bands:
+        if band["mean_kl"] > BAND_FACTOR * allowed:
+            thin = band["steps"] < LEAST_BAND_STEPS
+            needed = count * LEAST_BAND_STEPS / band["steps"] if thin else math.inf
+            yield Doubt(f"{_band(band)}, beyond {BAND_FACTOR} times {_budget(check)}.", needed)
+
+
+def _uncovered(steps: pd.DataFrame) -> Iterator[Doubt]:
+    by_prompt = steps.groupby("prompt").covered.mean()
+    for share, where, least in (
+        (steps.covered.mean(), "", LEAST_COVERED),
+        (by_prompt.min(), f" on prompt {by_prompt.idxmin()}", LEAST_COVERED_IN_A_PROMPT),
+    ):
+        if share < least:
+            yield Doubt(
+                f"The tokens that both sides scored hold {share:.0%} of the baseline's probability{where}, "
+                f"and a bound needs {least:.0%}. Let the server give more logprobs, or use a local baseline."
+            )
+            return
+
+
+def _too_little(check: ReleaseCheck, repeats: bool) -> Doubt:
+    count, steps = check["prompts"], check["steps"]
+    return Doubt(
+        f"Mean KL is {check['mean_kl']:.3g} over {counted(steps, 'step')} of "
+        f"{counted(count, 'distinct prompt' if repeats else 'prompt')}, but a verdict needs {LEAST_STEPS:,} "
+        f"steps and {LEAST_PROMPTS} prompts.",
+        max(LEAST_PROMPTS, count * LEAST_STEPS / steps),
+    )
+
+
+def _inconclusive(check: ReleaseCheck, doubts: list[Doubt]) -> ReleaseCheck:
+    most = max(doubt.prompts_needed for doubt in doubts)
+    needed = max(math.ceil(most), check["prompts"] + 1) if math.isfinite(most) else None
+    remedy = f"About {needed:,} prompts would settle it." if needed else "More prompts would not settle it."
+    summary = " ".join([*(doubt.sentence for doubt in doubts), remedy])
+    return check | {"summary": summary, "inconclusive": True, "prompts_needed": needed}
+
+
+def _measured(check: ReleaseCheck, mean: Estimate) -> str:
+    return (
+        f"Over {counted(check['prompts'], 'prompt')}, mean KL is {'at least ' * bool(check['bound_ratio'])}"
+        f"{mean.mean:.3g} (95%: {mean.low:.3g} to {mean.high:.3g})"
+    )
+
+
+def _budget(check: ReleaseCheck) -> str:
+    budget, ratio = check["max_mean_kl"], check["bound_ratio"]
+    return f"the budget of {budget:g}" + (f" ({budget * ratio:.3g} for this lower bound)" if ratio else "")
+
+
+def _worst_prompt(check: ReleaseCheck) -> str:
+    return f"Prompt {check['worst_prompt']} has a mean KL of {check['worst_prompt_kl']:.3g}"
+
+
+def _band(band: Band) -> str:
+    return (
+        f"At a depth of {band['first']:,} to {band['last']:,} tokens, mean KL is {band['mean_kl']:.3g} over "
+        f"{counted(band['steps'], 'step')}"
+    )
