@@ -8,13 +8,16 @@ from gates.common.errors import InputError, require_one_of
 
 @dataclass
 class QualityLimits:
-    """Each is held against a mean over steps, but for `max_abs_error`, which holds for every step."""
+    """Each is held against a mean over steps, but for `max_abs_error`, which holds for every step.
 
-    min_top1_agreement: float = 0.97
-    min_top10_overlap: float = 0.95
-    max_relative_l2: float = 0.03
-    max_abs_error: float = 2.5
-    max_mean_kl: float = 0.003
+    None switches a limit off.
+    """
+
+    min_top1_agreement: float | None = 0.97
+    min_top10_overlap: float | None = 0.95
+    max_relative_l2: float | None = 0.03
+    max_abs_error: float | None = 2.5
+    max_mean_kl: float | None = 0.003
 
     def validate(self) -> None:
         for name, value in vars(self).items():
@@ -22,10 +25,19 @@ class QualityLimits:
 
 
 @dataclass
+class ReleaseSettings:
+    max_mean_kl: float | None = 0.02
+    """The budget, in nats. The default lies between what 8-bit and 4-bit weights give."""
+
+    def validate(self) -> None:
+        _require_range("gate.release.max_mean_kl", self.max_mean_kl, 0)
+
+
+@dataclass
 class TopKSettings:
     k: int | None = None
     """Also require the k best ids of every step, in the same order."""
-    max_score_error: float = 0.1
+    max_score_error: float | None = 0.1
     """How far their logits may be off."""
 
     def validate(self) -> None:
@@ -72,8 +84,9 @@ class ThroughputSettings:
 @dataclass
 class GateSettings:
     name: str = "strict"
-    """`strict` decides by tokens and batch, `quality` by quality and batch."""
+    """`strict` decides by tokens and batch, `quality` by quality and batch, `release` by KL and batch."""
     quality: QualityLimits = field(default_factory=QualityLimits)
+    release: ReleaseSettings = field(default_factory=ReleaseSettings)
     top_k: TopKSettings = field(default_factory=TopKSettings)
     prefill: PrefillSettings = field(default_factory=PrefillSettings)
     throughput: ThroughputSettings = field(default_factory=ThroughputSettings)
@@ -91,15 +104,25 @@ class GateSettings:
     save_baseline_tokens: str | None = None
     """Write such a file."""
 
+    @property
+    def logits_decide(self) -> bool:
+        """The verdict rests on a teacher-forced comparison, and not on equal tokens."""
+        return self.name != "strict"
+
     def validate(self) -> None:
-        require_one_of("gate.name", self.name, ("strict", "quality"))
-        for section in (self.quality, self.top_k, self.prefill, self.throughput):
+        require_one_of("gate.name", self.name, ("strict", "quality", "release"))
+        if self.logits_decide and all(limit is None for limit in vars(getattr(self, self.name)).values()):
+            raise InputError(
+                f"Every limit under gate.{self.name} is null, so gate={self.name} would pass anything. "
+                f"Set gate.{self.name}.max_mean_kl."
+            )
+        for section in (self.quality, self.release, self.top_k, self.prefill, self.throughput):
             section.validate()
         _require_range("gate.tie_margin", self.tie_margin, 0)
-        if self.baseline_tokens is not None and self.name == "quality":
+        if self.baseline_tokens is not None and self.logits_decide:
             raise InputError(
-                "gate.baseline_tokens holds tokens, but gate=quality compares logits, so the file would "
-                "decide nothing. Use gate=strict, or remove gate.baseline_tokens."
+                f"gate.baseline_tokens holds tokens, but gate={self.name} compares logits, so the file "
+                "would decide nothing. Use gate=strict, or remove gate.baseline_tokens."
             )
         if self.baseline_tokens is not None and self.save_baseline_tokens is not None:
             raise InputError(
