@@ -21,6 +21,7 @@ from gates.results.quality import (
     QualityNotMeasured,
     TopKCheck,
 )
+from gates.results.release import ReleaseCheck
 from gates.results.throughput import ThroughputCheck
 from gates.results.trace import Trace
 
@@ -58,6 +59,8 @@ class TokensCheck(Check):
     compared: int
     """Steps that both sides took from the same history, a diverging one included."""
     matching_prompts: int
+    max_flip_rate: NotRequired[float | None]
+    """Where no token differs, the share of flipped steps that so many steps still allow, at 95%."""
 
 
 class Gates(TypedDict, total=False):
@@ -70,6 +73,7 @@ class Gates(TypedDict, total=False):
     throughput: ThroughputCheck
     top_k: TopKCheck
     prefill: PrefillCheck
+    release: ReleaseCheck
 
 
 class NextStep(TypedDict):
@@ -166,6 +170,8 @@ class Result(TypedDict):
     """The candidate is the baseline, so a promotion says nothing about a format."""
     tokens_compared: NotRequired[int]
     """By the check that decides."""
+    longest_context: NotRequired[int]
+    """The most tokens that any of those steps had before it."""
     versions: NotRequired[dict[str, str]]
     fingerprints: NotRequired[dict[str, str]]
     """Hashes of `code`, `checkpoint` and `prompts`, and of `baseline_tokens` where that file is read."""
@@ -209,10 +215,13 @@ def read_result(path: Path) -> Result:
 
 
 def promotes(gates: Gates) -> bool:
-    """The batch check and one of tokens and quality decide, and every check that decides has passed."""
+    """The checks that the gate rests on decide, and every check that decides has passed."""
     checks = cast(dict[str, Check], gates)
     deciding = {name: check["passed"] for name, check in checks.items() if check.get("decides")}
-    complete = "batch" in deciding and ("tokens" in deciding or "quality" in deciding)
+    if "release" in checks:  # between two servers, the batch check only reports
+        complete = "release" in deciding and "artifact" in deciding and "batch" in checks
+    else:
+        complete = "batch" in deciding and ("tokens" in deciding or "quality" in deciding)
     return complete and all(passed is True for passed in deciding.values())
 
 

@@ -41,7 +41,7 @@ def run_gate(job: Job) -> Result:
     gates["artifact"] = artifact_check(job.candidate.model.hazards, gate)
     if promotes(gates):
         coverage.require_decode_compared(job, record.steps)
-        baseline_ran = not record.recalled or gate.name == "quality"
+        baseline_ran = not record.recalled or gate.logits_decide
         coverage.require_compared(job, engines, record.ran, baseline_ran=baseline_ran)
     gates["throughput"] = _check_throughput(job, engines, record)
 
@@ -59,6 +59,7 @@ def require_checkable(job: Job) -> None:
     needs = {
         "The batch check": (True, Ability.SESSIONS),
         "gate=quality": (gate.name == "quality", Ability.LOGITS),
+        "gate=release": (gate.name == "release", Ability.LOGITS),
         "gate.top_k.k": (gate.top_k.k, Ability.LOGITS),
     }
     for check, (asked, ability) in needs.items():

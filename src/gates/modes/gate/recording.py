@@ -52,7 +52,7 @@ def record_sides(job: Job, engines: Engines, reference: Scorer | None, stored: S
     steps = compared_steps(baseline, divergences)
 
     comparison = floor = None
-    if gate.name == "quality":
+    if gate.logits_decide:
         with recording_calls(engines) as ran:
             comparison, floor = _compare(job, engines, reference, texts)
         steps = [len(tokens) for tokens in texts.sequences]
