@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
+from gates.checkpoint.serving import Serving
 from gates.checkpoint.spec import ModelSpec
 from gates.formats.base import Weight
 from gates.results.artifact import ArtifactDifference
@@ -26,6 +27,8 @@ class Model(ABC):
     random: bool = False
     notes: tuple[str, ...] = ()
     """Sentences that a report puts beside the verdict."""
+    warnings: tuple[str, ...] = ()
+    """Those among such sentences that name a risk."""
     fingerprint: Callable[[], str]
     """A hash of all weights and of the config, computed once."""
     tokenizer: Callable[[], PreTrainedTokenizerBase | None]
@@ -37,6 +40,18 @@ class Model(ABC):
         """Token -> id. Empty where the model comes without a tokenizer."""
         tokenizer = self.tokenizer()
         return {} if tokenizer is None else tokenizer.get_vocab()
+
+    def serving(self) -> Serving | None:
+        """None for a model without files."""
+        return None
+
+    def tokenizer_fingerprint(self) -> str | None:
+        """A hash of the files that `fingerprint` leaves out, where there are such."""
+        return None
+
+    def config_differences(self, other: "Model") -> Iterator[str]:
+        """What its config computes otherwise than that of `other`, where the engine alone can tell."""
+        return iter(())
 
 
 class Checkpoint(Model):

@@ -13,24 +13,15 @@ from huggingface_hub.utils import httpx  # whichever HTTP library this version o
 
 from gates.checkpoint.files import first_line, read_json
 from gates.checkpoint.safetensors.shards import INDEX, SINGLE, indexed_files
+from gates.checkpoint.tokenizer import TOKENIZER_FILES
 from gates.common.errors import InputError
 
-SMALL_FILES = [
-    "config.json",
-    "generation_config.json",
-    "hf_quant_config.json",
-    INDEX,
-    "tokenizer.json",
-    "tokenizer.model",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "vocab.json",
-    "vocab.txt",
-    "merges.txt",
-    "chat_template.jinja",
-    "chat_template.json",
-]
+SMALL_FILES = ["config.json", "generation_config.json", "hf_quant_config.json", INDEX, *TOKENIZER_FILES]
+# transformers leaves these out of its cache where a repository also holds what replaces them.
+_SPARE_FILES = (
+    *("tokenizer.model", "vocab.json", "vocab.txt", "merges.txt"),
+    *("special_tokens_map.json", "added_tokens.json", "chat_template.json", "hf_quant_config.json"),
+)
 _HUB_ERRORS = (httpx.HTTPError, ConnectionError, errors.LocalEntryNotFoundError, errors.HFValidationError)
 
 
@@ -55,6 +46,9 @@ def _snapshot(repo: str, revision: str | None, files: list[str]) -> Path:
         with nullcontext() if sys.stderr.isatty() else utils.disable_progress_bars():
             return Path(huggingface_hub.snapshot_download(repo, revision=revision, allow_patterns=files))
     except _HUB_ERRORS as error:
+        needed = [name for name in files if name not in _SPARE_FILES]
+        if isinstance(error, errors.IncompleteSnapshotError) and needed != files:
+            return _snapshot(repo, revision, needed)
         raise InputError(_explain(error, repo, revision)) from error
 
 
@@ -69,6 +63,8 @@ def _explain(error: Exception, repo: str, revision: str | None) -> str:
             f"{repo} is neither a path on this machine nor a model on the hub. Check the spelling; "
             f"for a private model, {log_in}."
         )
+    if isinstance(error, errors.IncompleteSnapshotError):
+        return f"Only a part of {repo} is in the cache: {first_line(error)}. Or give a local folder."
     cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else error
     if isinstance(cause, errors.HfHubHTTPError):
         status = cause.response.status_code

@@ -1,6 +1,7 @@
 """Whether two checkpoints can be compared token by token."""
 
 import math
+import re
 from collections.abc import Iterator
 from dataclasses import fields
 
@@ -8,8 +9,9 @@ from gates.checkpoint.base import Checkpoint, Model
 from gates.checkpoint.spec import ModelSpec
 from gates.common.errors import InputError
 
-# Converters store a tied head twice, and call Mistral a Llama. Neither changes the computation.
-_FREE = ("tied_head", "family")
+# Converters store a tied head twice, call Mistral a Llama, and pad the vocabulary.
+_FREE = ("tied_head", "family", "vocab_size")
+_PADDING = re.compile(r"[\[<].*pad.*[\]>]", re.IGNORECASE)
 # GGUF rounds the norm's epsilon and the rope's factors to fp32.
 _TOLERANCE = 1e-5
 
@@ -26,14 +28,17 @@ def require_same_model(first: Model, second: Model) -> None:
 def _differences(first: Model, second: Model) -> Iterator[str]:
     if first.random != second.random:
         yield "one has random weights"
-    if first.vocab_size != second.vocab_size:
-        yield f"vocab_size is {first.vocab_size} against {second.vocab_size}"
     if first.layer_count != second.layer_count:
         yield f"they have {first.layer_count} and {second.layer_count} layers"
     if isinstance(first, Checkpoint) and isinstance(second, Checkpoint):
-        yield from _spec_differences(first.spec, second.spec)
+        yield from spec_differences(first.spec, second.spec)
+    yield from first.config_differences(second)
     # Only tokens that both know: converters pad the vocabulary, and rename the special ones.
     ours, theirs = first.vocabulary(), second.vocabulary()
+    low, high = sorted((first.vocab_size, second.vocab_size))
+    extra = (token for each in (ours, theirs) for token, index in each.items() if low <= index < high)
+    if used := next((token for token in extra if not _PADDING.fullmatch(token)), None):
+        yield f"vocab_size is {first.vocab_size} against {second.vocab_size}, so one has no row for {used!r}"
     shared = ours.keys() & theirs.keys()
     if 2 * len(shared) < min(len(ours), len(theirs)):
         yield "their tokenizers have different vocabularies"
@@ -42,7 +47,7 @@ def _differences(first: Model, second: Model) -> Iterator[str]:
         yield f"the token {token!r} has id {ours[token]} against {theirs[token]}"
 
 
-def _spec_differences(first: ModelSpec, second: ModelSpec) -> Iterator[str]:
+def spec_differences(first: ModelSpec, second: ModelSpec) -> Iterator[str]:
     for name in (field.name for field in fields(ModelSpec) if field.name not in _FREE):
         one, other = getattr(first, name), getattr(second, name)
         if name == "rope_frequencies":

@@ -9,6 +9,21 @@ from gates.checkpoint.files import first_line, read_optional_json, refuse_foreig
 from gates.common.errors import InputError
 
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
+TEMPLATE_FILE = "chat_template.jinja"
+TOKENIZER_FILES = (
+    *_VOCABULARIES,
+    "merges.txt",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    TEMPLATE_FILE,
+    "chat_template.json",
+    "additional_chat_templates/*.jinja",
+)
+
+
+class UnknownTokenizer(InputError):
+    """One that may be intact, but that cannot be built here."""
 
 
 def load_tokenizer(folder: Path) -> PreTrainedTokenizerBase | None:
@@ -18,11 +33,14 @@ def load_tokenizer(folder: Path) -> PreTrainedTokenizerBase | None:
         return None
     refuse_foreign(vocabulary)
     try:
-        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
+        # With mistral-common installed, a tekken.json would else win over these files and their template.
+        return AutoTokenizer.from_pretrained(
+            folder, trust_remote_code=False, local_files_only=True, mistral_format=False
+        )
     except Exception as error:  # The tokenizers library raises the base class.
         raise InputError(
             f"Cannot load the tokenizer in {folder} ({first_line(error)}). "
-            "It needs an intact tokenizer.json; a checkpoint's own code is never run."
+            f"It needs an intact {vocabulary.name}; a checkpoint's own code is never run."
         ) from error
 
 

@@ -105,3 +105,5 @@ class Document:
     summary: str
     notes: Sequence[str]
     sections: Sequence[Section]
+    warnings: Sequence[str] = ()
+    """Risks that the verdict does not cover, where a note is a plain fact."""

@@ -22,6 +22,7 @@ def to_markdown(document: Document) -> str:
         f"## {_escaped(document.title)}",
         _line([document.outcome, f": {document.headline}"]),
         _line(" ".join(document.summary.splitlines())),
+        *(f"> **Warning:** {_line(warning)}" for warning in document.warnings),
         *(f"> {_line(note)}" for note in document.notes),
     ]
     for section in document.sections:

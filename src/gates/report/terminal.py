@@ -37,7 +37,9 @@ def print_document(document: Document, folder: Path | None = None) -> None:
             _print_block(block, console)
         console.print()
     for note in document.notes:
-        _print_wrapped(_text([Span("Note: ", "warn"), note], console), console)
+        _print_wrapped(_text([Span("Note: ", "dim"), note], console), console)
+    for warning in document.warnings:
+        _print_wrapped(_text([Span("Warning: ", "warn"), warning], console), console)
     if folder is not None:
         _print_unwrapped([Span("Reports: ", "dim"), str(folder)], console)
     _print_unwrapped([document.outcome, f": {document.headline}"], console)

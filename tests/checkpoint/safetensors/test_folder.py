@@ -94,7 +94,7 @@ def test_the_fingerprint_follows_content_and_not_place(original, copy, monkeypat
     ("change", "message"),
     [
         ({"num_hidden_layers": 2}, "3 and 2 layers"),
-        ({"vocab_size": 320}, "vocab_size is 301 against 320"),
+        ({"vocab_size": 280}, "vocab_size is 301 against 280, so one has no row for"),
         ({"intermediate_size": 64}, "intermediate_size is 224 against 64"),
         ({"rms_norm_eps": 1e-5}, "norm_eps"),
         ({"rope_theta": 500.0}, "rope_theta"),

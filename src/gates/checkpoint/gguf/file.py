@@ -1,5 +1,6 @@
 """A GGUF file. Quantized matrices are dequantized by the `gguf` package as they are read."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cache, partial
@@ -15,10 +16,11 @@ from gates.checkpoint.families import FAMILIES
 from gates.checkpoint.files import fingerprint_files
 from gates.checkpoint.gguf.config import gguf_config
 from gates.checkpoint.gguf.header import read_header
+from gates.checkpoint.gguf.serving import gguf_serving
 from gates.checkpoint.gguf.tokenizer import gguf_tokenizer
+from gates.checkpoint.serving import Serving
 from gates.checkpoint.spec import EMBEDDING, HEAD
 from gates.checkpoint.tensors import FLOATS, Expected, require_finite, require_tensors
-from gates.checkpoint.tokenizer import token_ids
 from gates.common.errors import InputError
 from gates.formats.base import Weight
 from gates.formats.bf16 import Bf16, Dequantized
@@ -26,7 +28,8 @@ from gates.formats.bf16 import Bf16, Dequantized
 _ROPE_DIVISORS = "rope_freqs.weight"
 _ARCHITECTURES = {name: kind for kind, name in gguf.MODEL_ARCH_NAMES.items()}
 _ANY_TYPE = tuple(kind.name for kind in gguf.GGMLQuantizationType)
-_END_TOKENS = [f"tokenizer.ggml.{role}_token_id" for role in ("eos", "eot", "eom")]
+_SCALES = ("scale", "input_scale")
+"""One number each beside a matrix. llama.cpp multiplies by the first, and only loads the second."""
 
 
 class GgufCheckpoint(Checkpoint):
@@ -37,7 +40,8 @@ class GgufCheckpoint(Checkpoint):
         self.tokenizer = cache(partial(gguf_tokenizer, self._metadata, name))
         self.spec, self.context = describe(gguf_config(self._metadata, self._tensors, name), name)
         self.vocab_size, self.layer_count = self.spec.vocab_size, self.spec.layers
-        self.end_tokens = token_ids([self._metadata[k] for k in _END_TOKENS if k in self._metadata], name)
+        self._serving = gguf_serving(self._metadata, self.vocabulary(), name)
+        self.end_tokens = self._serving.served_ends
         self._names = gguf.get_tensor_name_map(_ARCHITECTURES[self.spec.family], self.layer_count)
         self._neighbours = FAMILIES[self.spec.family].gguf_rope == "neighbours"
         self._check_tensors()
@@ -58,13 +62,22 @@ class GgufCheckpoint(Checkpoint):
     def vocabulary(self) -> dict[str, int]:
         return {token: index for index, token in enumerate(self._metadata.get("tokenizer.ggml.tokens", ()))}
 
+    def serving(self) -> Serving:
+        return self._serving
+
     def _stored_name(self, name: str) -> str:
         module, _, kind = name.rpartition(".")
         return f"{self._names[module]}.{kind}"
 
     def _read(self, name: str, device: torch.device, dtype: torch.dtype) -> Tensor:
         stored_name = self._stored_name(name)
-        values = torch.from_numpy(self._tensors[stored_name].values()).to(dtype)
+        values = torch.from_numpy(self._tensors[stored_name].values())
+        if (
+            name.endswith(".weight")
+            and (scale := stored_name.removesuffix("weight") + "scale") in self._tensors
+        ):
+            values *= self._tensors[scale].values().item()
+        values = values.to(dtype)
         if self._neighbours and name.split(".")[-2] in ("q_proj", "k_proj"):
             # llama.cpp rotates the neighbours (2i, 2i + 1) of a head, and we the pair (i, i + head_dim / 2).
             values = values.unflatten(0, (-1, self.spec.head_dim // 2, 2)).transpose(1, 2).flatten(0, 2)
@@ -76,7 +89,17 @@ class GgufCheckpoint(Checkpoint):
         expected = {self._stored_name(name): Expected(_ANY_TYPE, (shape,)) for name, shape in shapes.items()}
         if self._neighbours and _ROPE_DIVISORS in self._tensors:
             expected[_ROPE_DIVISORS] = Expected(FLOATS, ((self.spec.head_dim // 2,),))
+        modules = [module for module in matrix_shapes(self.spec) if module != EMBEDDING]
+        possible = (self._stored_name(f"{module}.{part}") for module in modules for part in _SCALES)
+        scales = [name for name in possible if name in self._tensors]
+        expected |= dict.fromkeys(scales, Expected(FLOATS, ((1,),)))
         require_tensors(expected, self._tensors, (), self.name)
+        for name in scales:
+            if not 0 < (value := self._tensors[name].values().item()) < math.inf:
+                raise InputError(
+                    f"{name} in {self.name} is {value}, but a scale must be positive and finite. "
+                    "Convert the model again."
+                )
 
     def _scale_rope(self) -> None:
         """llama3's rope scaling is stored as one divisor for each frequency."""

@@ -12,6 +12,7 @@ from tokenizers.models import BPE
 from transformers import PreTrainedTokenizerBase, TokenizersBackend
 
 from gates.checkpoint.files import first_line
+from gates.checkpoint.tokenizer import UnknownTokenizer
 from gates.common.errors import InputError
 
 _PREFIX = "tokenizer.ggml."
@@ -29,12 +30,12 @@ def gguf_tokenizer(metadata: Mapping[str, Any], source: str) -> PreTrainedTokeni
         return None
     kind, splitting = keys.get("model"), keys.get("pre")
     if kind != "llama" and (kind != "gpt2" or splitting not in SPLITTINGS):
-        raise InputError(
+        raise UnknownTokenizer(
             f"{source} has a tokenizer that is not supported ({_PREFIX}model={kind}, pre={splitting}). "
             "Give the original as model.path, and this file as policy.checkpoint."
         )
     try:
-        return _build(keys, metadata.get("tokenizer.chat_template"))
+        return _build(keys, chat_templates(metadata))
     except ImportError:  # A broken install is no fault of the file.
         raise
     except Exception as error:  # The tokenizers library raises the base class.
@@ -43,7 +44,16 @@ def gguf_tokenizer(metadata: Mapping[str, Any], source: str) -> PreTrainedTokeni
         ) from error
 
 
-def _build(keys: Mapping[str, Any], chat_template: str | None) -> PreTrainedTokenizerBase:
+def chat_templates(metadata: Mapping[str, Any]) -> str | dict[str, str] | None:
+    """As transformers holds them: by name, where there are several."""
+    key = "tokenizer.chat_template"
+    named = {
+        name.removeprefix(f"{key}."): text for name, text in metadata.items() if name.startswith(f"{key}.")
+    }
+    return {"default": metadata[key], **named} if named and key in metadata else metadata.get(key)
+
+
+def _build(keys: Mapping[str, Any], chat_template: str | dict[str, str] | None) -> PreTrainedTokenizerBase:
     tokens = keys["tokens"]
     types = dict(zip(tokens, keys.get("token_type") or [_NORMAL] * len(tokens), strict=True))
     vocabulary = {token: index for index, token in enumerate(tokens)}

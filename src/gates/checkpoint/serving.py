@@ -1,0 +1,51 @@
+"""What a checkpoint's files tell a server, besides the weights and the tokenizer."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from gates.checkpoint.files import fingerprint_files, read_json, read_optional_json
+from gates.checkpoint.tokenizer import TEMPLATE_FILE, TOKENIZER_FILES, token_ids
+from gates.common.hashing import digest
+
+
+@dataclass(frozen=True)
+class Serving:
+    gguf: bool
+    declared_ends: frozenset[int]
+    """The end tokens that any of the files lists."""
+    served_ends: frozenset[int]
+    """Those at which llama.cpp stops for a GGUF file, and vLLM for a folder, besides its tokenizer's own."""
+    defaults: dict[str, Any]
+    """What applies to a request that does not set it, under the keys of generation_config.json."""
+    template: str | dict[str, str] | None
+    """The chat template, for where the tokenizer cannot be loaded."""
+    truncation: int | None = None
+    """The length at which the tokenizer's file cuts a text."""
+    float16: bool = False
+    """A server computes in float16 unless it is told otherwise."""
+
+
+def folder_serving(folder: Path, end_tokens: frozenset[int]) -> Serving:
+    config, generation = read_json(folder / "config.json"), folder / "generation_config.json"
+    config = (config.get("text_config") or {}) | {
+        key: each for key, each in config.items() if each is not None
+    }
+    # vLLM turns to config.json only where the other file is missing.
+    defaults = read_json(generation) if generation.exists() else config | {"eos_token_id": list(end_tokens)}
+    template = folder / TEMPLATE_FILE
+    return Serving(
+        gguf=False,
+        declared_ends=end_tokens,
+        served_ends=token_ids(defaults.get("eos_token_id"), str(generation)),
+        defaults=defaults,
+        template=template.read_text("utf-8", "replace") if template.exists() else None,
+        truncation=(read_optional_json(folder / "tokenizer.json").get("truncation") or {}).get("max_length"),
+        float16=config.get("dtype", config.get("torch_dtype")) in ("float16", "half"),
+    )
+
+
+def fingerprint_tokenizer(folder: Path) -> str:
+    """A hash of the tokenizer's and the templates' files, names included."""
+    files = sorted(file for pattern in TOKENIZER_FILES for file in folder.glob(pattern))
+    return digest([[file.relative_to(folder).as_posix() for file in files], fingerprint_files(files)])
