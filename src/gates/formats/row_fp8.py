@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Self
 
+import torch
 from torch import Tensor
 
 from gates.formats.base import E4M3_MAX, Weight, scale_for, to_e4m3
@@ -26,6 +27,11 @@ class RowFp8(Weight):
 
     def dequantize(self) -> Tensor:
         return self.codes.float() * self.scales
+
+    def rescaled(self, scale: float) -> Self:
+        """Rounded again to one scale, by way of fp16 as in vLLM."""
+        scales = torch.full_like(self.scales, scale)
+        return type(self)(to_e4m3(self.dequantize().half() / scales), scales)
 
     @staticmethod
     def pack(stack: Stack) -> Packed:

@@ -1,0 +1,49 @@
+"""What a checkpoint declares of its arithmetic, beside its weights' codes."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple, Self
+
+from gates.formats.base import Weight
+from gates.formats.fp8_cache import Fp8Cache
+from gates.formats.inputs import UNROUNDED, InputScheme
+from gates.formats.row_fp8 import RowFp8
+
+Site = tuple[str, int | None]
+"""(role, layer). The head's layer is None."""
+
+
+class Refusal(NamedTuple):
+    """In place of a scheme that cannot run. It stops only a run that needs the scheme."""
+
+    message: str
+
+
+@dataclass(frozen=True)
+class StoredMatrix:
+    site: Site
+    format: str = "bf16"
+    inputs: InputScheme | Refusal = UNROUNDED
+    fused_scale: float | None = None
+    """The larger FP8 scale of another part of its fused matrix, to which a server rounds it again."""
+
+
+@dataclass(frozen=True)
+class Declared:
+    matrices: Mapping[str, StoredMatrix] = field(default_factory=dict)
+    """By module. A site with no entry holds plain weights."""
+    fp8_cache: bool = False
+    cache_scales: Mapping[int, Fp8Cache] | Refusal = field(default_factory=dict)
+    """By layer. A checkpoint may hold them without declaring an fp8 cache."""
+
+    def fused(self, module: str, weight: Weight) -> Weight:
+        """A module's stored weight, as a server holds it once it has fused the parts of a matrix."""
+        if module not in self.matrices or (scale := self.matrices[module].fused_scale) is None:
+            return weight
+        assert isinstance(weight, RowFp8)
+        return weight.rescaled(scale)
+
+    def weights_only(self) -> Self:
+        """As release 0.1 read the checkpoint."""
+        matrices = {module: StoredMatrix(each.site, each.format) for module, each in self.matrices.items()}
+        return replace(self, matrices=matrices, fp8_cache=False)
