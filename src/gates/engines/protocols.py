@@ -91,6 +91,10 @@ class Placement:
     """It runs from a wider copy, so its speed says nothing about its format."""
     calls: int = 0
     """Passes through it so far. A graph's replays are not counted."""
+    activations: str = "bf16"
+    """The scheme that its input is rounded by."""
+    kv_cache: str | None = None
+    """For `qkv`, the type of the cache that its keys and values go to."""
 
 
 class Description(NamedTuple):
