@@ -159,6 +159,10 @@ class Result(TypedDict):
     """The resolved settings. Empty where they could not be read."""
 
     error: NotRequired[Error]
+    date: NotRequired[str]
+    """When the run ended, in UTC, as in `2026-03-01T09:30:00Z`."""
+    commit: NotRequired[str]
+    """That of the git repository that it was started in, with `-dirty` where tracked files had changed."""
 
     # An error has none of the following.
     model: NotRequired[ModelResult]

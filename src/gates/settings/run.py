@@ -1,6 +1,7 @@
 """All settings of one run."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 from gates.common.errors import require_one_of
 from gates.settings.gate import GateSettings
@@ -22,6 +23,8 @@ class Settings:
     """The verdict on which the process exits 0. It never changes the verdict, nor an error's exit code."""
     resume: bool = False
     """Keep the folder's earlier result, if its config, code, checkpoint and prompts still match."""
+    labels: dict[str, Any] = field(default_factory=dict)
+    """The user's own, which change nothing. `+key=value` adds one."""
     model: ModelSettings = field(default_factory=ModelSettings)
     policy: Policy = field(default_factory=Policy)
     baseline: Policy = field(default_factory=Policy)
