@@ -1,6 +1,7 @@
 """Rewrites a checkpoint in the layouts of other quantizers, without their libraries."""
 
 import json
+import re
 import shutil
 
 import torch
@@ -68,6 +69,11 @@ LAYOUTS = {
     "modelopt_nvfp4": (_modelopt_nvfp4, {"quant_algo": "NVFP4", "group_size": 16}),
     "modelopt_w4a16": (_modelopt_nvfp4, {"quant_method": "modelopt", "quant_algo": "W4A16_NVFP4"}),
 }
+# Both reach 64, which is beyond any input of a tiny model.
+INPUT_SCALES = {
+    "modelopt_fp8": {"input_scale": torch.tensor(64 / 448)},
+    "modelopt_nvfp4": {"input_scale": torch.tensor(64 / (6 * 448))},
+}
 
 
 def write_quantized(source, folder, layout, skip=(), **config):
@@ -75,10 +81,17 @@ def write_quantized(source, folder, layout, skip=(), **config):
     quantize, declared = LAYOUTS[layout]
     shutil.copytree(source, folder, dirs_exist_ok=True)
     tensors = load_file(source / "model.safetensors")
-    for name in [name for name in tensors if name.endswith("_proj.weight")]:
-        module = name.removesuffix(".weight")
-        if module not in skip:
-            tensors |= {f"{module}.{part}": value for part, value in quantize(tensors.pop(name)).items()}
+    modules = [name.removesuffix(".weight") for name in tensors if name.endswith("_proj.weight")]
+    fused = {}
+    for module in (module for module in modules if module not in skip):
+        key = re.sub("(gate|up)_proj", "gate_up", re.sub("[qkv]_proj", "qkv", module))
+        fused.setdefault(key if "fp4" in layout or "w4" in layout else module, []).append(module)
+    for parts in fused.values():  # NVFP4's makers give the parts of a fused matrix one global scale
+        weights = [tensors.pop(f"{module}.weight") for module in parts]
+        for part, value in (quantize(torch.cat(weights)) | INPUT_SCALES.get(layout, {})).items():
+            by_row = len(parts) > 1 and value.ndim == 2
+            values = value.split([len(weight) for weight in weights]) if by_row else [value] * len(parts)
+            tensors |= {f"{module}.{part}": each.clone() for module, each in zip(parts, values, strict=True)}
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     if "quant_method" in declared:
         edit_json(folder / "config.json", quantization_config=declared | config)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
+from gates.checkpoint.declared import Declared
 from gates.checkpoint.serving import Serving
 from gates.checkpoint.spec import ModelSpec
 from gates.formats.base import Weight
@@ -35,6 +36,8 @@ class Model(ABC):
     """Loaded once. None where the model comes without one."""
     hazards: tuple[ArtifactDifference, ...] = ()
     """How a server would run it otherwise than it runs here. Those of a candidate are judged."""
+    declared: Declared = Declared()
+    """Its matrices' stored formats, and the schemes of their inputs and of its cache."""
 
     def vocabulary(self) -> dict[str, int]:
         """Token -> id. Empty where the model comes without a tokenizer."""

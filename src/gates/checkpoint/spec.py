@@ -26,6 +26,15 @@ def layer_module(layer: int, module: str) -> str:
     return f"model.layers.{layer}.{module}"
 
 
+def role_sites(layers: int) -> dict[str, tuple[str, int | None]]:
+    """Module -> (role, layer), the head's included."""
+    sites: dict[str, tuple[str, int | None]] = {HEAD: ("head", None)}
+    for layer in range(layers):
+        for role, parts in ROLE_PARTS.items():
+            sites |= {layer_module(layer, part): (role, layer) for part in parts}
+    return sites
+
+
 @dataclass(frozen=True)
 class Family:
     """How a `model_type` departs from the plain decoder."""

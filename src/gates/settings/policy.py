@@ -6,6 +6,8 @@ from gates.common.errors import InputError, require_one_of
 from gates.settings.server import ServerSettings
 
 ROLES = ("qkv", "attn_out", "gate_up", "down")
+ACTIVATIONS = ("stored", "bf16", "fp8_token", "fp8_group", "int8_token", "nvfp4")
+KV_CACHES = ("stored", "bf16", "fp8")
 
 
 @dataclass
@@ -39,6 +41,10 @@ class Policy:
     """With a URL, this side is a running server."""
     recording: str | None = None
     """A file of `server.record`, as this side."""
+    activations: str = "stored"
+    """How a matrix's input is rounded: as the checkpoint declares, or one scheme for all lossy matrices."""
+    kv_cache: str = "stored"
+    """The cache's type: as the checkpoint declares, `bf16` or `fp8`."""
 
     @property
     def remote(self) -> bool:
@@ -59,6 +65,8 @@ class Policy:
         self.server.validate(f"{side}.server")
         require_one_of(f"{side}.kernels", self.kernels, ("invariant", "vendor"))
         require_one_of(f"{side}.prefill", self.prefill, ("same", "bf16"))
+        require_one_of(f"{side}.activations", self.activations, ACTIVATIONS)
+        require_one_of(f"{side}.kv_cache", self.kv_cache, KV_CACHES)
 
     def validate_layers(self, side: str, layer_count: int) -> None:
         for layer in self.layers:

@@ -13,12 +13,14 @@ from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
 from gates.checkpoint.architecture import describe, matrix_shapes, vector_sizes
-from gates.checkpoint.base import Checkpoint, Model, not_emulated_note, storage_notes
+from gates.checkpoint.base import Checkpoint, Model, storage_notes
 from gates.checkpoint.files import fingerprint_files, read_json, read_optional_json
-from gates.checkpoint.safetensors.layouts import BadScale, Layout, Plain
+from gates.checkpoint.safetensors.layouts import BadScale, Plain
 from gates.checkpoint.safetensors.quantization import parse_quantization
+from gates.checkpoint.safetensors.scales import ScaleReader, is_scale
 from gates.checkpoint.safetensors.shards import Shards
-from gates.checkpoint.spec import EMBEDDING, HEAD
+from gates.checkpoint.serving import Serving, fingerprint_tokenizer, folder_serving
+from gates.checkpoint.spec import EMBEDDING, HEAD, role_sites
 from gates.checkpoint.tensors import FLOATS, Expected, require_finite, require_tensors
 from gates.checkpoint.tokenizer import load_tokenizer, read_end_tokens
 from gates.common.errors import InputError
@@ -26,10 +28,6 @@ from gates.formats.base import Weight
 from gates.formats.bf16 import Dequantized
 
 _CONFIG_FILES = ("config.json", "generation_config.json", "hf_quant_config.json")
-_ACTIVATION_SCALE = re.compile(
-    r"\.((input|output|activation|q|prob_output)_(global_)?scale|input_zero_point)$"
-)
-_CACHE_SCALE = re.compile(r"\.(k|v|kv)_(scale|zero_point|bias)$")
 _ROPE_TABLE = re.compile(r"\.rotary_emb\.inv_freq$")
 _CPU = torch.device("cpu")
 
@@ -45,6 +43,12 @@ class FolderModel(Model):
 
     def tokenizer(self) -> PreTrainedTokenizerBase | None:
         return self._tokenizer
+
+    def serving(self) -> Serving:
+        return folder_serving(self.folder, self.end_tokens)
+
+    def tokenizer_fingerprint(self) -> str:
+        return fingerprint_tokenizer(self.folder)
 
     @cached_property
     def _fingerprint(self) -> str:
@@ -69,8 +73,15 @@ class FolderCheckpoint(FolderModel, Checkpoint):
         self._shards = Shards(folder)
         self.spec = replace(declared, tied_head=declared.tied_head and not self._has_own_head())
         self._shapes = matrix_shapes(self.spec)
-        self._layouts = {module: self._choose_layout(module) for module in self._shapes}
+        self._layouts = {
+            name: self._quantization.layout_of(name, self._shards.entries) for name in self._shapes
+        }
         self._check_tensors()
+        sites = {
+            module: site for module, site in role_sites(self.layer_count).items() if module in self._shapes
+        }
+        scales = ScaleReader(self._quantization, self._shards, sites, name)
+        self.declared, self.hazards = scales.declared(self.spec.heads, self.spec.kv_heads), scales.hazards()
         self.stored_bits = self._mean_bits()
         self.notes = tuple(self._notes(untied=declared.tied_head != self.spec.tied_head))
 
@@ -101,17 +112,6 @@ class FolderCheckpoint(FolderModel, Checkpoint):
             return any(name.startswith(f"{HEAD}.weight") for name in entries)
         return not torch.equal(*(self._read(name, _CPU, torch.bfloat16) for name in names))
 
-    def _choose_layout(self, module: str) -> Layout:
-        """Where none fits, the one to name in the refusal."""
-        layouts = self._quantization.layouts(module)
-        for layout in layouts:
-            if all(
-                (entry := self._shards.entries.get(f"{module}.{part}")) and entry.dtype in expected.dtypes
-                for part, expected in layout.tensors(self._shapes[module]).items()
-            ):
-                return layout
-        return layouts[0]
-
     def _check_tensors(self) -> None:
         expected = {
             f"{module}.{part}": tensor
@@ -119,8 +119,8 @@ class FolderCheckpoint(FolderModel, Checkpoint):
             for part, tensor in layout.tensors(self._shapes[module]).items()
         }
         expected |= {name: Expected(FLOATS, ((size,),)) for name, size in vector_sizes(self.spec).items()}
-        unused = [f"{HEAD}.weight", *self._named(_ACTIVATION_SCALE, _CACHE_SCALE, _ROPE_TABLE)]
-        require_tensors(expected, self._shards.entries, unused, self.name)
+        others = [name for name in self._shards.entries if is_scale(name) or _ROPE_TABLE.search(name)]
+        require_tensors(expected, self._shards.entries, [f"{HEAD}.weight", *others], self.name)
         if self._quantization.maker and set(self._layouts.values()) == {Plain()}:
             raise InputError(
                 f"{self.name} declares {self._quantization.maker} quantization, but none of its weights is "
@@ -132,9 +132,6 @@ class FolderCheckpoint(FolderModel, Checkpoint):
         sizes = [math.prod(self._shapes[module]) for module in modules]
         return fmean([self._layouts[module].format.bits for module in modules], sizes)
 
-    def _named(self, *patterns: re.Pattern[str]) -> list[str]:
-        return [name for name in self._shards.entries if any(pattern.search(name) for pattern in patterns)]
-
     def _notes(self, untied: bool) -> Iterator[str]:
         rounded, kept, dequantized = [], [], []
         for module, layout in self._layouts.items():
@@ -145,11 +142,7 @@ class FolderCheckpoint(FolderModel, Checkpoint):
             elif (dtype := self._shards.entries[f"{module}.weight"].dtype) != "BF16":
                 rounded.append(dtype.replace("F", "fp"))
         yield from storage_notes(self.name, rounded=rounded, kept=kept, dequantized=dequantized)
-        also = {
-            "its activations": self._quantization.activations or self._named(_ACTIVATION_SCALE),
-            "its KV cache": self._quantization.kv_cache or self._named(_CACHE_SCALE),
-        }
-        if what := " and ".join(part for part, quantized in also.items() if quantized):
-            yield not_emulated_note(self.name, what)
+        if self.declared.cache_scales and not self.declared.fp8_cache:
+            yield f"{self.name} holds scales for an fp8 cache but declares none. kv_cache=fp8 uses them."
         if untied:
             yield f"{self.name}: the config ties the head, but the weights hold another one, which is used."

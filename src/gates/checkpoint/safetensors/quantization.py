@@ -1,27 +1,49 @@
 """What a folder's config files say about its quantization."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from gates.checkpoint.files import first_line
 from gates.checkpoint.safetensors.layouts import Fp4, Fp8, Layout, Plain
+from gates.checkpoint.safetensors.schemes import (
+    FP8_STATIC,
+    Cache,
+    Foreign,
+    Inputs,
+    Keys,
+    cache_scheme,
+    compressed_tensors_inputs,
+    hugging_face_inputs,
+    kind_of,
+)
 from gates.checkpoint.spec import EMBEDDING
+from gates.checkpoint.tensors import TensorHeader
 from gates.common.errors import InputError
 from gates.formats.base import BLOCK
 from gates.formats.nvfp4 import GROUP
-
-Keys = dict[str, Any]
 
 
 @dataclass(frozen=True)
 class Quantization:
     maker: str | None = None
+    """None where no weight is declared quantized."""
     layouts: Callable[[str], tuple[Layout, ...]] = lambda module: (Plain(),)
     """The layouts that a module may have. The first whose tensors are all there is taken."""
-    activations: bool = False
-    kv_cache: bool = False
+    inputs: Callable[[str, Layout], Inputs | Foreign] = lambda module, layout: Inputs()
+    cache: Cache | Foreign | None = None
+
+    def layout_of(self, module: str, stored: Mapping[str, TensorHeader]) -> Layout:
+        """Where none fits, the one to name in the refusal."""
+        layouts = self.layouts(module)
+        for layout in layouts:
+            if all(
+                (entry := stored.get(f"{module}.{part}")) and entry.dtype in expected.dtypes
+                for part, expected in layout.tensors((1, 1)).items()
+            ):
+                return layout
+        return layouts[0]
 
 
 class _Unsupported(Exception):
@@ -67,7 +89,13 @@ def _hugging_face(keys: Keys) -> Quantization:
     tiled = Fp8("weight_scale_inv", *(() if size is None else _tile(size, "weight_block_size")))
     # Without tiles, vLLM's own FP8 checkpoints have one `weight_scale` for the tensor.
     layouts = (tiled, Plain()) if keys.get("weight_block_size") else (tiled, Fp8("weight_scale"), Plain())
-    return Quantization("Hugging Face FP8", lambda module: layouts, True, bool(keys.get("kv_cache_scheme")))
+    scheme = keys.get("activation_scheme", "dynamic")
+    return Quantization(
+        "Hugging Face FP8",
+        lambda module: layouts,
+        lambda module, layout: Inputs() if layout == Plain() else hugging_face_inputs(scheme, layout),
+        cache_scheme(keys.get("kv_cache_scheme"), calibrated=True),
+    )
 
 
 def _modelopt(in_config: Keys, in_file: Keys) -> Quantization:
@@ -75,6 +103,10 @@ def _modelopt(in_config: Keys, in_file: Keys) -> Quantization:
     algorithm = keys.get("quant_algo")
     if in_file.get("quant_algo") not in (None, algorithm):
         raise ValueError(f"config.json says {algorithm}, and hf_quant_config.json {in_file['quant_algo']}")
+    # ModelOpt writes no scales for a cache that it only casts.
+    cache = cache_scheme(keys.get("kv_cache_scheme") or keys.get("kv_cache_quant_algo"), calibrated=False)
+    if algorithm is None and cache is not None:
+        return Quantization(cache=cache)
     layout: Layout
     if algorithm in ("NVFP4", "W4A16_NVFP4"):
         if keys.get("group_size", GROUP) != GROUP:
@@ -84,8 +116,13 @@ def _modelopt(in_config: Keys, in_file: Keys) -> Quantization:
         layout = Fp8("weight_scale")
     else:
         raise _Unsupported(f"ModelOpt's quant_algo={algorithm}")
-    kv_cache = bool(keys.get("kv_cache_quant_algo") or keys.get("kv_cache_scheme"))
-    return Quantization("ModelOpt", lambda module: (layout, Plain()), algorithm != "W4A16_NVFP4", kv_cache)
+    inputs = {"FP8": FP8_STATIC, "NVFP4": Inputs("nvfp4", ("input_scale",))}.get(algorithm, Inputs())
+    return Quantization(
+        "ModelOpt",
+        lambda module: (layout, Plain()),
+        lambda module, found: inputs if found == layout else Inputs(),
+        cache,
+    )
 
 
 def _compressed_tensors(keys: Keys) -> Quantization:
@@ -93,25 +130,30 @@ def _compressed_tensors(keys: Keys) -> Quantization:
         raise _Unsupported("a transform_config")
     if (sparse := (keys.get("sparsity_config") or {}).get("format", "dense")) != "dense":
         raise _Unsupported(f"the sparse format {sparse}")
-    groups = list(keys["config_groups"].values())
+    cache = cache_scheme(keys.get("kv_cache_scheme"), calibrated=True)
+    groups = list(((keys.get("config_groups") or {}) if cache else keys["config_groups"]).values())
     targets = {
-        target: _group_layout(group["weights"])
+        target: (_group_layout(group.get("weights")), compressed_tensors_inputs(group))
         for group in groups
-        if group.get("weights")
+        if any(group.get(key) for key in ("weights", "input_activations", "output_activations"))
         for target in group["targets"]
     }
-    ignored = [_matcher(target) for target in keys.get("ignore") or ()]
+    ignored = [_matcher(target) for key in ("ignore", "ignored_layers") for target in keys.get(key) or ()]
     # As in the library, a module's name wins over a pattern, and a pattern over its class.
     order = sorted(targets, key=lambda name: (name in ("Linear", "Embedding"), name.startswith("re:"), name))
     chosen = [(_matcher(target), targets[target]) for target in order]
 
-    def layouts(module: str) -> tuple[Layout, ...]:
-        if any(matches(module) for matches in ignored):
-            return (Plain(),)
-        return (next((layout for matches, layout in chosen if matches(module)), Plain()),)
+    def scheme(module: str) -> tuple[Layout, Inputs | Foreign]:
+        found = [] if any(matches(module) for matches in ignored) else chosen
+        return next((each for matches, each in found if matches(module)), (Plain(), Inputs()))
 
-    activations = any(group.get("input_activations") or group.get("output_activations") for group in groups)
-    return Quantization("compressed-tensors", layouts, activations, bool(keys.get("kv_cache_scheme")))
+    cache_only = cache is not None and not any(group.get("weights") for group in groups)
+    return Quantization(
+        None if cache_only else "compressed-tensors",
+        lambda module: (scheme(module)[0],),
+        lambda module, layout: scheme(module)[1],
+        cache,
+    )
 
 
 def _matcher(target: str) -> Callable[[str], object]:
@@ -120,8 +162,10 @@ def _matcher(target: str) -> Callable[[str], object]:
     return lambda module: target in (module, "Embedding" if module == EMBEDDING else "Linear")
 
 
-def _group_layout(weights: Keys) -> Layout:
-    kind = f"{weights.get('type', 'int')}{weights.get('num_bits', 8)}"
+def _group_layout(weights: Keys | None) -> Layout:
+    if not weights:
+        return Plain()
+    kind = kind_of(weights)
     strategy, group = weights.get("strategy"), weights.get("group_size")
     if not weights.get("symmetric", True):
         raise _Unsupported(f"asymmetric {kind} weights")

@@ -1,0 +1,175 @@
+"""Reads and checks the scales of a folder's activations and cache, whatever its family."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from gates.checkpoint.declared import Declared, Refusal, Site, StoredMatrix
+from gates.checkpoint.safetensors.layouts import Fp4, Fp8
+from gates.checkpoint.safetensors.quantization import Quantization
+from gates.checkpoint.safetensors.schemes import Cache, Foreign
+from gates.checkpoint.safetensors.shards import Shards
+from gates.common.errors import InputError
+from gates.formats.fp8_cache import Fp8Cache
+from gates.formats.inputs import UNROUNDED, InputScheme
+from gates.results.artifact import ArtifactDifference
+
+_SCALE = re.compile(r"\.(input|output|activation|q|k|v|kv|prob|prob_output)_(global_)?scale$")
+_OFFSET = re.compile(r"\.(input_zero_point|(q|k|v|kv)_zero_point|(k|v|kv)_bias)$")
+_CACHE_SCALE = re.compile(r"\.(\d+)\.(?:.*\.)?(?:(q|k|v|kv)_scale|([qkv])_proj\.output_scale)$")
+_FUSED = {
+    **dict.fromkeys(("q_proj", "k_proj", "v_proj"), "qkv"),
+    **dict.fromkeys(("gate_proj", "up_proj", "w1", "w3"), "gate_up"),
+    **dict.fromkeys(("q_a_proj", "kv_a_proj_with_mqa"), "qkv_a"),
+}
+_RECALIBRATE = "Calibrate and export the checkpoint again."
+
+
+def is_scale(tensor: str) -> bool:
+    """Whether `ScaleReader` accounts for the tensor of this name."""
+    return bool(_SCALE.search(tensor) or _OFFSET.search(tensor))
+
+
+class ScaleReader:
+    """Building one refuses any scale that is not a positive number, whether or not a scheme uses it.
+
+    `sites` has each module that plays a role, under its name in the files.
+    """
+
+    def __init__(
+        self, quantization: Quantization, shards: Shards, sites: Mapping[str, Site], source: str
+    ) -> None:
+        self._quantization, self._shards, self._sites, self._source = quantization, shards, sites, source
+        self._layouts = {module: quantization.layout_of(module, shards.entries) for module in sites}
+        self._scales = {name: self._positive(name) for name in shards.entries if _SCALE.search(name)}
+
+    def declared(self, heads: int, kv_heads: int) -> Declared:
+        matrices = {
+            module: StoredMatrix(site, self._layouts[module].label, self._inputs(module))
+            for module, site in self._sites.items()
+        }
+        for modules in _fused_parts(matrices):
+            matrices |= self._with_one_weight_scale({module: matrices[module] for module in modules})
+        static = [
+            m for m, each in matrices.items() if isinstance(each.inputs, InputScheme) and each.inputs.scale
+        ]
+        pooled = {module for module in static if not isinstance(self._layouts[module], Fp4)}
+        # An FP8 layer's experts all share one input scale.
+        for modules in [*_fused_parts(set(static) - pooled), *_fused_parts(pooled, across_experts=True)]:
+            matrices |= self._with_one_input_scale({module: matrices[module] for module in modules})
+        return Declared(matrices, self._quantization.cache is not None, self._cache_scales(heads, kv_heads))
+
+    def hazards(self) -> tuple[ArtifactDifference, ...]:
+        """NVFP4 parts that a server would read with another part's global scale."""
+        names = {m: f"{m}.{each.tensor_scale}" for m, each in self._layouts.items() if isinstance(each, Fp4)}
+        found = [{names[m]: self._weight_scale(names[m]) for m in parts} for parts in _fused_parts(names)]
+        if not (unequal := [scales for scales in found if len(set(scales.values())) > 1]):
+            return ()
+        values = ", ".join(f"{name} is {scale:.9g}" for name, scale in unequal[0].items())
+        summary = (
+            f"The parts of {len(unequal)} of its fused NVFP4 matrices have unequal global scales ({values}), "
+            "and vLLM reads all parts with the largest."
+        )
+        return ({"name": "fused_scales", "summary": summary},)
+
+    def _read(self, name: str) -> Tensor:
+        return self._shards.read(name, torch.device("cpu")).float().flatten()
+
+    def _positive(self, name: str) -> Tensor:
+        scales = self._read(name)
+        usable = (scales > 0) & scales.isfinite() & scales.reciprocal().isfinite()
+        if not len(scales) or not usable.all():
+            found = f"{scales[~usable][0].item():g}" if len(scales) else "no value"
+            raise InputError(
+                f"{name} in {self._source} holds {found}, and a scale must be finite and above zero. "
+                f"{_RECALIBRATE}"
+            )
+        return scales
+
+    def _weight_scale(self, name: str) -> float:
+        """One that is missing or bad is refused where the weight is read."""
+        return self._read(name).max().item() if name in self._shards.entries else 0.0
+
+    def _foreign(self, setting: str) -> Refusal:
+        return Refusal(f"{self._source} declares {setting}, a scheme that cannot be reproduced here.")
+
+    def _lacks(self, name: str, scheme: str) -> Refusal:
+        return Refusal(f"{self._source} lacks the tensor {name}, which its {scheme}. {_RECALIBRATE}")
+
+    def _inputs(self, module: str) -> InputScheme | Refusal:
+        scheme = self._quantization.inputs(module, self._layouts[module])
+        if isinstance(scheme, Foreign):
+            return self._foreign(f"{scheme.setting} for {module}")
+        if not scheme.scale_names:
+            return InputScheme(scheme.name, group=scheme.group)
+        names = [f"{module}.{part}" for part in scheme.scale_names]
+        if (name := next((name for name in names if name in self._scales), None)) is None:
+            return self._lacks(names[0], f"{scheme.name} activations need")
+        if len(self._scales[name]) != 1:
+            return self._foreign(f"{len(self._scales[name])} values in {name}")
+        if (offset := f"{module}.input_zero_point") in self._shards.entries and self._read(offset).any():
+            return self._foreign(f"an offset in {offset}")
+        scale = self._scales[name].item()
+        return InputScheme(scheme.name, 1 / scale if scheme.divides else scale)
+
+    def _with_one_input_scale(self, parts: dict[str, StoredMatrix]) -> dict[str, StoredMatrix]:
+        """vLLM keeps the largest stored value, be it a multiplier or a divisor."""
+        schemes = {m: each.inputs for m, each in parts.items() if isinstance(each.inputs, InputScheme)}
+        united = {}
+        for module, own in schemes.items():
+            divides = getattr(self._layouts[module], "divides", False)
+            alike = [scheme for scheme in schemes.values() if scheme.name == own.name]
+            kept = (min if divides else max)(alike, key=lambda scheme: scheme.scale or 0)
+            united[module] = replace(parts[module], inputs=kept)
+        return united
+
+    def _with_one_weight_scale(self, parts: dict[str, StoredMatrix]) -> dict[str, StoredMatrix]:
+        """Parts with one FP8 scale each must share it, unless the product is weight-only."""
+        scales = {
+            module: self._weight_scale(f"{module}.{layout.scale}")
+            for module, part in parts.items()
+            if isinstance(layout := self._layouts[module], Fp8)
+            and layout.tile_rows is None
+            and part.inputs != UNROUNDED
+        }
+        largest = max(scales.values(), default=0)
+        return {m: replace(parts[m], fused_scale=largest) for m, own in scales.items() if own < largest}
+
+    def _cache_scales(self, heads: int, kv_heads: int) -> dict[int, Fp8Cache] | Refusal:
+        scheme = self._quantization.cache
+        if isinstance(scheme, Foreign):
+            return self._foreign(scheme.setting)
+        for name in filter(_OFFSET.search, self._shards.entries):
+            if not name.endswith("input_zero_point") and self._read(name).any():
+                return self._foreign(f"an offset in {name}")
+        found: dict[int, dict[str, tuple[float, ...]]] = defaultdict(dict)
+        for name, scales in self._scales.items():
+            if match := _CACHE_SCALE.search(name):
+                parts = match[2] or match[3]
+                if parts == "q" and len(scales) == heads:
+                    scales = scales.view(kv_heads, -1).amax(1)
+                if len(scales) not in (1, kv_heads):
+                    return self._foreign(f"{len(scales)} values in {name}")
+                found[int(match[1])] |= dict.fromkeys(parts, tuple(scales.tolist()))
+        # Scales for some layers and not for others are what a calibration that failed leaves.
+        needed = {part for parts in found.values() for part in parts}
+        if needed - {"q"} or scheme == Cache(calibrated=True):
+            needed |= {"k", "v"}
+        for module, (role, layer) in self._sites.items():
+            if role == "qkv" and layer is not None and (absent := sorted(needed - found[layer].keys())):
+                return self._lacks(f"{module.rpartition('.')[0]}.{absent[0]}_scale", "fp8 cache needs")
+        return {layer: Fp8Cache(**parts) for layer, parts in found.items() if parts}
+
+
+def _fused_parts(modules: Iterable[str], across_experts: bool = False) -> list[list[str]]:
+    """The modules that a server multiplies as one matrix."""
+    groups: dict[tuple[str, str], list[str]] = defaultdict(list)
+    for module in sorted(modules):
+        parent, _, leaf = module.rpartition(".")
+        parent = re.sub(r"(?<=\.experts)\.\d+$", "", parent) if across_experts else parent
+        groups[parent, _FUSED.get(leaf, leaf)].append(module)
+    return list(groups.values())

@@ -1,0 +1,78 @@
+"""A policy and a checkpoint's declarations -> how each matrix's input and each layer's cache is rounded."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import TypeVar
+
+from gates.checkpoint.declared import Declared, Refusal, Site, StoredMatrix
+from gates.common.errors import InputError
+from gates.formats.fp8_cache import Fp8Cache
+from gates.formats.inputs import UNROUNDED, InputScheme
+from gates.formats.registry import AS_STORED, is_lossless
+from gates.settings.policy import Policy
+
+T = TypeVar("T")
+
+
+class Rounding:
+    """Engines and `sides.arithmetic` all ask this. It raises `InputError` for a scheme that cannot run."""
+
+    def __init__(self, policy: Policy, declared: Declared) -> None:
+        self._policy, self._declared = policy, declared
+        self._sites: dict[Site, list[StoredMatrix]] = defaultdict(list)
+        for matrix in declared.matrices.values():
+            self._sites[matrix.site].append(matrix)
+        fp8 = declared.fp8_cache if policy.kv_cache == "stored" else policy.kv_cache == "fp8"
+        self.kv_cache = "fp8" if fp8 else "bf16"
+
+    def cache(self, layer: int) -> Fp8Cache | None:
+        """None is bf16."""
+        if self.kv_cache == "bf16":
+            return None
+        return _usable(self._declared.cache_scales, "kv_cache").get(layer, Fp8Cache())
+
+    def inputs(self, module: str, role: str, layer: int | None, phase: str) -> InputScheme:
+        return self._inputs(self._declared.matrices.get(module, StoredMatrix((role, layer))), phase)
+
+    def site_inputs(self, role: str, layer: int | None, phase: str) -> list[InputScheme]:
+        """Those of all modules of a role in a layer."""
+        return [self._inputs(matrix, phase) for matrix in self._stored(role, layer)]
+
+    def site_formats(self, role: str, layer: int | None, phase: str) -> list[str]:
+        """Likewise their weights' formats, with the checkpoint's own in place of `bf16`."""
+        return [self._format(matrix, phase) for matrix in self._stored(role, layer)]
+
+    def _stored(self, role: str, layer: int | None) -> list[StoredMatrix]:
+        return self._sites.get((role, layer), [StoredMatrix((role, layer))])
+
+    def _format(self, matrix: StoredMatrix, phase: str) -> str:
+        role, layer = matrix.site
+        asked = self._policy.head if layer is None else self._policy.format_of(role, layer)
+        kept = asked == AS_STORED or (phase == "prefill" and self._policy.prefill == "bf16")
+        return matrix.format if kept else asked
+
+    def _inputs(self, matrix: StoredMatrix, phase: str) -> InputScheme:
+        named, format = self._policy.activations, self._format(matrix, phase)
+        declared = matrix.inputs if format == matrix.format else UNROUNDED
+        if named == "bf16":
+            return UNROUNDED
+        if named == "stored" or matrix.site[1] is None:
+            return _usable(declared, "activations")
+        if is_lossless(format):
+            return UNROUNDED
+        calibrated = isinstance(declared, InputScheme) and declared.name == named
+        return _usable(declared, "activations") if calibrated else InputScheme(named)
+
+
+def scheme_label(schemes: Iterable[InputScheme]) -> str:
+    """For `Placement.activations`."""
+    return "+".join(sorted({scheme.name for scheme in schemes}))
+
+
+def _usable(declared: T | Refusal, setting: str) -> T:
+    if isinstance(declared, Refusal):
+        raise InputError(
+            f"{declared.message} To judge it without that scheme, set policy.{setting}=bf16, "
+            f"or baseline.{setting}=bf16 where it is the baseline."
+        )
+    return declared
