@@ -5,6 +5,9 @@ from typing import NamedTuple
 import numpy as np
 
 RESAMPLES = 2000
+# Where one prompt carries the whole mean, resamples without it have no spread, and lie at any distance. That
+# mean is a count of one, whose Poisson interval ends 4.6 standard errors above it.
+MOST_ERRORS = 5
 _MOST_DRAWS = 2**20
 
 
@@ -31,10 +34,8 @@ def estimate_mean(sums: np.ndarray, steps: np.ndarray) -> Estimate:
         draws = random.integers(count, size=(min(at_once, RESAMPLES - done), count))
         means, errors = _mean_and_error(sums[draws], steps[draws])
         distances.append((mean - means) / np.maximum(errors, 1e-100))
-    ends = mean + error * np.quantile(np.concatenate(distances), [0.025, 0.975])
-    # Where nearly all prompts are alike, a resample can have no spread, and so lie at any distance.
-    low, high = np.clip(ends, (sums / steps).min(), (sums / steps).max())
-    return Estimate(mean, min(float(low), mean), max(float(high), mean), error)
+    below, above = np.quantile(np.concatenate(distances), [0.025, 0.975]).clip(-MOST_ERRORS, MOST_ERRORS)
+    return Estimate(mean, max(0.0, float(mean + below * error)), float(mean + above * error), error)
 
 
 def _mean_and_error(sums: np.ndarray, steps: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
