@@ -2,11 +2,12 @@
 
 from gates.common.text import counted
 from gates.report.document import Span, Style
-from gates.results.result import Result, exit_code
+from gates.results.result import Result, checks_of, exit_code
 
 STYLES: dict[str, Style] = {
     "promote": "good",
     "reject": "bad",
+    "inconclusive": "warn",
     "aligned": "info",
     "diverged": "bad",
     "found": "info",
@@ -19,7 +20,22 @@ MODE_WORDS = {
 }
 
 
+def _as_gate(result: Result) -> Result:
+    """For a search, with the keys of its confirmation."""
+    confirmation = result["search"]["confirmation"] if "search" in result else None
+    return result | confirmation if confirmation else result
+
+
+def is_inconclusive(result: Result) -> bool:
+    """The release check could not tell, and no other check rejects."""
+    run = _as_gate(result)
+    failed = [name for name, check in checks_of(run).items() if check["decides"] and not check["passed"]]
+    return failed == ["release"] and run["gates"]["release"]["inconclusive"]
+
+
 def verdict_word(result: Result) -> str:
+    if is_inconclusive(result):
+        return "inconclusive"
     return MODE_WORDS.get(result["mode"], {}).get(result["verdict"], result["verdict"])
 
 
@@ -45,7 +61,8 @@ def expects_rejection(result: Result) -> bool:
 
 
 def meets_expectation(result: Result) -> bool:
-    return result["verdict"] == ("reject" if expects_rejection(result) else "promote")
+    expected = "reject" if expects_rejection(result) else "promote"
+    return result["verdict"] == expected and not is_inconclusive(result)
 
 
 def job_exit_code(result: Result) -> int:
@@ -92,10 +109,14 @@ def headline(result: Result) -> str:
     device = result.get("device", "an unknown device")
     if result["mode"] == "trace":
         return f"on {device}; a trace is not a gate"
-    if result["mode"] == "search":
-        return f"by a search on {device}" + (
-            f", {counted(result['tokens_compared'], 'held-out token')} compared"
-            if "tokens_compared" in result
-            else ""
-        )
-    return f"{counted(result.get('tokens_compared', 0), 'token')} compared on {device}"
+    if result["mode"] != "search":
+        line = f"{counted(result.get('tokens_compared', 0), 'token')} compared on {device}"
+    elif "tokens_compared" in result:
+        line = f"by a search on {device}, {counted(result['tokens_compared'], 'held-out token')} compared"
+    else:
+        line = f"by a search on {device}"
+    if longest := result.get("longest_context"):
+        line += f", context up to {longest:,}"
+    if (artifact := _as_gate(result)["gates"].get("artifact")) and artifact["allowed"]:
+        line += f", allowing {', '.join(artifact['allowed'])}"
+    return line

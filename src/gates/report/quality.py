@@ -21,12 +21,25 @@ def quality_section(result: Result, brief: bool) -> Section:
     if quality is None or (brief and not quality["decides"]):
         return Section("Quality", [])
     columns = [f"over {counted(quality['steps'], 'step')}", "value", "95% interval", "limit", ""]
-    rows = [_metric_row(metric, quality["decides"]) for metric in quality["metrics"]]
+    # The release check gives mean KL a better interval, and two would confuse.
+    shown = [
+        each for each in quality["metrics"] if each["name"] != "mean_kl" or "release" not in result["gates"]
+    ]
+    rows = [_metric_row(metric, quality["decides"]) for metric in shown]
     blocks: list[Block] = [Table(columns, rows, "lrrrl"), Paragraph(_spread(quality))]
+    if top_k := quality.get("top_k"):
+        blocks.append(Paragraph(bound_sentence(top_k, quality.get("covered"))))
     if quality["max_kl"]:
         worst = quality["worst_steps"][:WORST_ON_SCREEN] if brief else quality["worst_steps"]
         blocks += [_kl_chart(quality), _worst_table(worst, context=16 if brief else 50)]
     return Section("Quality" if quality["decides"] else "Quality (for information)", blocks)
+
+
+def bound_sentence(top_k: int, covered: float | None) -> str:
+    return (
+        f"A side gave only its top {top_k} tokens, so each KL is a lower bound, and logits are not compared. "
+        f"The tokens that both sides scored hold {percent(covered, 1)} of the baseline's probability."
+    )
 
 
 def _metric_row(metric: Metric, decides: bool) -> list[Line]:
@@ -39,7 +52,8 @@ def _metric_row(metric: Metric, decides: bool) -> list[Line]:
         status = Span("pass", "good") if metric["passed"] else Span("FAIL", "bad")
     else:
         status = Span("within", "dim") if metric["passed"] else Span("past", "warn")
-    return [*row, f"{'≥' if metric['bound'] == 'min' else '≤'} {show(metric['limit'])}", status]
+    limit = f"{'≥' if metric['bound'] == 'min' else '≤'} {show(metric['limit'])}"
+    return [*row, limit, [status, Span(" unsure", "warn")] if metric.get("spans_limit") else status]
 
 
 def _spread(quality: QualityCheck) -> str:

@@ -8,10 +8,13 @@ import pandas as pd
 from gates.compare.divergence import Texts
 from gates.engines.protocols import Generated
 from gates.modes.gate.checks.quality import NOT_MEASURED, quality_check, top_k_check
+from gates.modes.gate.checks.release import release_check
 from gates.modes.gate.checks.tokens import tokens_check
 from gates.results.check import Check
 from gates.results.result import Divergence, Gates
-from gates.settings.gate import GateSettings
+from gates.settings.gate import GateSettings, QualityLimits
+
+NO_LIMITS = QualityLimits(None, None, None, None, None)
 
 
 class Bound(NamedTuple):
@@ -51,15 +54,22 @@ class Outputs:
 
 def judge_outputs(outputs: Outputs, gate: GateSettings) -> Gates:
     gates: Gates = {
-        "tokens": tokens_check(outputs.baseline, outputs.divergences, decides=gate.name == "strict"),
+        "tokens": tokens_check(outputs.baseline, outputs.divergences, decides=not gate.logits_decide),
         "quality": NOT_MEASURED.copy(),
     }
     if outputs.comparison is not None:
         finite = outputs.broken_at is None
         decides = gate.name == "quality" or not finite  # a NaN rejects, whichever pass comes upon it
+        limits = NO_LIMITS if gate.name == "release" else gate.quality
+        k, ratio = outputs.bound or (None, None)
         gates["quality"] = quality_check(
-            outputs.comparison, gate.quality, outputs.texts, outputs.tie_margin, decides, finite
+            outputs.comparison, limits, outputs.texts, outputs.tie_margin, decides, finite, k
         )
+        if gate.name == "release":
+            assert gate.release.max_mean_kl is not None
+            gates["release"] = release_check(
+                outputs.comparison, outputs.texts.prompts, gate.release.max_mean_kl, finite, ratio
+            )
         if gate.top_k.k:
             gates["top_k"] = top_k_check(outputs.comparison, gate.top_k)
     return gates

@@ -6,6 +6,7 @@ from gates.modes.gate.explanation import explain
 from gates.modes.gate.judging import failures
 from gates.modes.gate.recording import Record
 from gates.results.result import Gates, Result, promotes, quality_of
+from gates.settings.gate import QualityLimits
 from gates.sides.account import account
 from gates.sides.job import Job
 from gates.sides.loading import Engines
@@ -13,7 +14,8 @@ from gates.sides.loading import Engines
 
 def gate_result(job: Job, engines: Engines, record: Record, gates: Gates) -> Result:
     gate, outputs = job.settings.gate, record.outputs
-    main = gates["tokens"] if gate.name == "strict" else gates["quality"]
+    release = gates.get("release")
+    main = release or (gates["quality"] if gate.logits_decide else gates["tokens"])
     if promotes(gates):
         label = "Control run: the candidate is the baseline. " if job.control else ""
         result = account(job, engines, "promote", label + main["summary"])
@@ -22,6 +24,8 @@ def gate_result(job: Job, engines: Engines, record: Record, gates: Gates) -> Res
 
     result["gates"] = gates
     result["tokens_compared"] = sum(record.steps)
+    depths = zip(outputs.texts.prompts, record.steps, strict=True)
+    result["longest_context"] = max((len(prompt) + steps - 1 for prompt, steps in depths if steps), default=0)
     result["prompts"] = transcripts(
         job, outputs.baseline, outputs.candidate, outputs.divergences, outputs.comparison
     )
@@ -29,8 +33,8 @@ def gate_result(job: Job, engines: Engines, record: Record, gates: Gates) -> Res
     result["notes"] += _notes(job, record, gates)
     if record.floor:
         result["noise_floor"] = record.floor
-    if not main["passed"] or outputs.broken_at:
-        quality = quality_of(result) if gate.name == "quality" else None
+    if outputs.broken_at or not (main["passed"] or (release and release["inconclusive"])):
+        quality = quality_of(result) if gate.logits_decide else None
         flips = quality["flips"] if quality else flipped(outputs.divergences)
         measured = bool(record.floor and record.floor["margin"])
         if explanation := explain(job, flips, outputs.broken_at, outputs.tie_margin, measured):
@@ -45,6 +49,8 @@ def _notes(job: Job, record: Record, gates: Gates) -> list[str]:
             f"The {head} head scores exactly only the rows {rows}. All other logits keep "
             "their FP8 error, and the quality figures count them: it is made for greedy tokens (gate=strict)."
         )
+    if "release" in gates and job.settings.gate.quality != QualityLimits():
+        notes.append("The limits under gate.quality were not applied: set gate.release.max_mean_kl instead.")
     if record.floor and record.floor["margin"] == 0:
         notes.append("The baseline runs in fp32 itself, so it has no noise to class flips by.")
     if job.stored_baseline and any((flip["margin"] or 0) < 0 for flip in flipped(record.outputs.divergences)):

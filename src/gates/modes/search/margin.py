@@ -9,6 +9,7 @@ import pandas as pd
 
 from gates.common.errors import InputError
 from gates.results.quality import Metric
+from gates.results.release import BAND_FACTOR, PROMPT_FACTOR, ReleaseCheck
 
 _INTERVAL_WIDTH = 2 * 1.96  # in standard errors
 
@@ -21,8 +22,9 @@ def narrow_metrics(
     problems = []
     for metric in metrics:
         value, limit, interval = metric["value"], metric["limit"], metric["interval"]
+        if limit is None:
+            continue
         assert value is not None
-        assert limit is not None
         if interval:
             error = (interval[1] - interval[0]) / _INTERVAL_WIDTH
         else:  # the largest of many maxima scatters about as widely as each of them
@@ -30,6 +32,30 @@ def narrow_metrics(
         if abs(limit - value) < errors * error:
             problems.append(f"{metric['label']} {value:.4g} is within {errors * error:.2g} of {limit:g}")
     return problems
+
+
+def narrow_release(check: ReleaseCheck, margin: float, held_out: int) -> list[str]:
+    """Names what might not pass on the held-out prompts, where the mean differs and has its own interval."""
+    mean, interval, error, band = (
+        check["mean_kl"],
+        check["interval"],
+        check["standard_error"],
+        check["worst_band"],
+    )
+    if not (mean and interval and error and band):
+        return []
+    sizes = check["prompts"] / held_out
+    upper_end = mean + margin * error * math.sqrt(1 + sizes) + (interval[1] - mean) * math.sqrt(sizes)
+    figures = {
+        "mean KL": (mean, 1),
+        "the worst prompt's KL": (check["worst_prompt_kl"] or 0, PROMPT_FACTOR),
+        "the worst depth's KL": (band["mean_kl"], BAND_FACTOR),
+    }
+    return [
+        f"{label} {value:.3g} may reach {reach:.3g} on other prompts, beyond {limit:g}"
+        for label, (value, factor) in figures.items()
+        if (reach := value * upper_end / mean) > (limit := factor * check["max_mean_kl"])
+    ]
 
 
 def narrow_steps(comparison: pd.DataFrame, leads: np.ndarray, margin: float) -> list[str]:

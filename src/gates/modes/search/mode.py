@@ -2,6 +2,7 @@
 
 import dataclasses
 import gc
+import math
 from collections.abc import Sequence
 from typing import cast
 
@@ -11,6 +12,7 @@ from gates.common.text import counted
 from gates.engines.engine import Engine, slot_lengths
 from gates.engines.protocols import Ability
 from gates.formats.registry import HEAD_ONLY
+from gates.modes.gate.checks.release import LEAST_PROMPTS, LEAST_STEPS
 from gates.modes.gate.mode import require_checkable, run_gate
 from gates.modes.search.margin import Split, split_prompts
 from gates.modes.search.ranking import descend, rank_moves
@@ -40,6 +42,7 @@ def run_search(job: Job) -> Result:
         (job.folder / name).unlink(missing_ok=True)
     _require_searchable(job)
     split = split_prompts([job.text(tokens) for tokens in job.prompt_tokens], job.settings.search.held_out)
+    _require_evidence(job, split, job.settings.generation.max_new_tokens)
     # Any changed policy will do for the checks of input, which excuse a control.
     changed = mixed_policy(job, uniform_changes(job, job.settings.search.formats[0]))
     require_checkable(_narrowed(job, split.held_out, changed))
@@ -75,6 +78,18 @@ def _require_searchable(job: Job) -> None:
             )
 
 
+def _require_evidence(job: Job, split: Split, steps_each: float) -> None:
+    """A search that could only end inconclusive is refused before it starts."""
+    needed = max(LEAST_PROMPTS, math.ceil(LEAST_STEPS / steps_each - 1e-9))
+    if job.settings.gate.name == "release" and min(map(len, split)) < needed:
+        raise InputError(
+            f"gate=release needs {LEAST_PROMPTS} distinct prompts and {LEAST_STEPS:,} steps, both to search "
+            f"on and to confirm on. At {steps_each:.0f} steps a prompt that is {needed} prompts each, but "
+            f"search.held_out={job.settings.search.held_out:g} leaves {len(split.searched)} and "
+            f"{len(split.held_out)}. Give more prompts, or raise generation.max_new_tokens."
+        )
+
+
 def _narrowed(job: Job, indices: Sequence[int], policy: Policy) -> Job:
     """The gate of `policy` on some of the prompts. It shares the job's checkpoints and loaded weights."""
     return dataclasses.replace(
@@ -100,8 +115,9 @@ def _search(job: Job, seen: Job, split: Split) -> tuple[Result, Policy | None]:
     trials = Trials(seen, space, engines.baseline, answers or [], len(split.held_out), budget)
     found, out_of_budget = Sensitivities(), False
     if answers:
+        _require_evidence(job, split, sum(map(len, answers)) / len(answers))
         prober = Prober(space.engine({}, prefill="same"), seen.prompt_tokens, answers, settings.probe_prompts)
-        found = measure_sensitivities(space, prober, plan, budget, job.settings.gate.name == "strict")
+        found = measure_sensitivities(space, prober, plan, budget, not job.settings.gate.logits_decide)
         del prober
         try:
             with progress(f"Trying mixes, with {counted(budget.left, 'evaluation')} left"):
@@ -179,7 +195,7 @@ def _confirm(result: Result, held_out: Job) -> None:
     search["confirmation"] = cast(Confirmation, kept)
     result["verdict"], result["seconds"] = gate["verdict"], gate["seconds"]
     result["candidate"], result["tokens_compared"] = gate["candidate"], gate["tokens_compared"]
-    result["notes"] = gate["notes"]
+    result["notes"], result["longest_context"] = gate["notes"], gate["longest_context"]
 
     size, before = (bytes_of(each, search["minimize"]) for each in (winner, search["baseline"]))
     subject = f"A policy with {size / before:.1%} of the baseline's bytes {search['minimize']}"
@@ -189,7 +205,9 @@ def _confirm(result: Result, held_out: Job) -> None:
         result["summary"] = f"{subject} passes on {unseen}. {gate['summary']}"
     else:
         search["outcome"] = "failed_confirmation"
-        result["summary"] = f"{subject} won the search, but fails on {unseen}. {gate['summary']}"
+        release = gate["gates"].get("release")
+        failed = "is not confirmed" if release and release["inconclusive"] else "fails"
+        result["summary"] = f"{subject} won the search, but {failed} on {unseen}. {gate['summary']}"
 
 
 def _file_keys(policy: Policy) -> FoundPolicy:

@@ -15,9 +15,10 @@ from gates.engines.devices import free_bytes
 from gates.engines.engine import Engine
 from gates.engines.protocols import Generated, Scored, Scorer, Tokens
 from gates.modes.gate.judging import Outputs, failures, judge_outputs
-from gates.modes.search.margin import narrow_metrics, narrow_steps
+from gates.modes.search.margin import narrow_metrics, narrow_release, narrow_steps
 from gates.modes.search.space import Budget, Changes, Space, size_of
-from gates.results.quality import Metric, QualityCheck
+from gates.results.quality import QualityCheck
+from gates.results.result import Gates
 from gates.results.search import Trial
 from gates.sides.job import Job
 
@@ -53,7 +54,7 @@ class Trials:
             )
         gates = judge_outputs(self._outputs(comparison), gate)
         quality, failed = cast(QualityCheck, gates["quality"]), failures(gates)
-        problems = failed or self._too_narrow(comparison, quality["metrics"])
+        problems = failed or self._too_narrow(comparison, gates)
         self.done.append(
             {
                 **size_of(engine),
@@ -86,9 +87,12 @@ class Trials:
         margins_from_comparison(flipped(divergences), comparison, tie_margin)
         return Outputs(baseline, candidate, texts, divergences, comparison, tie_margin)
 
-    def _too_narrow(self, comparison: pd.DataFrame, metrics: list[Metric]) -> list[str]:
+    def _too_narrow(self, comparison: pd.DataFrame, gates: Gates) -> list[str]:
         margin = self._job.settings.search.margin
-        if self._job.settings.gate.name == "quality":
+        if "release" in gates:
+            return narrow_release(gates["release"], margin, self._held_out)
+        if self._job.settings.gate.logits_decide:
+            metrics = cast(QualityCheck, gates["quality"])["metrics"]
             return narrow_metrics(metrics, comparison, margin, self._held_out)
         if self._leads is None:
             self._leads = self._read_leads()

@@ -14,17 +14,22 @@ def tokens_check(
     found = [each for each in divergences if each]
     compared = sum(compared_steps(baseline, divergences))
     prompts = counted(len(divergences), "prompt")
+    passed = not found and compared > 0
+    flip_rate = 1 - 0.05 ** (1 / compared) if passed else None
     if found:
         summary = f"Tokens differ on {len(found)} of {prompts}; {describe(found[0])}."
     else:
         summary = f"Both sides generate the same {counted(compared, 'token')} on {prompts}."
+    if decides and flip_rate:
+        summary += f" At 95%, at most {100 * flip_rate:.2g}% of tokens flip."
     return {
-        "passed": not found and compared > 0,
+        "passed": passed,
         "decides": decides,
         "summary": summary,
         "first_divergence": found[0] if found else None,
         "compared": compared,
         "matching_prompts": len(divergences) - len(found),
+        "max_flip_rate": flip_rate,
     }
 
 
