@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from gates.checkpoint import Model
+from gates.results.server import ServerResult
 from gates.settings.generation import GenerationSettings
 from gates.settings.model import ModelSettings
 from gates.settings.policy import Policy
@@ -103,6 +104,7 @@ class Description(NamedTuple):
     device_name: str
     placements: Sequence[Placement]
     notes: Sequence[str]
+    server: ServerResult | None = None
 
     @property
     def dequantized(self) -> bool:

@@ -22,6 +22,7 @@ from gates.results.quality import (
     TopKCheck,
 )
 from gates.results.release import ReleaseCheck
+from gates.results.server import ServerResult
 from gates.results.throughput import ThroughputCheck
 from gates.results.trace import Trace
 
@@ -129,6 +130,8 @@ class SideResult(TypedDict):
     device_name: str
     dequantized: bool
     placements: list[PlacementResult]
+    server: NotRequired[ServerResult]
+    """Where the side is a server or a recording of one. `device` is then `server`, with no placements."""
     cached: NotRequired[bool]
     """Its tokens came from the cache of baselines."""
 
