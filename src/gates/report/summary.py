@@ -14,6 +14,7 @@ from gates.results.result import NamedResult, Result, quality_of
 COUNTED_AS = {
     "promote": "promoted",
     "reject": "rejected",
+    "inconclusive": "inconclusive",
     "aligned": "traced and aligned",
     "diverged": "traced and diverged",
     "found": "searched with a policy found",
