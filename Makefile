@@ -7,6 +7,8 @@ VENV ?= .venv
 JOBS ?= 2
 # Installed only where the environment has no torch yet. It may carry pip's options, such as an index.
 TORCH ?= torch==2.13.0
+# The package index that it comes from, where that is not pip's own.
+TORCH_INDEX ?=
 
 BIN := $(VENV)/bin
 # Naming the installed torch keeps another package from replacing it.
@@ -40,5 +42,5 @@ $(VENV)/.installed-dev: pyproject.toml | $(VENV)/.has-torch
 $(VENV)/.has-torch:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "gates needs Python 3.11 or later: set PYTHON.")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip show --quiet torch 2>/dev/null || $(BIN)/python -m pip install $(TORCH)
+	$(BIN)/python -m pip show --quiet torch 2>/dev/null || $(BIN)/python -m pip install $(TORCH) $(addprefix --index-url ,$(TORCH_INDEX))
 	touch $@
