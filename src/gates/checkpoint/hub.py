@@ -25,7 +25,9 @@ _SPARE_FILES = (
 _HUB_ERRORS = (httpx.HTTPError, ConnectionError, errors.LocalEntryNotFoundError, errors.HFValidationError)
 
 
-def download(repo: str, revision: str | None, check_config: Callable[[dict[str, Any]], None] | None) -> Path:
+def download(
+    repo: str, revision: str | None, check_config: Callable[[dict[str, Any]], None] | None, bare: bool = False
+) -> Path:
     """The snapshot's folder. Without a network, a complete copy in the hub's cache serves."""
     folder = _snapshot(repo, revision, SMALL_FILES)
     if not (folder / "config.json").exists():
@@ -34,6 +36,8 @@ def download(repo: str, revision: str | None, check_config: Callable[[dict[str, 
         )
     if check_config:
         check_config(read_json(folder / "config.json"))
+    if bare:
+        return folder
     weights = set(indexed_files(folder).values()) if (folder / INDEX).exists() else {SINGLE}
     if not all((folder / name).exists() for name in weights):
         # The folder is named after its commit, so a branch that moves meanwhile cannot mix two versions.

@@ -34,10 +34,13 @@ def open_checkpoint(model: ModelSettings) -> Checkpoint:
     return GgufCheckpoint(model.label, path)
 
 
-def locate(model: ModelSettings, check_config: Callable[[dict[str, Any]], None] | None = None) -> Path:
+def locate(
+    model: ModelSettings, check_config: Callable[[dict[str, Any]], None] | None = None, bare: bool = False
+) -> Path:
     """A folder that holds a config.json, or a GGUF file.
 
     `check_config` sees a hub model's config.json before its weights are downloaded, and may refuse it.
+    With `bare`, they are not downloaded.
     """
     if not model.path:
         raise InputError(
@@ -50,7 +53,7 @@ def locate(model: ModelSettings, check_config: Callable[[dict[str, Any]], None] 
         return _check_local(path)
     if not _HUB_ID.fullmatch(model.path) or path.suffix.lower() in (".gguf", ".safetensors"):
         raise InputError(f"{path} does not exist. Give a folder, a GGUF file or a hub id (owner/name).")
-    return download(model.path, model.revision, check_config)
+    return download(model.path, model.revision, check_config, bare)
 
 
 def _check_local(path: Path) -> Path:

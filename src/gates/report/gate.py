@@ -3,6 +3,7 @@
 from gates.common.text import MISSING, number, quoted, tail
 from gates.report.document import Block, Command, Line, Paragraph, Section, SideBySide, Span, Table
 from gates.report.quality import flip_kind, noise_section, quality_section
+from gates.report.release import depth_section, release_section
 from gates.report.throughput import throughput_section
 from gates.results.check import Check, SideName
 from gates.results.result import Divergence, Result, checks_of
@@ -15,7 +16,9 @@ def gate_sections(result: Result, brief: bool) -> list[Section]:
     return [
         _checks_section(result, brief),
         _divergence_section(result, brief),
+        release_section(result, brief),
         quality_section(result, brief),
+        depth_section(result, brief),
         noise_section(result),
         throughput_section(result, brief),
         _next_section(result),
@@ -39,6 +42,8 @@ def _checks_section(result: Result, brief: bool) -> Section:
 def _status(check: Check) -> Span:
     if not check["decides"]:
         return Span("info", "dim")
+    if check.get("inconclusive"):
+        return Span("unsure", "warn")
     return Span("pass", "good") if check["passed"] else Span("FAIL", "bad")
 
 

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from gates.checkpoint.architecture import describe, matrix_shapes, vector_sizes
 from gates.checkpoint.base import Checkpoint, not_emulated_note, storage_notes
+from gates.checkpoint.declared import Declared, StoredMatrix
 from gates.checkpoint.families import FAMILIES
 from gates.checkpoint.files import fingerprint_files
 from gates.checkpoint.gguf.config import gguf_config
@@ -19,7 +20,7 @@ from gates.checkpoint.gguf.header import read_header
 from gates.checkpoint.gguf.serving import gguf_serving
 from gates.checkpoint.gguf.tokenizer import gguf_tokenizer
 from gates.checkpoint.serving import Serving
-from gates.checkpoint.spec import EMBEDDING, HEAD
+from gates.checkpoint.spec import EMBEDDING, HEAD, role_sites
 from gates.checkpoint.tensors import FLOATS, Expected, require_finite, require_tensors
 from gates.common.errors import InputError
 from gates.formats.base import Weight
@@ -48,6 +49,7 @@ class GgufCheckpoint(Checkpoint):
         if _ROPE_DIVISORS in self._tensors:
             self._scale_rope()
         self.notes = tuple(self._notes())
+        self.declared = Declared(dict(self._stored_matrices()))
 
     def matrix(self, module: str, device: torch.device) -> Weight:
         name = f"{EMBEDDING if module == HEAD and self.spec.tied_head else module}.weight"
@@ -64,6 +66,12 @@ class GgufCheckpoint(Checkpoint):
 
     def serving(self) -> Serving:
         return self._serving
+
+    def _stored_matrices(self) -> Iterator[tuple[str, StoredMatrix]]:
+        for module, site in role_sites(self.layer_count).items():
+            if stored := self._tensors.get(self._stored_name(f"{module}.weight")):
+                label = Bf16.name if stored.dtype in FLOATS else f"gguf_{stored.dtype.lower()}"
+                yield module, StoredMatrix(site, label)
 
     def _stored_name(self, name: str) -> str:
         module, _, kind = name.rpartition(".")
