@@ -11,7 +11,8 @@ from gates.common.hashing import digest
 
 @dataclass(frozen=True)
 class Serving:
-    gguf: bool
+    folder: Path | None
+    """None for a GGUF file."""
     declared_ends: frozenset[int]
     """The end tokens that any of the files lists."""
     served_ends: frozenset[int]
@@ -24,6 +25,11 @@ class Serving:
     """The length at which the tokenizer's file cuts a text."""
     float16: bool = False
     """A server computes in float16 unless it is told otherwise."""
+    mlp_width: int | None = None
+
+    @property
+    def gguf(self) -> bool:
+        return self.folder is None
 
 
 def folder_serving(folder: Path, end_tokens: frozenset[int]) -> Serving:
@@ -35,13 +41,14 @@ def folder_serving(folder: Path, end_tokens: frozenset[int]) -> Serving:
     defaults = read_json(generation) if generation.exists() else config | {"eos_token_id": list(end_tokens)}
     template = folder / TEMPLATE_FILE
     return Serving(
-        gguf=False,
+        folder=folder,
         declared_ends=end_tokens,
         served_ends=token_ids(defaults.get("eos_token_id"), str(generation)),
         defaults=defaults,
         template=template.read_text("utf-8", "replace") if template.exists() else None,
         truncation=(read_optional_json(folder / "tokenizer.json").get("truncation") or {}).get("max_length"),
         float16=config.get("dtype", config.get("torch_dtype")) in ("float16", "half"),
+        mlp_width=config.get("intermediate_size"),
     )
 
 

@@ -13,6 +13,8 @@ CONTEXT_ON_SCREEN = 50
 
 
 def gate_sections(result: Result, brief: bool) -> list[Section]:
+    if "tokens" not in checks_of(result):  # Its files rejected the candidate, and nothing ran.
+        return [_checks_section(result, brief)]
     return [
         _checks_section(result, brief),
         _divergence_section(result, brief),

@@ -1,11 +1,19 @@
 """The check of the candidate's own files in result.json."""
 
+from typing import Literal
+
 from typing_extensions import TypedDict
 
 from gates.results.check import Check
+from gates.results.throughput import Timing
 
 UNCHECKED = "unchecked"
 """The name of what could not be compared. It is a warning, and bars a promotion under `gate=release`."""
+NAMES = (
+    *("tokenizer", "start_token", "chat_template", "lost_end_token", "added_end_token"),
+    *("context", "penalties", "max_new_tokens", "float16", "fused_scales", "experts", UNCHECKED),
+)
+"""All that `gate.allow` may hold."""
 
 
 class ArtifactDifference(TypedDict):
@@ -21,3 +29,27 @@ class ArtifactCheck(Check):
     differences: list[ArtifactDifference]
     allowed: list[str]
     """The names among them that `gate.allow` accepts."""
+
+
+class NotRun(TypedDict):
+    """In place of a check that the artifact check made needless."""
+
+    passed: None
+    decides: Literal[False]
+    summary: str
+
+
+class TokensNotRun(NotRun):
+    first_divergence: None
+    compared: Literal[0]
+    matching_prompts: Literal[0]
+
+
+class BatchNotRun(NotRun):
+    bit_identical: None
+
+
+class ThroughputNotRun(NotRun):
+    timings: list[Timing]
+    speedup: None
+    notes: list[str]

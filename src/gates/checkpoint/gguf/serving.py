@@ -51,7 +51,7 @@ def gguf_serving(metadata: Mapping[str, Any], vocabulary: Mapping[str, int], sou
         if all(each in vocabulary for each in (name, *others)):
             ends.discard(vocabulary[name])
     return Serving(
-        gguf=True,
+        folder=None,
         declared_ends=declared,
         served_ends=frozenset(ends),
         defaults={name: metadata.get(f"general.sampling.{key}") for name, key in _DEFAULTS.items()},
