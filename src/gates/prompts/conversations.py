@@ -3,7 +3,8 @@
 from typing import Any
 
 from gates.common.errors import InputError
-from gates.prompts.source import Message, Source, excerpt
+from gates.prompts.entry import Message
+from gates.prompts.source import Source, excerpt
 
 ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),

@@ -2,27 +2,23 @@
 
 from __future__ import annotations
 
-import re
 import zlib
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from datetime import datetime
 from typing import TYPE_CHECKING
 
-from jinja2 import TemplateError
-
 from gates.common.errors import InputError
+from gates.prompts.entry import Entry, text_of
 from gates.prompts.files import read_file
 from gates.prompts.long_suite import long_prompt
-from gates.prompts.source import Entry, Message
+from gates.prompts.source import only_text_note
+from gates.prompts.template import require_whole_characters, tokens_of, unread_options, unread_tool_use
 from gates.settings.prompts import PromptSettings
 
 if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
-
     from gates.checkpoint.base import Model
 
-# Some chat templates print today's date, which would give a prompt other tokens every day.
-TEMPLATE_DATE = datetime(2024, 7, 26)
 BYTES_PER_HASHED_TOKEN = 4
 LONGEST_TOKEN = 128  # characters; in common vocabularies it is a run of spaces
 
@@ -32,12 +28,21 @@ class Prompt:
     tokens: list[int]
     text: str
     """For people: the prompt without its chat template."""
+    entry: Entry
+    """What the tokens were made from."""
     notes: tuple[str, ...] = ()
-    """Sentences on what was guessed or left out in reading its file, to stand beside the verdict."""
+    """Sentences on what was guessed or left out in any of the prompts, to stand beside the verdict."""
+    warnings: tuple[str, ...] = ()
+    """Likewise, on prompts that are kept as release 0.1 had them."""
 
 
-def encode_prompts(settings: PromptSettings, model: Model, max_new_tokens: int) -> list[Prompt]:
-    """The prompts in their input's order, each checked against the model's vocabulary and context."""
+def encode_prompts(
+    settings: PromptSettings, model: Model, max_new_tokens: int, as_in_0_1: bool = False
+) -> list[Prompt]:
+    """The prompts in their input's order, each checked against the model's vocabulary and context.
+
+    `as_in_0_1` gives the ids that release 0.1 gave, on which its files of baseline tokens rest.
+    """
     notes: list[str] = []
     if settings.file is not None:
         entries, notes = read_file(settings.file, settings)
@@ -45,12 +50,33 @@ def encode_prompts(settings: PromptSettings, model: Model, max_new_tokens: int) 
         entries = _long_suite(settings, model, max_new_tokens)
     else:
         entries = _suite(settings)
-    prompts = []
-    for entry in entries:
-        prompt = _encode(entry, model, settings.chat)
+
+    def encode(entry: Entry) -> Prompt:
+        prompt = _encode(_with_settings(entry, settings), model)
         _require_runnable(prompt.tokens, entry.where, model, max_new_tokens)
-        prompts.append(replace(prompt, notes=tuple(notes)))
-    return prompts
+        return prompt
+
+    prompts, outdated, errors = [], [], []
+    for entry in entries:
+        if as_in_0_1 and entry.in_0_1:
+            prompts.append(encode(entry.in_0_1))
+            outdated.append(entry.where)
+            with suppress(InputError):
+                if encode(entry).tokens == prompts[-1].tokens:
+                    prompts[-1] = encode(entry)
+                    outdated.pop()
+            continue
+        try:
+            prompts.append(encode(entry))
+        except InputError as error:
+            if entry.in_0_1 is None:
+                raise
+            prompts.append(encode(entry.in_0_1))
+            errors.append(error)
+    notes += [only_text_note(errors)] if errors else []
+    notes += _unread([prompt.entry for prompt in prompts], settings, model)
+    warnings = (_outdated_warning(outdated),) if outdated else ()
+    return [replace(prompt, notes=tuple(notes), warnings=warnings) for prompt in prompts]
 
 
 def _suite(settings: PromptSettings) -> list[Entry]:
@@ -69,7 +95,7 @@ def _long_suite(settings: PromptSettings, model: Model, max_new_tokens: int) -> 
     answer = max(max_new_tokens, settings.max_new_tokens)
 
     def measure(text: str) -> int:
-        return len(_encode(Entry("the long suite", text=text), model, settings.chat).tokens)
+        return len(_encode(_with_settings(Entry("the long suite", text=text), settings), model).tokens)
 
     texts = [long_prompt(i, context - answer, measure) for i in range(settings.generated)[: settings.limit]]
     if (needed := max(map(measure, texts)) + answer) > context:
@@ -81,57 +107,67 @@ def _long_suite(settings: PromptSettings, model: Model, max_new_tokens: int) -> 
     return [Entry(f"prompt {index} of the long suite", text=text) for index, text in enumerate(texts)]
 
 
-def _encode(entry: Entry, model: Model, chat: bool) -> Prompt:
+def _with_settings(entry: Entry, settings: PromptSettings) -> Entry:
+    """A record's options win, as a request's do over a server's defaults."""
+    options = settings.template_options | entry.options
+    return replace(entry, chat=entry.chat and settings.chat, options=options)
+
+
+def _encode(entry: Entry, model: Model) -> Prompt:
     tokenizer = model.tokenizer()
     if entry.tokens is not None:
         _require_in_vocabulary(entry.tokens, entry.where, model)
         shown = " ".join(map(str, entry.tokens)) if tokenizer is None else tokenizer.decode(entry.tokens)
-        return Prompt(entry.tokens, str(shown))
-
-    messages = entry.messages or [{"role": "user", "content": str(entry.text)}]
-    one_question = len(messages) == 1 and messages[0]["role"] == "user"
-    lines = (f"{message['role']}: {message['content']}" for message in messages)
-    text = messages[0]["content"] if one_question else "\n".join(lines)
+        return Prompt(entry.tokens, str(shown), entry)
+    text = _transcript(entry)
     _require_encodable(text, entry.where, model)
-    if tokenizer is None:
-        if not model.random:
-            raise InputError(
-                f"{model.name} has no tokenizer, so it cannot take the text of {entry.where}. Put the "
-                "tokenizer's files beside the weights, or set prompts.file to a .jsonl file of token ids."
-            )
-        return Prompt(_hashed_tokens(text, model.vocab_size), text)
-    if chat and tokenizer.chat_template:
-        return Prompt(_chat_tokens(messages, tokenizer, entry.where), text)
-    if not one_question:
-        cause = f"{model.name} has no chat template" if chat else "prompts.chat=false turns the template off"
-        remedy = "Use a chat model" if chat else "Set prompts.chat=true"
-        raise InputError(f"{entry.where} is a conversation, but {cause}. {remedy}, or give plain text.")
-    return Prompt(_plain_tokens(text, tokenizer), text)
-
-
-def _with_fixed_date(tokenizer: PreTrainedTokenizerBase) -> str:
-    """The calls are replaced in the template's text, since transformers lets no function be passed in."""
-    call = r"""\bstrftime_now\(\s*(["'])(.*?)\1\s*\)"""
-    return re.sub(call, lambda found: repr(TEMPLATE_DATE.strftime(found[2])), tokenizer.get_chat_template())
-
-
-def _chat_tokens(messages: list[Message], tokenizer: PreTrainedTokenizerBase, where: str) -> list[int]:
-    try:
-        rendered = tokenizer.apply_chat_template(
-            messages, chat_template=_with_fixed_date(tokenizer), add_generation_prompt=True, tokenize=False
-        )
-    except (TemplateError, TypeError, ValueError) as error:
+    if tokenizer is not None:
+        return Prompt(tokens_of(entry, tokenizer), text, entry)
+    if not model.random:
         raise InputError(
-            f"The model's chat template refuses {where}: {error}. "
-            "Change the conversation, or set prompts.chat=false and give plain text."
-        ) from error
-    # The template writes its own start token.
-    return tokenizer.encode(str(rendered), add_special_tokens=False, verbose=False)
+            f"{model.name} has no tokenizer, so it cannot take the text of {entry.where}. Put the "
+            "tokenizer's files beside the weights, or set prompts.file to a .jsonl file of token ids."
+        )
+    return Prompt(_hashed_tokens(text, model.vocab_size), text, entry)
 
 
-def _plain_tokens(text: str, tokenizer: PreTrainedTokenizerBase) -> list[int]:
-    has_start = bool(tokenizer.bos_token) and text.startswith(tokenizer.bos_token)
-    return tokenizer.encode(text, add_special_tokens=not has_start, verbose=False)
+def _transcript(entry: Entry) -> str:
+    messages = entry.conversation()
+    if len(messages) == 1 and messages[0]["role"] == "user":
+        return text_of(messages[0])
+    lines = []
+    for message in messages:
+        calls = [call["function"] for call in message.get("tool_calls", ())]
+        said = [text_of(message), *(f"{call['name']}({call['arguments']})" for call in calls)]
+        lines.append(f"{message['role']}: {' '.join(filter(None, said))}")
+    return "\n".join(lines)
+
+
+def _unread(entries: list[Entry], settings: PromptSettings, model: Model) -> Iterator[str]:
+    """A note on what never reached the tokens. An option that the user set to no effect is an error."""
+    tokenizer = model.tokenizer()
+    options = [unread_options(entry, tokenizer) for entry in entries]
+    for name in settings.template_options:
+        if all(name in unread for unread in options):
+            raise InputError(
+                f"prompts.template_options.{name} has no effect: these prompts go through no chat template "
+                f"of {model.name} that reads it. Correct its name, or remove it."
+            )
+    parts = [part for entry in entries for part in unread_tool_use(entry, tokenizer)]
+    parts += [f"option {name}" for unread in options for name in unread]
+    if parts:
+        yield (
+            f"Some prompts' tokens lack their {', '.join(dict.fromkeys(parts))}: they go through no chat "
+            f"template of {model.name} that reads these."
+        )
+
+
+def _outdated_warning(places: list[str]) -> str:
+    return (
+        f"The baseline's tokens come from release 0.1, so {len(places):,} of the prompts keep the ids that "
+        f"it gave them (the first is {places[0]}). Today they would have others, as tools, template options "
+        "and the rest of a record are read too. Write the file again with gate.save_baseline_tokens."
+    )
 
 
 def _hashed_tokens(text: str, vocab_size: int) -> list[int]:
@@ -142,11 +178,7 @@ def _hashed_tokens(text: str, vocab_size: int) -> list[int]:
 
 
 def _require_encodable(text: str, where: str, model: Model) -> None:
-    if found := re.search(r"[\ud800-\udfff]", text):
-        raise InputError(
-            f"{where} holds {found[0]!a}, which is half of a character, as when text is cut inside an emoji. "
-            "Remove it."
-        )
+    require_whole_characters(text, where)
     # Tokenizing megabytes would take long, only to end in the same refusal.
     if len(text) > model.context * LONGEST_TOKEN:
         raise InputError(

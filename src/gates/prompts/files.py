@@ -8,10 +8,11 @@ from pathlib import Path
 from gates.common.errors import InputError
 from gates.prompts.decoding import decode
 from gates.prompts.documents import Records
+from gates.prompts.entry import Entry
 from gates.prompts.json_file import read_json
 from gates.prompts.parquet_file import read_parquet
 from gates.prompts.records import read_record
-from gates.prompts.source import MAX_BYTES, MAX_PROMPTS, Entry, Source, too_large
+from gates.prompts.source import MAX_BYTES, MAX_PROMPTS, Source, too_large
 from gates.prompts.table_file import read_table
 from gates.prompts.text_file import read_text
 from gates.prompts.yaml_file import read_yaml

@@ -5,9 +5,10 @@ import re
 from collections import Counter
 from typing import Any
 
+from gates.common.bounded_yaml import MAX_DEPTH, too_deep
 from gates.common.errors import InputError
 from gates.prompts.documents import Records, records_of
-from gates.prompts.source import MAX_DEPTH, MAX_PROMPTS, Source, excerpt, too_deep
+from gates.prompts.source import MAX_PROMPTS, Source, excerpt
 
 _VISIBLE = re.compile(r"\S")
 _NESTING = (dict, list)

@@ -7,7 +7,8 @@ from typing import Any
 
 from gates.common.errors import InputError
 from gates.prompts.conversations import read_conversation
-from gates.prompts.source import Entry, Source, excerpt
+from gates.prompts.entry import Entry
+from gates.prompts.source import Source, excerpt
 
 TEXT_KEYS = ("prompt", "prompts", "text", "texts")
 MESSAGE_KEYS = ("messages", "conversations", "conversation")

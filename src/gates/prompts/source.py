@@ -1,4 +1,4 @@
-"""A prompt file that is being read, its limits, and its prompts as they were written."""
+"""A prompt file that is being read, and its limits."""
 
 from dataclasses import dataclass, field
 
@@ -7,23 +7,8 @@ from gates.settings.prompts import PromptSettings
 
 # All limits are far above real use.
 MAX_BYTES = 64 * 2**20
-"""Of the file, and of what YAML's aliases or Parquet's compression make of it."""
+"""Of the file, and of what compression makes of it."""
 MAX_PROMPTS = 100_000
-MAX_DEPTH = 32
-MAX_YAML_VALUES = 1_000_000
-
-Message = dict[str, str]
-
-
-@dataclass(frozen=True)
-class Entry:
-    """Holds one of `text`, `messages` and `tokens`."""
-
-    where: str = field(compare=False)
-    """For messages, such as `prompts.csv, line 3`."""
-    text: str | None = None
-    messages: list[Message] | None = None
-    tokens: list[int] | None = None
 
 
 @dataclass
@@ -48,14 +33,16 @@ def excerpt(text: str) -> str:
     return repr(text if len(text) <= 60 else text[:60] + "…")
 
 
+def only_text_note(errors: list[InputError]) -> str:
+    """For records whose text can run, as it did in release 0.1, while the rest of them cannot."""
+    return (
+        f"Of {len(errors):,} of the prompts only the plain text runs, with no tools or other fields. "
+        f"The first cause: {errors[0]}"
+    )
+
+
 def too_large(name: str, how: str = "is larger than") -> InputError:
     return InputError(
         f"{name} {how} the limit of {MAX_BYTES >> 20} MiB for a prompt file. "
         "Copy the prompts that you need into a smaller file."
-    )
-
-
-def too_deep(where: str) -> InputError:
-    return InputError(
-        f"{where} is nested deeper than the limit of {MAX_DEPTH} levels. Give a flat list of prompts."
     )

@@ -1,7 +1,6 @@
 """YAML, built from the parser's events.
 
-PyYAML's own loaders would turn `007` into 7 and `no` into False, keep only the last of two equal keys, and
-follow nesting and aliases without a bound.
+PyYAML's own loaders would turn `007` into 7 and `no` into False, and keep only the last of two equal keys.
 """
 
 from collections.abc import Iterator
@@ -9,10 +8,11 @@ from typing import Any
 
 import yaml
 
+from gates.common.bounded_yaml import bounded_events
 from gates.common.errors import InputError
 from gates.prompts.documents import Records, records_of
 from gates.prompts.records import Bare
-from gates.prompts.source import MAX_BYTES, MAX_DEPTH, MAX_YAML_VALUES, Source, excerpt, too_deep, too_large
+from gates.prompts.source import Source, excerpt
 
 NULLS = ("", "~", "null", "Null", "NULL")
 PLAIN_TAGS = (None, "!", *(f"tag:yaml.org,2002:{name}" for name in ("str", "seq", "map")))
@@ -20,18 +20,16 @@ ADVICE = "Put a prompt in quotes if it holds `: ` or ` #`, or starts with a sign
 
 
 def read_yaml(text: str, source: Source) -> Records:
-    events = yaml.parse(text, Loader=getattr(yaml, "CBaseLoader", yaml.BaseLoader))
+    events = bounded_events(text, source.name)
     builder, values = _Builder(events, source), []
     try:
         for event in events:
-            if isinstance(event, yaml.NodeEvent) and (value := builder.build(event, depth=1)) is not None:
+            if isinstance(event, yaml.NodeEvent) and (value := builder.build(event)) is not None:
                 values.append((_line(event), value))
     except yaml.YAMLError as error:
         mark = getattr(error, "problem_mark", None)
         where = source.line(mark.line + 1) if mark else source.name
         cause = getattr(error, "problem", None) or str(error).splitlines()[0]
-        if "nesting" in cause:  # libyaml's own bound, which it meets while looking ahead
-            raise too_deep(where) from None
         raise InputError(f"{where} is not valid YAML: {cause}. {ADVICE}") from None
     if len(values) == 1 and isinstance(values[0][1], Bare):
         raise InputError(
@@ -48,49 +46,29 @@ def _line(event: Any) -> int:
 class _Builder:
     def __init__(self, events: Iterator[Any], source: Source) -> None:
         self.events, self.source = events, source
-        self.anchors: dict[str, tuple[Any, int, int]] = {}
-        # What the file would hold if each alias were written out.
-        self.values = self.characters = 0
+        self.anchors: dict[str, Any] = {}
 
-    def build(self, event: Any, depth: int) -> Any:
+    def build(self, event: Any) -> Any:
         where = self.source.line(_line(event))
         if isinstance(event, yaml.AliasEvent):
             if event.anchor not in self.anchors:
                 raise InputError(f"{where} has the alias *{event.anchor}, which nothing defines. {ADVICE}")
-            value, values, characters = self.anchors[event.anchor]
-            self._count(values, characters)
-            return value
+            return self.anchors[event.anchor]
         if event.tag not in PLAIN_TAGS:
             raise InputError(f"{where} has the tag {excerpt(event.tag)}. {ADVICE}")
 
-        values, characters = self.values, self.characters
         if isinstance(event, yaml.ScalarEvent):
-            self._count(1, len(event.value))
             bare = not event.style and event.tag is None
             value = (None if event.value in NULLS else Bare(event.value)) if bare else event.value
-        elif depth > MAX_DEPTH:
-            raise too_deep(where)
         else:
-            self._count(1, 0)
             value = []
             while not isinstance(child := next(self.events), yaml.CollectionEndEvent):
-                value.append(self.build(child, depth + 1))
+                value.append(self.build(child))
             if isinstance(event, yaml.MappingStartEvent):
                 value = _mapping(value[::2], value[1::2], where)
         if event.anchor:
-            self.anchors[event.anchor] = (value, self.values - values, self.characters - characters)
+            self.anchors[event.anchor] = value
         return value
-
-    def _count(self, values: int, characters: int) -> None:
-        self.values += values
-        self.characters += characters
-        if self.characters > MAX_BYTES:
-            raise too_large(self.source.name, "grows, through its aliases, past")
-        if self.values > MAX_YAML_VALUES:
-            raise InputError(
-                f"{self.source.name} holds more than the limit of {MAX_YAML_VALUES:,} values, counting "
-                "each alias in full. Remove the aliases, or use a .jsonl file."
-            )
 
 
 def _mapping(keys: list[Any], values: list[Any], where: str) -> dict[str, Any]:

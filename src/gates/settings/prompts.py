@@ -2,6 +2,7 @@
 
 import io
 from dataclasses import dataclass, field
+from typing import Any
 
 from gates.common.errors import InputError, require_one_of
 
@@ -23,6 +24,8 @@ class PromptSettings:
     """A file of prompts, which replaces `texts`."""
     chat: bool = True
     """Apply the model's chat template, if it has one."""
+    template_options: dict[str, Any] = field(default_factory=dict)
+    """Arguments for the chat template, such as `enable_thinking`."""
     max_new_tokens: int = 64
     """The suite's length, and the default of `generation.max_new_tokens`."""
     limit: int | None = None

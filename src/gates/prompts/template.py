@@ -1,0 +1,133 @@
+"""An entry -> its ids under one tokenizer, with the chat template called as vLLM calls it."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+from datetime import datetime
+from functools import lru_cache
+from typing import TYPE_CHECKING
+
+from jinja2 import Environment, TemplateError
+
+from gates.common.errors import InputError
+from gates.prompts.entry import REQUEST_OPTIONS, Entry, Message, text_of
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+# Some chat templates print today's date, which would give a prompt other tokens every day.
+TEMPLATE_DATE = datetime(2024, 7, 26)
+
+_LOOP_OVER_PARTS = re.compile(r"""\bfor\s+\w+\s+in\s+(content\b|\w+\.content\b|\w+\[["']content["']\])""")
+
+
+def tokens_of(entry: Entry, tokenizer: PreTrainedTokenizerBase) -> list[int]:
+    """Raises `InputError` if the template refuses the entry, or a conversation finds no template."""
+    if entry.tokens is not None:
+        return entry.tokens
+    if is_templated(entry, tokenizer):
+        text, add_start = rendered(entry, tokenizer), False  # The template writes its own.
+    else:
+        text = _only_question(entry)
+        add_start = not (tokenizer.bos_token and text.startswith(tokenizer.bos_token))
+    require_whole_characters(text, entry.where)
+    return tokenizer.encode(text, add_special_tokens=add_start, verbose=False)
+
+
+def is_templated(entry: Entry, tokenizer: PreTrainedTokenizerBase | None) -> bool:
+    return entry.tokens is None and entry.chat and tokenizer is not None and bool(tokenizer.chat_template)
+
+
+def require_whole_characters(text: str, where: str) -> None:
+    if found := re.search(r"[\ud800-\udfff]", text):
+        raise InputError(
+            f"{where} holds {found[0]!a}, which is half of a character, as when text is cut inside an emoji. "
+            "Remove it."
+        )
+
+
+def unread_options(entry: Entry, tokenizer: PreTrainedTokenizerBase | None) -> list[str]:
+    if tokenizer is None or not is_templated(entry, tokenizer):
+        return list(entry.options)
+    known = _names(_template(entry, tokenizer)) | {"add_generation_prompt", "continue_final_message"}
+    return [name for name in entry.options if name not in known]
+
+
+def unread_tool_use(entry: Entry, tokenizer: PreTrainedTokenizerBase | None) -> Iterator[str]:
+    """The parts of an entry without which it would have the same tokens."""
+    if tokenizer is None or not is_templated(entry, tokenizer):
+        yield from ["tools"] if entry.tools else []
+        return
+    messages = entry.conversation()
+    no_calls = [{key: value for key, value in each.items() if key != "tool_calls"} for each in messages]
+    no_results = [each for each in messages if each["role"] != "tool"]
+    for part, has_it, without in (
+        ("tools", entry.tools, replace(entry, tools=None)),
+        ("tool calls", no_calls != messages, replace(entry, messages=no_calls)),
+        ("tools' results", no_results != messages, replace(entry, messages=no_results)),
+    ):
+        with suppress(InputError):  # A template that cannot do without a part reads it.
+            if has_it and rendered(without, tokenizer) == rendered(entry, tokenizer):
+                yield part
+
+
+def _only_question(entry: Entry) -> str:
+    first, *others = entry.conversation()
+    if others or first["role"] != "user":
+        cause = (
+            "the model has no chat template" if entry.chat else "prompts.chat=false turns the template off"
+        )
+        remedy = "Use a chat model" if entry.chat else "Set prompts.chat=true"
+        raise InputError(f"{entry.where} is a conversation, but {cause}. {remedy}, or give plain text.")
+    return text_of(first)
+
+
+def rendered(entry: Entry, tokenizer: PreTrainedTokenizerBase, date: datetime = TEMPLATE_DATE) -> str:
+    """The chat template's text, for an entry that `is_templated`."""
+    try:
+        template = _template(entry, tokenizer, date)
+        known = _names(template).union(REQUEST_OPTIONS)
+        arguments = {name: value for name, value in entry.template_arguments().items() if name in known}
+        messages = _for_template(entry.conversation(), template)
+        return str(
+            tokenizer.apply_chat_template(
+                messages,
+                tools=[*entry.tools] if entry.tools else None,
+                chat_template=template,
+                tokenize=False,
+                **arguments,
+            )
+        )
+    except (TemplateError, TypeError, ValueError, LookupError, AttributeError) as error:
+        raise InputError(
+            f"The model's chat template refuses {entry.where}: {error}. "
+            "Change the conversation, or set prompts.chat=false and give plain text."
+        ) from error
+
+
+def _template(entry: Entry, tokenizer: PreTrainedTokenizerBase, date: datetime = TEMPLATE_DATE) -> str:
+    """The date is fixed in the template's text, since transformers lets no function be passed in."""
+    call = r"""\bstrftime_now\(\s*(["'])(.*?)\1\s*\)"""
+    template = tokenizer.get_chat_template(tools=entry.tools)
+    return re.sub(call, lambda found: repr(date.strftime(found[2])), template)
+
+
+@lru_cache(maxsize=8)
+def _names(template: str) -> frozenset[str]:
+    return frozenset(text for _, kind, text in Environment().lex(template) if kind == "name")
+
+
+def _for_template(messages: list[Message], template: str) -> list[Message]:
+    takes_parts = _LOOP_OVER_PARTS.search(template)
+    messages = [
+        each if takes_parts and each["role"] != "tool" else each | {"content": text_of(each)}
+        for each in messages
+    ]
+    if all(each["role"] != "developer" for each in messages) or re.search("[\"']developer[\"']", template):
+        return messages
+    orders = [each for each in messages if each["role"] in ("system", "developer")]
+    system = {"role": "system", "content": "\n\n".join(filter(None, map(text_of, orders)))}
+    return [system, *(each for each in messages if each not in orders)]
