@@ -2,6 +2,7 @@
 
 import ast
 import inspect
+import logging
 import math
 import sys
 from abc import ABC, abstractmethod
@@ -84,6 +85,8 @@ class Plugged(Weight):
 
 def plug(name: str, path: str, setting: str) -> type[Plugged]:
     """The format at an import path, under the name that `setting` gives it."""
+    log = logging.getLogger("hydra.utils")  # it would print the error too, without a remedy
+    was_disabled, log.disabled = log.disabled, True
     try:
         definition = get_class(path)
     except (ImportError, ValueError) as error:
@@ -91,6 +94,8 @@ def plug(name: str, path: str, setting: str) -> type[Plugged]:
             f"{setting}={name} cannot be imported: {error.__cause__ or error}. Give the path as "
             "module.Class, and install the module or put its folder on PYTHONPATH."
         ) from error
+    finally:
+        log.disabled = was_disabled
     complete = issubclass(definition, Format) and not inspect.isabstract(definition)
     bits, limit = getattr(definition, "bits", None), getattr(definition, "error", None)
     if not (complete and isinstance(bits, int | float) and 0 < bits < math.inf):
