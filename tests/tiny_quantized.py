@@ -109,3 +109,13 @@ def edit_tensors(folder, changes):
     kept = {name: tensor.contiguous() for name, tensor in tensors.items() if tensor is not None}
     save_file(kept, path, {"format": "pt"})
     return folder
+
+
+def cache_scales(layers, q=None, k=None, v=None):
+    """For `edit_tensors`. Each is a number, or one for each KV head."""
+    return {
+        f"model.layers.{layer}.self_attn.{part}_scale": torch.tensor(scale)
+        for layer in range(layers)
+        for part, scale in zip("qkv", (q, k, v), strict=True)
+        if scale is not None
+    }

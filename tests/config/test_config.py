@@ -20,6 +20,8 @@ POLICIES = {
     "bf16": Policy(),
     "lossless": Policy(weights=RoleFormats(*["lossless12"] * 4), head="lossless12"),
     "lossless_certified": Policy(weights=RoleFormats(*["lossless12"] * 4), head="certified_fp8"),
+    "fp8_dynamic": Policy(weights=RoleFormats(*["row_fp8"] * 4), activations="fp8_token"),
+    "fp8_kv": Policy(kv_cache="fp8"),
     "certified_head": Policy(head="certified_fp8"),
     **{f"{name}_gate_up": Policy(weights=RoleFormats(gate_up=name)) for name in ("block_fp8", "fp8_int4")},
     **{

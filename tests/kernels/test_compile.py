@@ -37,8 +37,10 @@ def test_the_heads_and_the_bandwidth_probe_compile():
     assert b"read_all" in bytes(nvrtc.compile_files(("bandwidth.cu",), (("LOADS", 8),), 90).code)
 
 
-@pytest.mark.parametrize(("arch", "dim", "window"), [(90, 128, None), (80, 30, 8)])
-def test_each_triton_launch_compiles(arch, dim, window, monkeypatch):
+@pytest.mark.parametrize(
+    ("arch", "dim", "window", "fp8"), [(90, 128, None, False), (80, 30, 8, False), (80, 64, None, True)]
+)
+def test_each_triton_launch_compiles(arch, dim, window, fp8, monkeypatch):
     compiled = {}
 
     def compile_instead(kernel, *values, grid, warmup, **keywords):
@@ -58,8 +60,10 @@ def test_each_triton_launch_compiles(arch, dim, window, monkeypatch):
     ops.add_norm(x, x, x[0], 1e-5)
     ops.swiglu(x)
     ops.argmax(x)
+    codes = pages.to(torch.float8_e4m3fn)
+    cache = LayerCache(codes, codes, torch.ones(3, 2)) if fp8 else LayerCache(pages, pages)
     for prefill in (False, True):
-        batch, cache = Batch(tokens, tokens.int(), tokens.int()[:, None], prefill), LayerCache(pages, pages)
+        batch = Batch(tokens, tokens.int(), tokens.int()[:, None], prefill)
         ops.attend(ops.rope_store(x, Rotation(x, x, norm, norm, 1e-6), batch, cache), batch, cache, window)
 
     overlapping = {"_add_norm", "_swiglu", "_best", "_rope_store", "_attend_split", "_merge_splits"}

@@ -72,3 +72,34 @@ def test_rope_and_attention_over_scattered_pages(heads, kv_heads, dim, window, n
         assert same_bits(gpu_cache.values.nan_to_num(), cache.values.nan_to_num())
         mixed = on_gpu("attend", gpu_rotated, batch, gpu_cache, window)
         assert relative_error(mixed, torch_ops.attend(rotated, batch, cache, window)) < BF16
+
+
+@pytest.mark.gpu
+def test_an_fp8_cache_holds_the_code_of_every_bf16_value():
+    every = torch.arange(1 << 16).to(torch.int16).view(torch.bfloat16).float().view(-1, 128)
+    positions = torch.arange(len(every))
+    batch = Batch(positions, positions.int(), torch.arange(len(every) // PAGE).int()[None], True)
+    rotation = Rotation(torch.ones(len(every), 32), torch.zeros(len(every), 32), None, None, 0.0)
+    pool = torch.zeros(2, len(every) // PAGE, 2, PAGE, 64).to(torch.float8_e4m3fn)
+    cache = LayerCache(*pool, torch.tensor([[1.0, 0.37]] * 3))
+    gpu_cache = to_gpu(cache)
+    qkv = torch.cat((normal(len(every), 256), every), dim=1)
+    torch_ops.rope_store(qkv, rotation, batch, cache)
+    on_gpu("rope_store", qkv, rotation, batch, gpu_cache)
+    for found, expected in zip(gpu_cache[:2], cache[:2], strict=True):
+        torch.testing.assert_close(found.cpu().float(), expected.float(), rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("heads", "kv_heads", "dim", "window"), [(9, 3, 64, None), (5, 5, 30, 70)])
+def test_attention_over_a_long_fp8_cache(heads, kv_heads, dim, window):
+    """The kernels round a softmax's weights block by block, so they differ by that rounding alone."""
+    pool = (40 * normal(2 * 40 * kv_heads * PAGE, dim)).to(torch.float8_e4m3fn)
+    scales = 0.01 + 0.02 * normal(3, kv_heads, seed=1).abs()
+    cache = LayerCache(*pool.view(2, 40, kv_heads, PAGE, dim), scales)
+    table = torch.randperm(40, generator=torch.Generator().manual_seed(0)).int()[None]
+    for positions, prefill in ((torch.arange(300, 600), True), (torch.tensor([0, 127, 128, 639]), False)):
+        batch = Batch(positions, positions.int(), table if prefill else table.repeat(4, 1), prefill)
+        rotated = normal(len(positions), (heads + kv_heads) * dim).bfloat16()
+        expected = torch_ops.attend(rotated, batch, cache, window)
+        assert relative_error(on_gpu("attend", rotated, batch, cache, window), expected) < 2**-4

@@ -26,6 +26,10 @@ def layer_module(layer: int, module: str) -> str:
     return f"model.layers.{layer}.{module}"
 
 
+def role_modules(role: str, layer: int | None) -> list[str]:
+    return [HEAD] if layer is None else [layer_module(layer, part) for part in ROLE_PARTS[role]]
+
+
 def role_sites(layers: int) -> dict[str, tuple[str, int | None]]:
     """Module -> (role, layer), the head's included."""
     sites: dict[str, tuple[str, int | None]] = {HEAD: ("head", None)}

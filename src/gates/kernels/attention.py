@@ -12,6 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from gates.kernels import e4m3
 from gates.kernels.contract import PAGE, Batch, LayerCache
 from gates.kernels.overlap import let_next_start, overlapped, wait
 
@@ -38,11 +39,21 @@ def _cache_places(
     return (((pages * KV_HEADS + kv_head) * PAGE + tokens % PAGE) * DIM)[:, None]
 
 
+@triton.jit
+def _cached(places: tl.tensor, mask: tl.tensor, scales: tl.tensor) -> tl.tensor:
+    """Keys or values in bf16. Those of an fp8 cache are its codes, without their scale."""
+    found = tl.load(places, mask, other=0.0)
+    if scales is not None:
+        found = e4m3.from_bytes(found)
+    return found
+
+
 @triton.jit(do_not_specialize=["width", "splits"])
 def _attend_split(
     rotated: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
+    scales: tl.tensor,
     positions: tl.tensor,
     tables: tl.tensor,
     width: tl.int32,
@@ -73,14 +84,24 @@ def _attend_split(
         heads = kv_head * GROUP + members
         queries = (members < GROUP) & (dims < DIM)
         q = tl.load(rotated + (row * (GROUP + 1) * KV_HEADS + heads) * DIM + dims, queries, other=0.0)
-        k = tl.load(keys + places, seen[:, None] & (dims < DIM), other=0.0)
-        v = tl.load(values + places, seen[:, None] & (dims < DIM), other=0.0)
-        scores = tl.where(seen[None, :], tl.dot(q, tl.trans(k)) * SCALE, -float("inf"))
+        k = _cached(keys + places, seen[:, None] & (dims < DIM), scales)
+        v = _cached(values + places, seen[:, None] & (dims < DIM), scales)
+        if scales is not None:
+            q = e4m3.scaled(q, tl.load(scales + kv_head)).to(tl.bfloat16)
+        products = tl.dot(q, tl.trans(k))
+        if scales is not None:
+            products *= tl.load(scales + kv_head) * tl.load(scales + KV_HEADS + kv_head)
+        scores = tl.where(seen[None, :], products * SCALE, -float("inf"))
         peak = tl.max(scores, 1, keep_dims=True)
         weights = tl.exp2(scores - peak)
         total = tl.sum(weights, 1, keep_dims=True)
         part = (row * GROUP * KV_HEADS + heads) * splits + split
-        tl.store(means + part * DIM + dims, tl.dot(weights.to(v.dtype), v) / total, queries)
+        if scales is not None:
+            weights = e4m3.rounded_weights(weights)
+        mean = tl.dot(weights.to(v.dtype), v) / total
+        if scales is not None:
+            mean *= tl.load(scales + 2 * KV_HEADS + kv_head)
+        tl.store(means + part * DIM + dims, mean, queries)
         tl.store(log_weights + part, peak + tl.log2(total), members < GROUP)
 
 
@@ -125,6 +146,7 @@ def _attend_prefill(
     rotated: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
+    scales: tl.tensor,
     positions: tl.tensor,
     table: tl.tensor,
     rows: tl.int32,
@@ -147,6 +169,9 @@ def _attend_prefill(
     end = start + tl.minimum(first_row + QUERIES, rows)
     inside = (row < rows) & (dims < DIM)
     q = tl.load(rotated + (row.to(tl.int64) * (GROUP + 1) * KV_HEADS + head) * DIM + dims, inside, other=0.0)
+    if scales is not None:
+        q_scale = tl.load(scales + head // GROUP)
+        q = e4m3.scaled(q, q_scale).to(tl.bfloat16)
     # Finite, since a window can hide a whole block of keys from a row.
     peak, total = tl.full((QUERIES, 1), -3e38, tl.float32), tl.zeros((QUERIES, 1), tl.float32)
     mixed = tl.zeros((QUERIES, SPAN), tl.float32)
@@ -155,13 +180,19 @@ def _attend_prefill(
         places = _cache_places(table, tokens, tokens < end, head // GROUP, KV_HEADS, DIM, PAGE) + dims
         cached = (tokens[:, None] < end) & (dims < DIM)
         age = start + row - tokens[None, :]
-        scores = tl.dot(q, tl.trans(tl.load(keys + places, cached, other=0.0))) * SCALE
+        scores = tl.dot(q, tl.trans(_cached(keys + places, cached, scales))) * SCALE
+        if scales is not None:
+            scores *= q_scale * tl.load(scales + KV_HEADS + head // GROUP)
         scores = tl.where((age >= 0) & (age < WINDOW), scores, -float("inf"))
         higher = tl.maximum(peak, tl.max(scores, 1, keep_dims=True))
         fade, weights = tl.exp2(peak - higher), tl.exp2(scores - higher)
         total = total * fade + tl.sum(weights, 1, keep_dims=True)
-        mixed = tl.dot(weights.to(q.dtype), tl.load(values + places, cached, other=0.0), mixed * fade)
+        if scales is not None:
+            weights = e4m3.rounded_weights(weights)
+        mixed = tl.dot(weights.to(q.dtype), _cached(values + places, cached, scales), mixed * fade)
         peak = higher
+    if scales is not None:
+        mixed *= tl.load(scales + 2 * KV_HEADS + head // GROUP)
     tl.store(out + (row.to(tl.int64) * GROUP * KV_HEADS + head) * DIM + dims, mixed / total, inside)
 
 
@@ -170,7 +201,7 @@ def attend(rotated: Tensor, batch: Batch, cache: LayerCache, window: int | None)
     rows, heads = len(rotated), rotated.shape[1] // dim - kv_heads
     group, span = heads // kv_heads, max(triton.next_power_of_2(dim), SMALLEST_DOT)
     window = min(window or NO_WINDOW, NO_WINDOW)
-    inputs = (rotated, *cache, batch.positions, batch.tables)
+    inputs = (rotated, *cache.operands(), batch.positions, batch.tables)
     shape = (math.log2(math.e) * dim**-0.5, window, kv_heads, group, dim, span, PAGE)
     out = rotated.new_empty(rows, heads * dim)
     if batch.prefill:

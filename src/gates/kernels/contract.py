@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 PAGE = 16
+QUERIES, KEYS, VALUES = range(3)
 SMALLEST_FACTOR = 2.0**-50
 LARGEST_FACTOR = 2.0**50
 
@@ -20,8 +21,18 @@ class Batch(NamedTuple):
 
 
 class LayerCache(NamedTuple):
-    keys: Tensor  # [pages, kv_heads, PAGE, head_dim] bf16
+    keys: Tensor  # [pages, kv_heads, PAGE, head_dim] bf16, or E4M3 with `scales`
     values: Tensor
+    scales: Tensor | None = None  # [3, kv_heads] fp32: of queries, keys and values
+
+    def scale(self, part: int) -> Tensor | None:
+        return None if self.scales is None else self.scales[part]
+
+    def operands(self) -> tuple[Tensor, Tensor, Tensor | None]:
+        """As the kernels take it: E4M3 goes as bytes."""
+        if self.scales is None:
+            return self
+        return self.keys.view(torch.uint8), self.values.view(torch.uint8), self.scales
 
 
 class Rotation(NamedTuple):

@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from gates.kernels import e4m3
 from gates.kernels.contract import PAGE, Batch, LayerCache, Rotation
 from gates.kernels.overlap import let_next_start, overlapped, wait
 
@@ -36,6 +37,7 @@ def _rope_store(
     rotated: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
+    scales: tl.tensor,
     positions: tl.tensor,
     tables: tl.tensor,
     table_stride: tl.int32,
@@ -71,6 +73,9 @@ def _rope_store(
     cached = ((page * KV_HEADS + kv_head) * PAGE + position % PAGE) * DIM + dims
     tl.store(target + q_start + dims, q, inside & (members < GROUP))
     tl.store(target + k_start + dims, k, inside)
+    if scales is not None:
+        k = e4m3.to_bytes(e4m3.scaled(k, tl.load(scales + KV_HEADS + kv_head)))
+        v = e4m3.to_bytes(e4m3.scaled(v, tl.load(scales + 2 * KV_HEADS + kv_head)))
     tl.store(keys + cached, k, inside)
     tl.store(values + cached, v, inside)
 
@@ -84,7 +89,7 @@ def rope_store(qkv: Tensor, rotation: Rotation, batch: Batch, cache: LayerCache)
     _rope_store[len(qkv), kv_heads](
         qkv,
         rotated,
-        *cache,
+        *cache.operands(),
         batch.positions,
         batch.tables,
         table_stride,

@@ -4,10 +4,14 @@ The control label, coverage, the cache's key and stored tokens all go by it. A f
 counts in each of them, unless it is listed here.
 """
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, astuple, dataclass
 
 from gates.checkpoint import Model
+from gates.checkpoint.declared import Declared
 from gates.common.hashing import digest
+from gates.engines.rounding import Rounding
+from gates.formats.fp8_cache import Fp8Cache
+from gates.formats.inputs import UNROUNDED, InputScheme
 from gates.formats.registry import AS_STORED, source_digest
 from gates.settings.policy import ROLES, Policy
 
@@ -17,6 +21,8 @@ Use = tuple[str, int | None, str]
 # A label, and where the weights come from and go to.
 _NO_ARITHMETIC = ("name", "checkpoint", "device")
 _IN_FORMATS = ("weights", "layers", "head", "prefill")
+# These count by what they come to on the checkpoint, and not by their names.
+_RESOLVED = ("activations", "kv_cache")
 # Stored tokens are kept to judge other code by, so they hold across these.
 _IMPLEMENTATION = ("backend", "kernels")
 
@@ -28,6 +34,16 @@ class Arithmetic:
     formats: dict[Use, str]
     options: dict[str, object]
     """What applies to every matrix: the backend, and the policy's other fields where they are set."""
+    inputs: dict[Use, list[InputScheme]]
+    """Those of each module, for the matrices of which some input is rounded."""
+    caches: dict[int, Fp8Cache]
+    """By layer. Empty for a bf16 cache."""
+    rescaled: list[str]
+    """The modules whose weights are rounded again to a fused matrix's scale."""
+
+    @property
+    def kv_cache(self) -> str:
+        return "fp8" if self.caches else "bf16"
 
     @property
     def sources(self) -> dict[str, str]:
@@ -42,7 +58,9 @@ class Arithmetic:
         """A hash of what is asked for, whichever code computes it. Files of tokens hold it."""
         formats = [f"{role} {layer} {phase} {name}" for (role, layer, phase), name in self.formats.items()]
         options = [f"{name}={value}" for name, value in self.options.items() if name not in _IMPLEMENTATION]
-        return digest(sorted(formats + options))
+        rounding = [f"{place} {list(map(astuple, schemes))}" for place, schemes in self.inputs.items()]
+        rounding += [f"cache {layer} {astuple(cache)}" for layer, cache in self.caches.items()]
+        return digest(sorted(formats + options + rounding + self.rescaled))
 
 
 def arithmetic_of(policy: Policy, model: Model, backend: str) -> Arithmetic:
@@ -58,6 +76,16 @@ def arithmetic_of(policy: Policy, model: Model, backend: str) -> Arithmetic:
     options = {
         name: value
         for name, value in asdict(policy).items()
-        if name not in _NO_ARITHMETIC + _IN_FORMATS and value != defaults[name]
+        if name not in _NO_ARITHMETIC + _IN_FORMATS + _RESOLVED and value != defaults[name]
     }
-    return Arithmetic(model.fingerprint(), formats, options | {"backend": backend})
+    declared = Declared() if policy.remote else model.declared
+    rounding = Rounding(policy, declared)
+    schemes = {place: rounding.site_inputs(*place) for place in formats}
+    return Arithmetic(
+        model.fingerprint(),
+        formats,
+        options | {"backend": backend},
+        {place: found for place, found in schemes.items() if set(found) != {UNROUNDED}},
+        {layer: cache for layer in range(model.layer_count) if (cache := rounding.cache(layer))},
+        [module for module, matrix in declared.matrices.items() if matrix.fused_scale],
+    )

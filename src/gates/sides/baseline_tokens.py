@@ -13,12 +13,11 @@ from gates.engines.devices import describe_device
 from gates.engines.protocols import Generated
 from gates.sides import provenance
 from gates.sides.job import Job
+from gates.sides.tokens_file import KIND, VERSION, read_tokens
 
-KIND, VERSION = "gates baseline tokens", 1
-_MAX_BYTES = 256 << 20
 _DIFFERENCES = {
     "checkpoint": "other weights",
-    "baseline": "other formats in the baseline",
+    "baseline": "other formats in the baseline, or other rounding of its activations or cache",
     "prompts": "other prompts",
 }
 _REMEDY = "Run with the settings that it was written with, or write it again with gate.save_baseline_tokens."
@@ -78,7 +77,7 @@ def save_tokens(job: Job, name: str, sequences: Sequence[Generated]) -> str:
 
 
 def load_tokens(job: Job, name: str) -> StoredTokens:
-    stored = _parse(name)
+    stored = read_tokens(name)
     for condition, value in _conditions(job).items():
         if (written := stored["conditions"].get(condition)) != value:
             detail = _DIFFERENCES.get(condition, f"{condition}={json.dumps(written)}")
@@ -91,31 +90,6 @@ def load_tokens(job: Job, name: str) -> StoredTokens:
         )
     note = f"The baseline's tokens come from {name}, written on {stored.get('device')}."
     return StoredTokens([Generated(tokens) for tokens in sequences], note)
-
-
-def _parse(name: str) -> dict[str, Any]:
-    path = Path(name).expanduser()
-    try:
-        stored = json.loads(path.read_bytes()) if path.stat().st_size <= _MAX_BYTES else None
-    except OSError as error:
-        raise InputError(
-            f"Cannot read gate.baseline_tokens={name}: {error.strerror}. "
-            "Check the path, or write the file with gate.save_baseline_tokens."
-        ) from error
-    except (ValueError, RecursionError):
-        stored = None
-    if isinstance(stored, dict) and stored.get("kind") == KIND:
-        if stored.get("version") != VERSION:
-            raise InputError(
-                f"gate.baseline_tokens={name} has version {stored.get('version')}, but this release reads "
-                f"version {VERSION}. Upgrade gates, or write the file again."
-            )
-        if isinstance(stored.get("conditions"), dict) and isinstance(stored.get("tokens"), list):
-            return stored
-    raise InputError(
-        f"gate.baseline_tokens={name} is not a whole file of baseline tokens. "
-        "Write one with gate.save_baseline_tokens."
-    )
 
 
 def _is_whole(job: Job, tokens: object) -> bool:

@@ -5,6 +5,8 @@ from contextlib import contextmanager
 
 from gates.common.errors import InputError
 from gates.engines.protocols import Placement, Runner
+from gates.engines.rounding import scheme_label
+from gates.formats.inputs import UNROUNDED
 from gates.formats.registry import is_lossless
 from gates.sides.arithmetic import Use
 from gates.sides.job import Job
@@ -26,6 +28,7 @@ def require_applied(job: Job, runners: Sequence[Runner]) -> None:
     """Each engine runs the formats that its policy names, and the sides differ unless it is a control."""
     for side, runner in zip(job.sides, runners, strict=True):
         _require_formats(side, runner)
+        _require_rounding(side, runner)
     if not job.control and not _differing(job, runners):
         raise InputError(
             f"policy={job.candidate.policy.name} changes nothing on this model: every matrix runs in the "
@@ -55,6 +58,30 @@ def _require_formats(side: Side, runner: Runner) -> None:
                 f"The {side.name} asks for {wanted} in {_name(place)}, but the engine runs no such matrix. "
                 f"Remove it from {side.key}."
             )
+
+
+def _require_rounding(side: Side, runner: Runner) -> None:
+    if side.policy.remote:
+        return
+    asked, placements = side.arithmetic, runner.describe().placements
+    named = side.policy.activations
+    if named not in ("stored", "bf16") and all(layer is None for _, layer, _ in asked.inputs):
+        raise InputError(
+            f"{side.key}.activations={named} would change nothing: it applies to the lossy matrices of the "
+            f"layers, and the {side.name} has none. Give {side.key}.weights a lossy format, or remove it."
+        )
+    for each in placements:
+        wanted = scheme_label(asked.inputs.get(_use(each), [UNROUNDED]))
+        if each.activations != wanted:
+            raise InputError(
+                f"The {side.name} asks for {wanted} activations in {_name(_use(each))}, but the engine runs "
+                f"them in {each.activations}. Use another engine, or set {side.key}.activations=bf16."
+            )
+    if ({each.kv_cache for each in placements if each.kv_cache} or {"bf16"}) != {asked.kv_cache}:
+        raise InputError(
+            f"The {side.name} asks for a KV cache in {asked.kv_cache}, but the engine keeps another. "
+            f"Use another engine, or set {side.key}.kv_cache=bf16."
+        )
 
 
 @contextmanager
@@ -102,10 +129,16 @@ def require_decode_compared(job: Job, steps: Sequence[int]) -> None:
 
 def _differing(job: Job, runners: Sequence[Runner]) -> set[Use]:
     baseline, candidate = (
-        {(_use(each), each.format, each.kernel) for each in runner.describe().placements}
-        for runner in runners
+        {
+            (_use(each), each.format, (each.kernel, *side.arithmetic.inputs.get(_use(each), ())))
+            for each in runner.describe().placements
+        }
+        for side, runner in zip(job.sides, runners, strict=True)
     )
-    first, second = ((side.arithmetic.weights, side.arithmetic.options, side.device) for side in job.sides)
+    first, second = (
+        (side.arithmetic.weights, side.arithmetic.options, side.arithmetic.caches, side.device)
+        for side in job.sides
+    )
     all_differ = job.stored_baseline or first != second
     return {place for place, _, _ in (baseline | candidate if all_differ else baseline ^ candidate)}
 

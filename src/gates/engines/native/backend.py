@@ -9,6 +9,7 @@ from gates.engines.native import memory
 from gates.engines.native.engine import NativeEngine
 from gates.engines.native.weights import WeightStore
 from gates.engines.protocols import Ability, Footprint
+from gates.engines.rounding import Rounding
 from gates.settings.policy import Policy
 
 
@@ -25,7 +26,9 @@ class NativeBackend:
     ) -> Footprint:
         assert isinstance(model, Checkpoint)
         weights = memory.weight_bytes(model.spec, policies, device, model.stored_bits)
-        return Footprint(weights, min(len(policies), 2) * memory.cache_bytes(model.spec, lengths))
+        kinds = [Rounding(policy, model.declared).kv_cache for policy in policies]
+        caches = sorted(memory.cache_bytes(model.spec, lengths, kind) for kind in kinds)
+        return Footprint(weights, sum(caches[-2:]))
 
     def build(self, model: Model, policy: Policy, device: torch.device) -> NativeEngine:
         assert isinstance(model, Checkpoint)

@@ -8,17 +8,25 @@ from torch import Tensor
 from gates.checkpoint.spec import ModelSpec
 from gates.kernels.contract import PAGE, LayerCache
 
+DTYPES = {"bf16": torch.bfloat16, "fp8": torch.float8_e4m3fn}
+
 
 def pages_for(length: int) -> int:
     return -(-length // PAGE)
 
 
 class PagedCache:
-    def __init__(self, spec: ModelSpec, lengths: Sequence[int], device: torch.device) -> None:
+    def __init__(
+        self, spec: ModelSpec, lengths: Sequence[int], device: torch.device, scales: Tensor | None = None
+    ) -> None:
+        """`scales`, [layers, 3, kv_heads], makes it an fp8 cache."""
         pages = sum(map(pages_for, lengths))
         shape = (spec.layers, 2, pages, spec.kv_heads, PAGE, spec.head_dim)
-        self.pool = torch.empty(shape, dtype=torch.bfloat16, device=device)
-        self.layers = [LayerCache(keys, values) for keys, values in self.pool]
+        self.pool = torch.empty(shape, dtype=DTYPES["bf16" if scales is None else "fp8"], device=device)
+        self.layers = [
+            LayerCache(keys, values, None if scales is None else scales[layer])
+            for layer, (keys, values) in enumerate(self.pool)
+        ]
         self.width = pages_for(max(lengths))
         self._free = list(range(pages))
         self._pages: list[list[int]] = [[] for _ in lengths]

@@ -11,7 +11,7 @@ from gates.engines.native.cache import PagedCache
 from gates.engines.native.linear import Linear, Matrix
 from gates.engines.native.ops import Ops
 from gates.engines.protocols import Tap
-from gates.kernels.contract import Batch, Rotation
+from gates.kernels.contract import KEYS, Batch, Rotation
 
 
 @dataclass
@@ -38,6 +38,8 @@ class Decoder:
     layers: list[Layer]
     final_norm: Tensor
     head: Callable[[Tensor], Tensor]
+    cache_scales: Tensor | None = None
+    """[layers, 3, kv_heads], where the cache is in fp8."""
 
     def hidden(self, batch: Batch, cache: PagedCache, tap: Tap | None) -> tuple[Tensor, Tensor | None]:
         """The residual after the last layer, and an update that the next norm has yet to add to it."""
@@ -64,7 +66,8 @@ class Decoder:
         own = self.ops.rope_store(qkv, rotation, batch, pages)
         rotated = _show(tap, "rope", index, own)
         if rotated is not own:
-            torch_ops.store(pages.keys, batch, rotated[:, self.spec.heads * self.spec.head_dim :])
+            keys = rotated[:, self.spec.heads * self.spec.head_dim :]
+            torch_ops.store(pages.keys, batch, keys, pages.scale(KEYS))
         mixed = _show(
             tap, "attention", index, self.ops.attend(rotated, batch, pages, self.spec.windows[index])
         )

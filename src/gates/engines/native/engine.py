@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from gates.checkpoint.spec import FINAL_NORM, LAYER_NORMS, layer_module
+from gates.checkpoint.spec import FINAL_NORM, LAYER_NORMS, layer_module, role_modules
+from gates.common.errors import InputError
 from gates.engines.devices import activate
 from gates.engines.engine import ProbedEngine
 from gates.engines.native.decoder import Decoder, Layer
@@ -13,10 +14,13 @@ from gates.engines.native.heads import Head, make_head
 from gates.engines.native.linear import Linear
 from gates.engines.native.memory import token_bytes
 from gates.engines.native.ops import ops_for
+from gates.engines.native.rounded import RoundedLinear
 from gates.engines.native.session import NativeSession
 from gates.engines.native.weights import Held, WeightStore
 from gates.engines.protocols import Placement, Tap
+from gates.engines.rounding import Rounding, scheme_label
 from gates.formats.bf16 import Bf16
+from gates.formats.inputs import UNROUNDED
 from gates.formats.registry import AS_STORED, HEAD_ONLY
 from gates.settings.policy import ROLES, Policy
 
@@ -34,14 +38,23 @@ class NativeEngine(ProbedEngine):
         self._store, self._policy, self._ops = store, policy, ops_for(store.device)
         self._held: set[Held] = set()
         self._vectors: dict[int, Tensor] = {}
+        self._rounding = Rounding(policy, store.checkpoint.declared)
+        caches = [self._rounding.cache(layer) for layer in range(self.spec.layers)]
+        scales = [cache.scales(self.spec.kv_heads, self.device) for cache in caches if cache]
+        self._cache_scales = torch.stack(scales) if scales else None
 
         self.prefiller, self.decoder = self._build("prefill"), self._build("decode")
         vector_bytes = sum(vector.nbytes for vector in self._vectors.values())
         self.bytes_held = sum(stored.nbytes for stored in self._held) + vector_bytes
         self.bytes_read = sum(place.bytes_read for place in self.placements if place.phase == "decode")
 
+    @property
+    def format_bytes(self) -> int:
+        return self.bytes_held - sum(stored.widening for stored in self._held)
+
     def cache_bytes_read(self, length: int) -> int:
-        return token_bytes(self.spec) * sum(min(length, window or length) for window in self.spec.windows)
+        tokens = sum(min(length, window or length) for window in self.spec.windows)
+        return token_bytes(self.spec, self._rounding.kv_cache) * tokens
 
     def open(self, lengths: Sequence[int], chunk: int | None = None) -> NativeSession:
         return NativeSession(self.prefiller, self.decoder, lengths, chunk or self.chunk)
@@ -78,7 +91,8 @@ class NativeEngine(ProbedEngine):
             )
             weights = {name: self._norm(layer_module(layer, LAYER_NORMS[name])) for name in norms}
             layers.append(Layer(qkv, attn_out, gate_up, down, **weights))
-        return Decoder(self.spec, self._ops, embedding.pieces[0], layers, self._norm(FINAL_NORM), head)
+        norm = self._norm(FINAL_NORM)
+        return Decoder(self.spec, self._ops, embedding.pieces[0], layers, norm, head, self._cache_scales)
 
     def _hold(self, vector: Tensor) -> Tensor:
         return self._vectors.setdefault(id(vector), vector)
@@ -102,7 +116,17 @@ class NativeEngine(ProbedEngine):
         )
         placement.dequantized = stored.dequantized or (not self.invariant and stored.format != Bf16.name)
         self.placements.append(placement)
-        return Linear(stored.pieces, own, placement)
+        schemes = [self._rounding.inputs(module, role, layer, phase) for module in role_modules(role, layer)]
+        placement.activations = scheme_label(schemes)
+        placement.kv_cache = self._rounding.kv_cache if role == "qkv" else None
+        if set(schemes) == {UNROUNDED}:
+            return Linear(stored.pieces, own, placement)
+        if len(stored.pieces) == 1 and len(set(schemes)) > 1:
+            raise InputError(
+                f"The parts of {role} in layer {layer} run as one matrix, but their inputs are declared in "
+                f"different schemes ({placement.activations}). Name one scheme with policy.activations."
+            )
+        return RoundedLinear(stored.pieces, own, placement, schemes[: len(stored.pieces)])
 
     def _head(self, phase: str, format: str) -> Head:
         if format not in HEAD_ONLY:

@@ -15,6 +15,7 @@ class Matrix(Protocol):
 
     device: torch.device
     nbytes: int
+    bias: Tensor | None
 
     @property
     def kernel(self) -> str: ...

@@ -5,19 +5,19 @@ from collections.abc import Sequence
 import torch
 
 from gates.checkpoint.spec import ModelSpec
-from gates.engines.native.cache import pages_for
+from gates.engines.native.cache import DTYPES, pages_for
 from gates.formats.registry import AS_STORED, find_format, head_matrices, is_lossless
 from gates.kernels.contract import PAGE
 from gates.settings.policy import ROLES, Policy
 
 
-def token_bytes(spec: ModelSpec) -> int:
+def token_bytes(spec: ModelSpec, kv_cache: str) -> int:
     """The key and the value of one token in one layer."""
-    return 2 * spec.kv_heads * spec.head_dim * torch.bfloat16.itemsize
+    return 2 * spec.kv_heads * spec.head_dim * DTYPES[kv_cache].itemsize
 
 
-def cache_bytes(spec: ModelSpec, lengths: Sequence[int]) -> int:
-    return spec.layers * token_bytes(spec) * PAGE * sum(map(pages_for, lengths))
+def cache_bytes(spec: ModelSpec, lengths: Sequence[int], kv_cache: str = "bf16") -> int:
+    return spec.layers * token_bytes(spec, kv_cache) * PAGE * sum(map(pages_for, lengths))
 
 
 def weight_bytes(

@@ -30,7 +30,7 @@ class NativeSession:
         self.graph_replays: Counter[int] = Counter()
         self._prefiller, self._decoder, self._chunk = prefiller, decoder, chunk
         self._device = decoder.embedding.device
-        self.cache = PagedCache(decoder.spec, lengths, self._device)
+        self.cache = PagedCache(decoder.spec, lengths, self._device, decoder.cache_scales)
         self._lengths = [0] * len(lengths)
         self._limits = [0] * len(lengths)
         self._lanes: dict[int, _Lane] = {}

@@ -4,12 +4,15 @@ Torch's vector code and its scalar tail round some functions differently, so a v
 where its row lies in memory. Those steps run one row at a time.
 """
 
+from functools import partial
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from gates.engines.protocols import NOT_FINITE
-from gates.kernels.contract import PAGE, Batch, LayerCache, Rotation
+from gates.formats.fp8_cache import cache_codes, fp8_softmax
+from gates.kernels.contract import KEYS, PAGE, VALUES, Batch, LayerCache, Rotation
 
 
 def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -22,11 +25,13 @@ def add_norm(residual: Tensor, update: Tensor | None, weight: Tensor, eps: float
     return residual, _rms_norm(residual, weight, eps).bfloat16()
 
 
-def store(pages: Tensor, batch: Batch, rows: Tensor) -> None:
-    """Write [rows, kv_heads × head_dim] into one layer's keys or values."""
+def store(pages: Tensor, batch: Batch, rows: Tensor, scales: Tensor | None = None) -> None:
+    """Write [rows, kv_heads × head_dim] into one layer's keys or values. `scales` is [kv_heads], for fp8."""
     positions = batch.positions.long()
     page = batch.tables.expand(len(positions), -1).gather(1, positions[:, None] // PAGE).flatten()
-    pages[page, :, positions % PAGE] = rows.reshape(len(positions), pages.shape[1], -1).to(pages.dtype)
+    rows = rows.reshape(len(positions), pages.shape[1], -1)
+    stored = rows.to(pages.dtype) if scales is None else cache_codes(rows, scales[:, None])
+    pages.view(torch.uint8)[page, :, positions % PAGE] = stored.contiguous().view(torch.uint8)
 
 
 def rope_store(qkv: Tensor, rotation: Rotation, batch: Batch, cache: LayerCache) -> Tensor:
@@ -38,8 +43,8 @@ def rope_store(qkv: Tensor, rotation: Rotation, batch: Batch, cache: LayerCache)
     first, second = torch.cat((q, k), dim=1).chunk(2, dim=2)
     cos, sin = rotation.cos[batch.positions, None], rotation.sin[batch.positions, None]
     rotated = torch.cat((first * cos - second * sin, second * cos + first * sin), dim=2).bfloat16()
-    store(cache.keys, batch, rotated[:, -kv_heads:])
-    store(cache.values, batch, v)
+    store(cache.keys, batch, rotated[:, -kv_heads:], cache.scale(KEYS))
+    store(cache.values, batch, v, cache.scale(VALUES))
     return rotated.flatten(1)
 
 
@@ -51,19 +56,24 @@ def _gather(pages: Tensor, tables: Tensor) -> Tensor:
 
 def attend(rotated: Tensor, batch: Batch, cache: LayerCache, window: int | None) -> Tensor:
     _, kv_heads, _, head_dim = cache.keys.shape
-    q = rotated[:, : -kv_heads * head_dim].float().unflatten(1, (kv_heads, -1, head_dim)) * head_dim**-0.5
+    q = rotated[:, : -kv_heads * head_dim].float().unflatten(1, (kv_heads, -1, head_dim))
     ends = [position + 1 for position in batch.positions.tolist()]
-    keys, values = (_gather(pages, batch.tables[:, : -(-max(ends) // PAGE)]) for pages in cache)
+    keys, values = (_gather(pages, batch.tables[:, : -(-max(ends) // PAGE)]) for pages in cache[:2])
+    softmax = partial(torch.softmax, dim=2) if cache.scales is None else fp8_softmax
+    if cache.scales is not None:
+        q_scales, k_scales, v_scales = cache.scales[:, :, None, None]
+        q, keys, values = cache_codes(q, q_scales).float() * q_scales, keys * k_scales, values * v_scales
+    q = q * head_dim**-0.5
     if batch.prefill:
         end = ends[-1]
         scores = q.transpose(0, 1).flatten(1, 2) @ keys[0, :, :end].mT  # [kv_heads, rows × group, end]
         age = batch.positions.repeat_interleave(q.shape[2])[:, None] - torch.arange(end, device=q.device)
-        weights = scores.masked_fill_((age < 0) | (age >= (window or end)), -torch.inf).softmax(2)
+        weights = softmax(scores.masked_fill_((age < 0) | (age >= (window or end)), -torch.inf))
         return (weights @ values[0, :, :end]).view(kv_heads, len(q), -1).transpose(0, 1).flatten(1).bfloat16()
     mixed = []
     for own_q, own_keys, own_values, end in zip(q, keys.mT, values, ends, strict=True):
         seen = slice(max(0, end - (window or end)), end)
-        mixed.append(own_q.bmm(own_keys[:, :, seen]).softmax(2).bmm(own_values[:, seen]))
+        mixed.append(softmax(own_q.bmm(own_keys[:, :, seen])).bmm(own_values[:, seen]))
     return torch.stack(mixed).flatten(1).bfloat16()
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from gates.checkpoint.base import Checkpoint
-from gates.checkpoint.spec import EMBEDDING, HEAD, ROLE_PARTS, layer_module
+from gates.checkpoint.spec import EMBEDDING, ROLE_PARTS, layer_module, role_modules
 from gates.engines.devices import activate, synchronize
 from gates.engines.native.dense import DenseMatrix
 from gates.engines.native.heads import score_slack
@@ -27,6 +27,8 @@ class Held:
     format: str
     note: str | None
     dequantized: bool
+    widening: int
+    """The bytes by which its bf16 copies exceed what the checkpoint stores."""
 
     @property
     def nbytes(self) -> int:
@@ -101,13 +103,14 @@ class WeightStore:
 
     def _sources(self, role: str, layer: int | None) -> list[Weight]:
         if role == "embedding":
-            return [Bf16.quantize(_values(self.checkpoint.matrix(EMBEDDING, self.device)))]
+            table = self.checkpoint.matrix(EMBEDDING, self.device)
+            return [table if isinstance(table, Bf16) else Bf16.quantize(table.dequantize())]
         loaded = self._matrices.get((role, layer, AS_STORED))
         if loaded and loaded.format == Bf16.name:
             rows = self.spec.vocab_size if layer is None else [out for out, _ in self.spec.part_shapes(role)]
             return [Bf16(part) for part in loaded.pieces[0].to_bf16().split(rows)]
-        modules = [HEAD] if layer is None else [layer_module(layer, part) for part in ROLE_PARTS[role]]
-        return [self.checkpoint.matrix(module, self.device) for module in modules]
+        fused = self.checkpoint.declared.fused
+        return [fused(name, self.checkpoint.matrix(name, self.device)) for name in role_modules(role, layer)]
 
     def _build(self, role: str, layer: int | None, format: str) -> Held:
         parts, note = _convert(self._sources(role, layer), format)
@@ -120,7 +123,8 @@ class WeightStore:
             pieces = [self._place([part], biases[i] if biases else None) for i, part in enumerate(parts)]
         weights = [part[0] for part in parts]
         widened = any(isinstance(weight, Dequantized) or not weight.has_kernel for weight in weights)
-        return Held(pieces, _label(weights), note, widened)
+        widening = sum(each.nbytes - each.stored_bytes for each in weights if isinstance(each, Dequantized))
+        return Held(pieces, _label(weights), note, widened, widening)
 
     def _place(self, parts: list[list[Weight]], bias: Tensor | None, gated: bool = False) -> Matrix:
         if self.device.type == "cpu" or not parts[0][0].has_kernel:
