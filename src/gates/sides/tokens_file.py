@@ -19,8 +19,14 @@ def written_by_0_1(settings: Settings) -> bool:
     return settings.mode == "gate" and name is not None and read_tokens(name)["version"] == _VERSION_OF_0_1
 
 
-def keep_arithmetic_of_0_1(model: Model) -> None:
-    """Run the checkpoint's weights alone, with a warning if it declares more."""
+def keep_arithmetic_of_0_1(baseline: Model, candidate: Model) -> None:
+    """Run the weights alone of the checkpoint that the tokens came from, on whichever side it is."""
+    for model in (baseline, candidate):
+        if model.fingerprint() == baseline.fingerprint():
+            _run_weights_alone(model)
+
+
+def _run_weights_alone(model: Model) -> None:
     if model.declared != (weights_only := model.declared.weights_only()) or model.hazards:
         model.declared, model.hazards = weights_only, ()
         model.warnings += (
