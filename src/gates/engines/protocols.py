@@ -110,6 +110,11 @@ class Description(NamedTuple):
     def dequantized(self) -> bool:
         return any(placement.dequantized for placement in self.placements)
 
+    @property
+    def rounds_inputs(self) -> bool:
+        """That is only reproduced here, so its speed says nothing about a server's."""
+        return any(placement.activations != "bf16" for placement in self.placements)
+
 
 class Session(Protocol):
     """A KV cache with numbered slots, each of which holds one sequence. Dropping it frees its memory."""

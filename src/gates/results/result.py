@@ -119,6 +119,15 @@ class PlacementResult(TypedDict):
     kernel: str
     dequantized: bool
     note: str | None
+    activations: NotRequired[str]
+
+
+class ArithmeticResult(TypedDict):
+    """What ran in decode. Where matrices differ, the names are joined by `+`."""
+
+    weights: str
+    activations: str
+    kv_cache: str
 
 
 class SideResult(TypedDict):
@@ -130,6 +139,7 @@ class SideResult(TypedDict):
     device_name: str
     dequantized: bool
     placements: list[PlacementResult]
+    arithmetic: NotRequired[ArithmeticResult]
     server: NotRequired[ServerResult]
     """Where the side is a server or a recording of one. `device` is then `server`, with no placements."""
     cached: NotRequired[bool]

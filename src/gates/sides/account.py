@@ -2,7 +2,7 @@
 
 import json
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, cast
@@ -10,7 +10,14 @@ from typing import Any, cast
 from gates.common.hashing import digest, file_digest
 from gates.engines.protocols import Description, Placement, Runner
 from gates.formats.registry import source_digest
-from gates.results.result import SCHEMA_VERSION, PlacementResult, Result, SideResult, Verdict
+from gates.results.result import (
+    SCHEMA_VERSION,
+    ArithmeticResult,
+    PlacementResult,
+    Result,
+    SideResult,
+    Verdict,
+)
 from gates.sides import provenance
 from gates.sides.job import Job
 from gates.sides.side import Side
@@ -63,7 +70,7 @@ def account(job: Job, runners: Sequence[Runner], verdict: Verdict, summary: str)
 
 
 def _side_result(side: Side, description: Description) -> SideResult:
-    return {
+    result: SideResult = {
         "policy": side.policy.name,
         "checkpoint": side.model.name,
         "fingerprint": side.arithmetic.weights,
@@ -71,6 +78,24 @@ def _side_result(side: Side, description: Description) -> SideResult:
         "device_name": description.device_name,
         "dequantized": description.dequantized,
         "placements": _grouped(description.placements),
+    }
+    if description.placements:
+        result["arithmetic"] = _arithmetic(description.placements)
+    return result
+
+
+def _arithmetic(placements: Sequence[Placement]) -> ArithmeticResult:
+    def joined(labels: Iterable[str]) -> str:
+        return "+".join(sorted({name for label in labels for name in label.split("+")})) or "bf16"
+
+    # A head in bf16 goes without saying.
+    shown = [
+        each for each in placements if each.phase == "decode" and (each.role, each.format) != ("head", "bf16")
+    ]
+    return {
+        "weights": joined(each.format for each in shown),
+        "activations": joined(each.activations for each in shown),
+        "kv_cache": joined(each.kv_cache for each in shown if each.kv_cache),
     }
 
 

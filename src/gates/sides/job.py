@@ -15,6 +15,7 @@ from gates.settings.policy import Policy
 from gates.settings.run import Settings
 from gates.sides import provenance
 from gates.sides.side import Side
+from gates.sides.tokens_file import keep_arithmetic_of_0_1, written_by_0_1
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,8 @@ class Job:
     arguments: Sequence[str]
     """Those of `python -m gates` that repeat this run, for the commands that a result prints."""
     started: float
+    as_0_1: bool = False
+    """Its file of tokens is from release 0.1, so prompts, end tokens and arithmetic are as they were then."""
 
     @property
     def sides(self) -> tuple[Side, Side]:
@@ -69,6 +72,7 @@ def open_job(settings: Settings, folder: Path, arguments: Sequence[str] = ()) ->
     settings.validate()
     require_formats(settings)
     provenance.code_fingerprint()  # now, while the files on disk are still those that were imported
+    as_0_1 = written_by_0_1(settings)
     backend = make_backend(settings.model.engine)
     model = backend.open(settings.model)
     models = {None: model, settings.model.path: model}
@@ -82,6 +86,8 @@ def open_job(settings: Settings, folder: Path, arguments: Sequence[str] = ()) ->
         return Side(name, key, policy, models[policy.checkpoint], device, backend)
 
     sides = side("baseline", "baseline", settings.baseline), side("candidate", "policy", settings.policy)
+    if as_0_1:
+        keep_arithmetic_of_0_1(*(each.model for each in sides))
     raw = settings.mode == "trace" and settings.trace.tokens is not None
     prompts = [] if raw else encode_prompts(settings.prompts, model, settings.generation.max_new_tokens)
-    return Job(settings, folder, model, *sides, prompts, arguments, started)
+    return Job(settings, folder, model, *sides, prompts, arguments, started, as_0_1)
