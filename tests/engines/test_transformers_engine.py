@@ -248,7 +248,7 @@ def test_a_checkpoints_code_and_pickles_are_never_used(tmp_path):
     keys = json.loads(config.read_text())
     for change, words in [
         ({"model_type": "own"}, "own code is never run"),
-        ({"model_type": "gpt2", "quantization_config": {"quant_method": "gptq"}}, "quantized gpt2"),
+        ({"model_type": "gpt2", "quantization_config": {"quant_method": "gptq"}}, "quant_method=gptq"),
         ({"transformers_weights": "adapter_model.bin"}, "transformers_weights"),
     ]:
         config.write_text(json.dumps(keys | change))

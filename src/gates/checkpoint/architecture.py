@@ -40,8 +40,8 @@ def describe(keys: dict[str, Any], source: str) -> tuple[ModelSpec, int]:
             f"{source} has model_type={keys.get('model_type')}, and the gates engine runs only "
             f"{', '.join(FAMILIES)}. {OTHER_ENGINE}"
         )
-    if unsupported := _unsupported(keys):
-        raise InputError(f"{source} has {unsupported}, which the gates engine does not run. {OTHER_ENGINE}")
+    if setting := unsupported(keys):
+        raise InputError(f"{source} has {setting}, which the gates engine does not run. {OTHER_ENGINE}")
     try:
         config = _parse(keys)
         return _spec(config), config.max_position_embeddings
@@ -49,7 +49,10 @@ def describe(keys: dict[str, Any], source: str) -> tuple[ModelSpec, int]:
         raise InputError(f"The config of {source} is not valid ({first_line(error)}). Repair it.") from error
 
 
-def _unsupported(keys: dict[str, Any]) -> str | None:
+def unsupported(keys: dict[str, Any]) -> str | None:
+    """The first setting that the project's own decoder does not run."""
+    if str(keys.get("model_type")) not in FAMILIES:
+        return f"model_type={keys.get('model_type')}"
     rope = keys.get("rope_scaling") or keys.get("rope_parameters") or {}
     if not isinstance(rope, dict) or any(isinstance(value, dict) for value in rope.values()):
         return f"rope_parameters={rope}"

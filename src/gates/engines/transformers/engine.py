@@ -17,31 +17,38 @@ from gates.checkpoint import Model
 from gates.common.errors import InputError
 from gates.engines.engine import Engine
 from gates.engines.native.heads import plain_head
-from gates.engines.protocols import Ability, Footprint, Placement, Session
+from gates.engines.protocols import Ability, Experts, Footprint, Placement, Session, Tokens
+from gates.engines.rounding import Rounding, scheme_label
 from gates.engines.transformers import cache as kv
+from gates.engines.transformers.experts import find_experts, reached_experts
 from gates.engines.transformers.model import as_transformers, open_transformers
-from gates.engines.transformers.roles import Roles, RoleWeight, find_roles, require_matrices
+from gates.engines.transformers.roles import Roles, RoleWeight, require_matrices
+from gates.engines.transformers.rounded import round_cache, round_inputs
+from gates.engines.transformers.schemes import input_schemes
 from gates.engines.transformers.session import CachedSession, Phase, RecomputingSession
 from gates.formats.registry import HEAD_ONLY, find_format
 from gates.settings.policy import ROLES, Policy
 
-_FP32_BYTES = 4
+_FP32_BYTES, _BF16_BYTES = 4, 2
 _CACHE_ARGUMENTS = ("past_key_values", "cache_params", "cache")  # by model, and by version of transformers
 
 
 class TransformersEngine(Engine):
     def __init__(self, model: Model, policy: Policy, device: torch.device) -> None:
         self.device, self._model = device, as_transformers(model)
-        self._roles = find_roles(self._model.skeleton, model.layer_count)
+        self._roles = self._model.roles
         _check(policy, self._roles, model.name)
+        self._policy, self._rounding = policy, Rounding(policy, self._model.declared)
+        self._schemes = {phase: input_schemes(self._model, policy, phase) for phase in ("prefill", "decode")}
         # Held so that another engine of this model finds it loaded, and shares what neither changes.
         self.original = self._model.load(device)
         self._round_to_bf16()
 
         self.placements = []
-        decode = self._phase("decode", policy, self._with_formats(policy))
+        self._format_sizes: dict[Tensor, int] = {}
+        decode = self._phase("decode", policy, self._module("decode", policy))
         if policy.prefill == "bf16":
-            prefill = self._phase("prefill", Policy(), self._with_formats(Policy()))
+            prefill = self._phase("prefill", Policy(), self._module("prefill", Policy()))
         else:
             prefill = self._phase("prefill", policy, decode.module)
         self.prefiller, self.decoder = prefill, decode
@@ -58,6 +65,22 @@ class TransformersEngine(Engine):
             )
         self.notes = self._notes(policy)
 
+    @property
+    def format_bytes(self) -> int:
+        sizes, quantized = {}, self._model.quantized
+        for phase in (self.prefiller, self.decoder):
+            for name, values in phase.module.named_parameters():
+                stored = quantized[name].nbytes if name in quantized else _BF16_BYTES * values.numel()
+                sizes[values] = self._format_sizes.get(values, stored)
+        if (name := self._policy.head) not in HEAD_ONLY:
+            return sum(sizes.values())
+        head, formats = self.original.get_output_embeddings().weight, HEAD_ONLY[name].matrices
+        tied = head is self.original.get_input_embeddings().weight
+        if not (tied or "bf16" in formats or self._policy.prefill == "bf16"):
+            del sizes[head]
+        bits = sum(find_format(each).bits for each in formats if each != "bf16")
+        return sum(sizes.values()) + round(head.numel() * bits / 8)
+
     def cache_bytes_read(self, length: int) -> int:
         return 0 if self._cache_argument is None else kv.bytes_read(self._sample_cache, length)
 
@@ -66,17 +89,27 @@ class TransformersEngine(Engine):
             return RecomputingSession(self.prefiller, self.decoder, self.device)
         return CachedSession(self.prefiller, self.decoder, self.device, self._cache_argument)
 
+    def experts(self) -> dict[int, Experts]:
+        return find_experts(self.decoder.module, self._roles)
+
+    def reached_experts(self, prompts: Tokens, sequences: Tokens) -> dict[int, set[int]]:
+        return reached_experts(self.decoder, self._roles, prompts, sequences, self._policy.prefill == "same")
+
     def _round_to_bf16(self) -> None:
         """What `bf16` means for a checkpoint in fp16 or fp32. A quantized one keeps its values."""
         owners = {matrix.module for matrix in self._roles.matrices}
         embedding = self.original.get_input_embeddings()
         for name, module in self.original.named_modules():
-            if (name in owners or module is embedding) and name not in self._model.stored_formats:
-                for attribute, values in module.named_parameters(recurse=False):
-                    if values.ndim > 1 and not attribute.endswith("bias"):
+            if name in owners or module is embedding:
+                for attribute, values in module.named_parameters(name, recurse=False):
+                    if (
+                        values.ndim > 1
+                        and not attribute.endswith("bias")
+                        and attribute not in self._model.quantized
+                    ):
                         values.data.copy_(values.data.bfloat16())
 
-    def _with_formats(self, policy: Policy) -> Any:
+    def _module(self, phase: str, policy: Policy) -> Any:
         """Modules of its own, over the original's tensors wherever the policy leaves them alone."""
         shared = itertools.chain(self.original.parameters(), self.original.buffers())
         module = copy.deepcopy(self.original, {id(tensor): tensor for tensor in shared})
@@ -84,10 +117,15 @@ class TransformersEngine(Engine):
             if (name := _format_of(policy, matrix)) in HEAD_ONLY:
                 _replace_head(module.get_submodule(matrix.module), name)
             elif name != "bf16":
-                values = _through_format(matrix.values(module), name, matrix.transposed)
+                values, size = _through_format(matrix.values(module), name, matrix.transposed)
                 # A new parameter, so that an embedding tied to the head keeps the old one.
                 parameter = nn.Parameter(values, requires_grad=False)
                 setattr(module.get_submodule(matrix.module), matrix.attribute, parameter)
+                self._format_sizes[parameter] = size
+        round_inputs(module, self._schemes[phase], self._model.name)
+        layers = range(self._model.layer_count)
+        if caches := {layer: cache for layer in layers if (cache := self._rounding.cache(layer))}:
+            round_cache(module, self._roles, caches, self._model.name)
         return module
 
     def _phase(self, name: str, policy: Policy, module: Any) -> Phase:
@@ -101,21 +139,24 @@ class TransformersEngine(Engine):
     def _placement(self, phase: str, policy: Policy, matrices: list[RoleWeight]) -> Placement:
         requested = format = _format_of(policy, matrices[0])
         note = None
-        if stored := sorted(
-            {self._model.stored_formats.get(matrix.module, "") for matrix in matrices} - {""}
-        ):
+        quantized = self._model.quantized
+        if stored := sorted({quantized[each.name].format for each in matrices if each.name in quantized}):
             if requested == "bf16":
                 format, note = "+".join(stored), "The checkpoint's own codes are kept."
             else:
                 note = f"Quantized again from the checkpoint's {'+'.join(stored)}."
         role, layer, size = matrices[0].role, matrices[0].layer, sum(map(self._bytes_read, matrices))
-        return Placement(
+        placement = Placement(
             role, layer, phase, requested, format, "transformers_fp32", size, note, dequantized=True
         )
+        schemes = self._schemes[phase]
+        placement.activations = scheme_label(scheme for each in matrices for scheme in schemes[each.name])
+        placement.kv_cache = self._rounding.kv_cache if role == "qkv" else None
+        return placement
 
     def _bytes_read(self, matrix: RoleWeight) -> int:
         values = matrix.values(self.original)
-        chosen = getattr(self._model.config.get_text_config(decoder=True), "num_experts_per_tok", None)
+        chosen = getattr(self._model.text_config, "num_experts_per_tok", None)
         if values.ndim == 3 and isinstance(chosen, int):
             return values[:chosen].nbytes
         return values.nbytes
@@ -129,7 +170,9 @@ class TransformersEngine(Engine):
                 f"{', '.join(self._roles.left_alone)}."
             )
         if any(matrix.values(self.original).ndim == 3 for matrix in changed):
-            notes.append("Each expert is quantized by itself. Only those that the prompts reach are tested.")
+            notes.append("Each expert is quantized by itself.")
+        if self._rounding.kv_cache == "fp8":
+            notes.append("The fp8 cache's values are held in fp32, so its size here says nothing of fp8's.")
         if self._cache_argument is None:
             notes.append(
                 "This architecture has no cache that can be batched, so each step computes its whole "
@@ -153,7 +196,7 @@ class TransformersBackend:
 def weight_bytes(model: Model, policies: Sequence[Policy]) -> int:
     """What engines with these policies hold together on one device, known before any weight is read."""
     opened = as_transformers(model)
-    roles, count = find_roles(opened.skeleton, model.layer_count), opened.parameter_count
+    roles, count = opened.roles, opened.parameter_count
     for policy in policies:
         changed = (m for m in roles.matrices if _format_of(policy, m) not in ("bf16", *HEAD_ONLY))
         count += sum(matrix.values(opened.skeleton).numel() for matrix in changed)
@@ -201,15 +244,17 @@ def _replace_head(linear: Any, name: str) -> None:
     linear.forward = lambda x: head(x.flatten(0, -2)).unflatten(0, x.shape[:-1])
 
 
-def _through_format(values: Tensor, name: str, transposed: bool) -> Tensor:
-    """Blocks run along the input, however the matrix is stored. Each expert has scales of its own."""
-    result = torch.empty_like(values)
+def _through_format(values: Tensor, name: str, transposed: bool) -> tuple[Tensor, int]:
+    """The values and the format's bytes. Blocks run along the input, and each expert has its own scales."""
+    result, size = torch.empty_like(values), 0
     matrices, results = (values.mT, result.mT) if transposed else (values, result)
     if values.ndim == 2:
         matrices, results = matrices[None], results[None]
     for matrix, target in zip(matrices, results, strict=True):
-        target.copy_(find_format(name).quantize(matrix.contiguous()).dequantize())
-    return result
+        weight = find_format(name).quantize(matrix.contiguous())
+        target.copy_(weight.dequantize())
+        size += weight.nbytes
+    return result, size
 
 
 @torch.no_grad()

@@ -11,7 +11,9 @@ from torch import Tensor, nn
 
 from gates.checkpoint.architecture import matrix_shapes, vector_sizes
 from gates.checkpoint.base import Checkpoint
+from gates.checkpoint.declared import Declared
 from gates.checkpoint.spec import EMBEDDING, HEAD, ModelSpec
+from gates.engines.transformers.stored import StoredWeight
 
 
 def config_for(spec: ModelSpec, context: int) -> Any:
@@ -36,8 +38,10 @@ def config_for(spec: ModelSpec, context: int) -> Any:
     )
 
 
-def fill(module: Any, checkpoint: Checkpoint, device: torch.device) -> dict[str, str]:
-    """Give an empty module its weights. Returns the formats of the matrices that are stored quantized."""
+def fill(
+    module: Any, checkpoint: Checkpoint, declared: Declared, device: torch.device
+) -> dict[str, StoredWeight]:
+    """Give an empty module its weights. Returns those that are stored quantized."""
 
     def assign(name: str, values: Tensor) -> None:
         owner, _, attribute = name.rpartition(".")
@@ -46,17 +50,18 @@ def fill(module: Any, checkpoint: Checkpoint, device: torch.device) -> dict[str,
     for part in module.modules():
         if isinstance(part, nn.Linear):
             part.register_parameter("bias", None)
-    formats = {}
+    quantized = {}
     for name in matrix_shapes(checkpoint.spec):
-        weight = checkpoint.matrix(name, device)
+        weight = declared.fused(name, checkpoint.matrix(name, device))
         assign(f"{name}.weight", weight.dequantize())
         if weight.label != "bf16":
-            formats[name] = weight.label
+            quantized[f"{name}.weight"] = StoredWeight(weight.label, weight.nbytes)
     for name in vector_sizes(checkpoint.spec):
         assign(name, checkpoint.vector(name, device))
     if checkpoint.spec.tied_head:
         module.get_submodule(HEAD).weight = module.get_submodule(EMBEDDING).weight
-        formats |= {HEAD: formats[EMBEDDING]} if EMBEDDING in formats else {}
+        if tied := quantized.get(f"{EMBEDDING}.weight"):
+            quantized[f"{HEAD}.weight"] = tied
     rope = module.model.rotary_emb
     rope.inv_freq = rope.original_inv_freq = torch.tensor(checkpoint.spec.rope_frequencies, device=device)
-    return formats
+    return quantized

@@ -1,7 +1,6 @@
 """Breakpoints in a transformers model, as hooks that last for one pass."""
 
 import copy
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -11,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from gates.engines.transformers.roles import Roles
+from gates.engines.transformers.rounded import attend
 
 Visit = Callable[[Tensor], Tensor]
 """Takes and returns [..., width]."""
@@ -62,7 +62,7 @@ def _layer_breakpoints(model: Any, roles: Roles, layer: Any, index: int) -> Iter
             # The experts' sum. Each sees other tokens, so that they have no `gate_up` to compare.
             block = matrices[0].module.removeprefix(f"{roles.layers}.{index}.").partition(".")[0]
             yield role, partial(at_output, layer.get_submodule(block))
-    if model.config.model_type in _ROPE_FAMILIES:
+    if model.config.get_text_config(decoder=True).model_type in _ROPE_FAMILIES:
         yield "rope", partial(_at_rope, layer.self_attn)
     yield "layer_output", partial(at_output, layer)
 
@@ -117,7 +117,6 @@ def _attend_after_tap(attention: Any, query: Tensor, key: Tensor, *args: Any, **
     both = torch.cat((query, key[:, :, -count:]), dim=1).transpose(1, 2)
     both = attention.visit_rope(both.flatten(2)).view(both.shape).transpose(1, 2)
     key[:, :, -count:] = both[:, heads:]  # In place: `key` is the cache's own tensor.
-    attend = sys.modules[type(attention).__module__].eager_attention_forward
     return attend(attention, both[:, :heads].contiguous(), key, *args, **kwargs)
 
 
