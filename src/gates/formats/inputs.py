@@ -7,7 +7,6 @@ from torch import Tensor
 
 from gates.formats.base import BLOCK, E4M3_MAX, block_amax, scale_for, spread, to_e4m3
 from gates.formats.nvfp4 import E2M1_MAX, GROUP
-from gates.formats.registry import FOUR_BIT_ERROR, FP8_ERROR
 
 INT8_MAX = 127.0
 _SMALLEST_TOKEN_SCALE = 1 / (E4M3_MAX * 512)
@@ -56,11 +55,6 @@ class InputScheme:
 
 
 UNROUNDED = InputScheme()
-
-
-def input_error(name: str) -> float:
-    """The most relative L2 that a scheme's rounding gives one product, unless it clips."""
-    return {"bf16": 0.0, "nvfp4": FOUR_BIT_ERROR, "int8_token": FOUR_BIT_ERROR}.get(name, FP8_ERROR)
 
 
 def _nvfp4_codes(x: Tensor, scales: Tensor) -> Tensor:

@@ -78,7 +78,7 @@ def expected_error(label: str) -> float:
         return find_format(name).error
     if integer := re.match(r"gguf_q([5-8])_", label):  # each further bit halves the step
         return max(BF16_ERROR, FOUR_BIT_ERROR / 2 ** (int(integer[1]) - 4))
-    return FP8_ERROR if re.fullmatch(r"fp8_\w+x\w+", label) else FOUR_BIT_ERROR
+    return FP8_ERROR if re.fullmatch(r"fp8_\w+(x\w+| inputs)", label) else FOUR_BIT_ERROR
 
 
 def is_lossless(label: str) -> bool:
