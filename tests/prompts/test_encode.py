@@ -4,8 +4,6 @@ from types import SimpleNamespace
 
 import pytest
 import yaml
-from tiny import write_checkpoint
-from transformers import AutoTokenizer
 
 from gates.common.errors import InputError
 from gates.prompts import encode_prompts
@@ -13,16 +11,6 @@ from gates.settings.prompts import PromptSettings
 
 SUITES = Path(__file__).parents[2] / "conf" / "prompts"
 CONVERSATION = '[{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hi"}]'
-
-
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    return write_checkpoint(tmp_path_factory.mktemp("tiny"))
-
-
-@pytest.fixture
-def tokenizer(folder):
-    return AutoTokenizer.from_pretrained(folder)
 
 
 @pytest.fixture

@@ -1,73 +1,96 @@
-"""Chat messages, in OpenAI's or ShareGPT's form -> what a chat template takes."""
+"""Chat messages, in OpenAI's or ShareGPT's form -> one form."""
 
 from typing import Any
 
 from gates.common.errors import InputError
-from gates.prompts.entry import Message
-from gates.prompts.source import Source, excerpt
+from gates.prompts.entry import Message, text_of
+from gates.prompts.source import NoPrompt, Source, excerpt
+from gates.prompts.tools import read_calls
 
-ROLES = {
-    **dict.fromkeys(("system", "developer"), "system"),
+SPEAKERS = {
+    "system": "system",
+    "developer": "developer",
     **dict.fromkeys(("user", "human"), "user"),
     **dict.fromkeys(("assistant", "gpt", "chatgpt", "bard", "bing", "bot", "model"), "assistant"),
 }
+CALLERS = ("function_call", "tool_call")
+"""ShareGPT's roles for a turn whose text is a call."""
+ROLES = {
+    **SPEAKERS,
+    **dict.fromkeys(CALLERS, "assistant"),
+    **dict.fromkeys(("tool", "function", "observation", "function_response", "ipython"), "tool"),
+}
 ROLE_KEYS = ("role", "from")
 CONTENT_KEYS = ("content", "value", "text")
+CALL_KEYS = ("tool_calls", "function_call")
 
 
 def role_of(message: object) -> str | None:
-    """None for what is no message, or has a role that is not known."""
+    """None for what is no message with a content, or not by one of `SPEAKERS`."""
     if not isinstance(message, dict) or _field(message, CONTENT_KEYS) is None:
         return None
-    role = _field(message, ROLE_KEYS)
-    return ROLES.get(role.strip().casefold()) if isinstance(role, str) else None
+    return SPEAKERS.get(_role(message))
 
 
-def read_conversation(turns: list[dict[str, Any]], where: str, source: Source) -> list[Message]:
-    """Everything up to the user's last turn: what follows is the answer, which the model is to write."""
-    roles = [role_of(turn) for turn in turns]
+def read_conversation(
+    turns: list[dict[str, Any]], where: str, source: Source, open_end: bool
+) -> list[Message]:
+    """Up to the closing answer, which the model is to write. With `open_end` it is to go on from there."""
     end = len(turns)
-    while end and roles[end - 1] == "assistant":
+    while end and not open_end and ROLES.get(_role(turns[end - 1])) == "assistant":
         end -= 1
-    messages = []
-    for number, (turn, role) in enumerate(zip(turns[:end], roles, strict=False), 1):
-        if role is None or _field(turn, ("tool_calls", "function_call")):
-            raise _not_a_message(turn, f"{where}, message {number}")
-        messages.append({"role": role, "content": _content(turn, f"{where}, message {number}")})
-    if not any(message["role"] == "user" and message["content"].strip() for message in messages):
-        raise InputError(
-            f"{where} is a conversation in which the user says nothing. Add a turn, or remove it."
-        )
+    numbered = enumerate(turns[:end], 1)
+    messages = [_message(turn, f"{where}, message {number}", source) for number, turn in numbered]
+    if not any(message["role"] == "user" and text_of(message).strip() for message in messages):
+        raise NoPrompt(f"{where} is a conversation in which the user says nothing. Add a turn, or remove it.")
     if end < len(turns):
         source.note("each conversation's closing answer is left out, so that the model writes it.")
     return messages
 
 
+def read_content(content: object, where: str) -> str | list[dict[str, str]]:
+    if isinstance(content, str):
+        return str(content)
+    parts = content if isinstance(content, list) else [content]
+    texts = [
+        _field(part, ("text", "refusal", "thinking")) if isinstance(part, dict) else part for part in parts
+    ]
+    if not all(isinstance(text, str) for text in texts):
+        raise NoPrompt(f"{where} holds something other than text. Remove it, or put it in quotes.")
+    return [{"type": "text", "text": str(text)} for text in texts]
+
+
+def _message(turn: dict[str, Any], where: str, source: Source) -> Message:
+    role, content, calls = ROLES.get(_role(turn)), _field(turn, CONTENT_KEYS), _field(turn, CALL_KEYS)
+    if not _role(turn):
+        raise InputError(
+            f"{where} has no role. Give each message `role` and `content`, or `from` and `value`."
+        )
+    if role is None:
+        raise InputError(
+            f"{where} has the role {excerpt(_role(turn))}. Give only system, developer, user, assistant and "
+            "tool messages, or give the whole conversation as one rendered text and set prompts.chat=false."
+        )
+    if _role(turn) in CALLERS and not calls:
+        content, calls = None, content
+    if content is None and not calls and ("content" not in turn or role not in ("assistant", "tool")):
+        raise InputError(f"{where} has no content. Give it some text, or remove it.")
+    message: Message = {"role": role, "content": "" if content is None else read_content(content, where)}
+    if calls:
+        message["tool_calls"] = read_calls(calls, where, source)
+    if role == "assistant" and isinstance(thought := _field(turn, ("reasoning", "reasoning_content")), str):
+        message |= {"reasoning": str(thought), "reasoning_content": str(thought)}  # Templates read either.
+    if _field(turn, ("tools",)):
+        source.note("tools that a message declares are left out. Those beside the messages are read.")
+    labels = {key: _field(turn, (key,)) for key in ("tool_call_id", "name")}
+    return message | {key: str(label) for key, label in labels.items() if isinstance(label, str)}
+
+
+def _role(message: dict[str, Any]) -> str:
+    role = _field(message, ROLE_KEYS)
+    return role.strip().casefold() if isinstance(role, str) else ""
+
+
 def _field(message: dict[str, Any], keys: tuple[str, ...]) -> Any:
     present = {key.strip().casefold(): value for key, value in message.items() if value is not None}
     return next((present[key] for key in keys if key in present), None)
-
-
-def _not_a_message(turn: dict[str, Any], where: str) -> InputError:
-    role = _field(turn, ROLE_KEYS)
-    if not isinstance(role, str):
-        return InputError(
-            f"{where} has no role. Give each message `role` and `content`, or `from` and `value`."
-        )
-    if role.strip().casefold() not in ROLES:
-        cause = f"has the role {excerpt(role)}"
-    else:
-        cause = "calls a tool" if _field(turn, ("tool_calls", "function_call")) else "has no content"
-    return InputError(
-        f"{where} {cause}. Give only system, user and assistant messages with text, or give the whole "
-        "conversation as one rendered text and set prompts.chat=false."
-    )
-
-
-def _content(turn: dict[str, Any], where: str) -> str:
-    content = _field(turn, CONTENT_KEYS)
-    parts = content if isinstance(content, list) else [content]
-    texts = [_field(part, ("text",)) if isinstance(part, dict) else part for part in parts]
-    if not all(isinstance(text, str) for text in texts):
-        raise InputError(f"{where} holds something other than text. Remove it, or put it in quotes.")
-    return "\n".join(texts)

@@ -17,7 +17,7 @@ MARKS = {
 NOT_PROMPTS = {
     b"PK\x03\x04": "a zip archive or an Excel workbook. Unpack it, or save it as CSV",
     b"\xd0\xcf\x11\xe0": "an Excel or Word file. Save it as CSV or as plain text",
-    b"\x1f\x8b": "compressed with gzip. Unpack it",
+    b"\x1f\x8b": "compressed with gzip twice. Unpack it",
     b"PAR1\x15": "a Parquet file. Set prompts.format=parquet",
     b"%PDF-": "a PDF. Save the prompts as plain text",
     b"{\\rtf": "rich text. Save it as plain text",

@@ -5,8 +5,20 @@ from typing import Any
 
 from gates.common.errors import InputError
 from gates.prompts.conversations import role_of
-from gates.prompts.records import SYSTEM_KEYS, TEXT_KEYS, Bare, is_token_id, key_of, prompt_key, wanted_keys
+from gates.prompts.keys import (
+    INPUT_KEYS,
+    SYSTEM_KEYS,
+    TELLING_KEYS,
+    TEMPLATE_KEYS,
+    TEXT_KEYS,
+    candidates,
+    key_of,
+    prompt_key,
+    wanted_keys,
+)
+from gates.prompts.logs import nested_requests
 from gates.prompts.source import MAX_PROMPTS, Source
+from gates.prompts.values import Bare, is_token_id
 
 Records = Iterator[tuple[str, Any]]
 """Each with the words that say where it is."""
@@ -19,12 +31,12 @@ def records_of(values: list[tuple[int, Any]], source: Source) -> Records:
     items = values[0][1]
     if isinstance(items, dict):
         items = _items_of_mapping(items, source)
-    elif not isinstance(items, list) or _is_one_prompt(items, source):
+    elif not isinstance(items, list) or is_one_prompt(items, source):
         items = [items]
     return ((f"{source.name}, entry {number}", item) for number, item in enumerate(items, 1))
 
 
-def _is_one_prompt(items: list[Any], source: Source) -> bool:
+def is_one_prompt(items: list[Any], source: Source) -> bool:
     if items and all(map(is_token_id, items)):
         if isinstance(items[0], Bare) and len(items) > 1:
             raise InputError(
@@ -43,22 +55,52 @@ def _is_one_prompt(items: list[Any], source: Source) -> bool:
 
 def _items_of_mapping(mapping: dict[str, Any], source: Source) -> list[Any]:
     """One record, or a wrapper around many, such as {"prompts": [...]} or {"data": [...]}."""
-    if any(key_of(name) in wanted_keys(source) for name in mapping):
-        name = prompt_key(mapping, source.name, source)
-    else:
-        filled = {name: value for name, value in mapping.items() if isinstance(value, list) and value}
-        lists = [name for name, items in filled.items() if all(isinstance(item, dict) for item in items)]
-        if len(lists) != 1:
-            return [mapping]
-        name = lists[0]
+    name = _key_of_items(mapping, source)
+    if name is None:
+        return [mapping]
     value = mapping[name]
+    rows: list[Any]
     if isinstance(value, dict) and all(key.isdecimal() for key in value):  # pandas' default orientation
-        value = list(value.values())
+        rows = list(value)
     elif (
         not isinstance(value, list)
         or any(map(role_of, value))
-        or (all(map(is_token_id, value)) and (key_of(name) not in TEXT_KEYS or _is_one_prompt(value, source)))
+        or (key_of(name) == "turns" and source.settings.column is None)
+        or (all(map(is_token_id, value)) and (key_of(name) not in TEXT_KEYS or is_one_prompt(value, source)))
     ):
         return [mapping]
-    shared = {key: mapping[key] for key in mapping if key_of(key) in SYSTEM_KEYS}
-    return [shared | (item if isinstance(item, dict) else {name: item}) for item in value]
+    else:
+        rows = list(range(len(value)))
+    beside = (*SYSTEM_KEYS, *TEMPLATE_KEYS, *TELLING_KEYS)
+    shared = [key for key in mapping if key != name and key_of(key) in beside]
+
+    def cell(key: str, row: Any) -> Any:
+        """What stands beside the prompts is a column like theirs, or the same for all."""
+        other = mapping[key]
+        if isinstance(other, dict) and isinstance(value, dict) and other.keys() == value.keys():
+            return other[row]
+        is_column = isinstance(other, list) and isinstance(value, list) and len(other) == len(value)
+        return other[row] if is_column and key_of(key) in (*SYSTEM_KEYS, *INPUT_KEYS) else other
+
+    return [
+        {key: cell(key, row) for key in shared}
+        | (item if isinstance(item := value[row], dict) else {name: item})
+        for row in rows
+    ]
+
+
+def _key_of_items(mapping: dict[str, Any], source: Source) -> str | None:
+    if any(key_of(name) in wanted_keys(source) for name in mapping) and candidates(mapping, source):
+        return prompt_key(mapping, source.name, source)
+    filled = {name: value for name, value in mapping.items() if isinstance(value, list) and value}
+    lists = [name for name, items in filled.items() if all(isinstance(item, dict) for item in items)]
+    lists = [name for name in lists if len(lists) == 1 or key_of(name) not in TEMPLATE_KEYS]
+    if len(lists) == 1 and any(_holds_prompt(item, source) for item in filled[lists[0]]):
+        return lists[0]
+    if candidates(mapping, source):
+        return prompt_key(mapping, source.name, source)
+    return lists[0] if len(lists) == 1 and not _holds_prompt(mapping, source) else None
+
+
+def _holds_prompt(record: dict[str, Any], source: Source) -> bool:
+    return bool(candidates(record, source) or any(nested_requests(record, source)))

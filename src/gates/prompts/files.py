@@ -2,17 +2,19 @@
 
 import unicodedata
 from collections.abc import Callable
-from itertools import islice
 from pathlib import Path
+from typing import IO
 
 from gates.common.errors import InputError
 from gates.prompts.decoding import decode
 from gates.prompts.documents import Records
-from gates.prompts.entry import Entry
+from gates.prompts.entries import take_entries
+from gates.prompts.entry import Entry, text_of
 from gates.prompts.json_file import read_json
+from gates.prompts.opening import growing_starts, open_bytes, read_whole
 from gates.prompts.parquet_file import read_parquet
-from gates.prompts.records import read_record
-from gates.prompts.source import MAX_BYTES, MAX_PROMPTS, Source, too_large
+from gates.prompts.source import MAX_BYTES, MAX_PROMPTS, Source
+from gates.prompts.table_dialect import SAMPLED_LINES
 from gates.prompts.table_file import read_table
 from gates.prompts.text_file import read_text
 from gates.prompts.yaml_file import read_yaml
@@ -37,28 +39,58 @@ ONLY_FOR = {
 
 def read_file(path: str, settings: PromptSettings) -> tuple[list[Entry], list[str]]:
     """The file's prompts in their order, and a sentence for each guess that was made in reading it."""
-    source = Source(path, settings)
-    data, kind = _read_bytes(path), _format(path, settings)
-    records = (
-        read_parquet(data, source) if kind == "parquet" else TEXT_READERS[kind](decode(data, source), source)
-    )
-    taken = list(islice(records, min(settings.limit or MAX_PROMPTS + 1, MAX_PROMPTS + 1)))
-    if not taken:
+    count = min(settings.limit or MAX_PROMPTS + 1, MAX_PROMPTS + 1)
+    with open_bytes(path) as file:
+        kind, source = _format(path, settings), Source(path, settings)
+        if kind == "parquet":
+            entries = take_entries(read_parquet(file, source), count, source)
+        elif settings.limit is None or kind == "yaml":  # whose last key may apply to its first prompt
+            entries = _read_text(read_whole(file, path), kind, count, source)
+        else:
+            entries = _read_start(file, kind, count, source)
+    if not entries:
         raise InputError(f"{path} holds no prompts. Add some, or choose another prompts.file.")
-    if len(taken) > MAX_PROMPTS:
+    if len(entries) > MAX_PROMPTS:
         raise InputError(
             f"{path} holds more than the limit of {MAX_PROMPTS:,} prompts. Take the first N with "
             "prompts.limit=N."
         )
-    entries = [read_record(record, where, source) for where, record in taken]
     _note_lookalikes(entries, source)
     return entries, source.notes
+
+
+def _read_text(data: bytes, kind: str, count: int, source: Source) -> list[Entry]:
+    text = decode(data, source)
+    if not source.whole and text.lstrip().startswith("```"):  # Only the end shows whether it is a fence.
+        return []
+    return take_entries(TEXT_READERS[kind](text, source), count, source)
+
+
+def _read_start(file: IO[bytes], kind: str, count: int, source: Source) -> list[Entry]:
+    """Reads on until `count` prompts are whole, so that nothing after them matters."""
+    lines = count + SAMPLED_LINES if kind in ("csv", "tsv") else max(count, 2)
+    cause = ""
+    for data, whole in growing_starts(file, lines):
+        source.whole, source.notes = whole, []
+        try:
+            entries = _read_text(data, kind, count, source)
+        except InputError as error:
+            if whole:
+                raise
+            cause = f" Reading stopped at this: {error}"  # which the cut itself may have caused
+        else:
+            if whole or len(entries) == count:
+                return entries
+    raise InputError(
+        f"The first {count:,} prompts of {source.name} are not within the limit of {MAX_BYTES >> 20} MiB. "
+        f"Lower prompts.limit, or copy them into a .jsonl file.{cause}"
+    )
 
 
 def _note_lookalikes(entries: list[Entry], source: Source) -> None:
     """Text is never normalized, as a server would see it raw too. But what nobody can see deserves a word."""
     texts = [entry.text or "" for entry in entries]
-    texts += [message["content"] for entry in entries for message in entry.messages or []]
+    texts += [text_of(message) for entry in entries for message in entry.messages or []]
     if any("\xa0" in text for text in texts):
         source.note("it has no-break spaces. They are kept, and give other tokens than plain spaces do.")
     if not all(unicodedata.is_normalized("NFC", text) for text in texts):
@@ -67,24 +99,8 @@ def _note_lookalikes(entries: list[Entry], source: Source) -> None:
         )
 
 
-def _read_bytes(path: str) -> bytes:
-    try:
-        with Path(path).expanduser().open("rb") as file:
-            data = file.read(MAX_BYTES + 1)
-    except (OSError, RuntimeError, ValueError) as error:
-        raise InputError(
-            f"prompts.file={path} cannot be read: {getattr(error, 'strerror', None) or error}. "
-            f"Give a file's path, absolute or relative to {Path.cwd()}."
-        ) from None
-    if len(data) > MAX_BYTES:
-        raise too_large(path)
-    if data.startswith(b"version https://git-lfs.github.com/spec/"):
-        raise InputError(f"{path} is a Git LFS pointer, and not the file itself. Run: git lfs pull")
-    return data
-
-
 def _format(path: str, settings: PromptSettings) -> str:
-    extension = Path(path).suffix.removeprefix(".").lower()
+    extension = Path(path.lower().removesuffix(".gz")).suffix.removeprefix(".")
     kind = settings.format or OTHER_EXTENSIONS.get(extension, extension)
     if kind not in FILE_FORMATS:
         raise InputError(

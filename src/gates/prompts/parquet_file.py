@@ -1,20 +1,36 @@
 """Parquet, a few rows at a time, since a small file can unpack to any size."""
 
-from typing import Any
+import io
+from collections.abc import Iterator
+from typing import IO, Any
 
 from gates.common.errors import InputError
 from gates.prompts.documents import Records
-from gates.prompts.records import SYSTEM_KEYS, is_blank, key_of, listed, wanted_keys
+from gates.prompts.keys import (
+    INPUT_KEYS,
+    SYSTEM_KEYS,
+    TEMPLATE_KEYS,
+    key_of,
+    listed,
+    note_unused,
+    prompt_names,
+    wanted_keys,
+)
+from gates.prompts.opening import read_whole
 from gates.prompts.source import MAX_BYTES, Source, too_large
+from gates.prompts.values import is_blank
 
 ROWS_AT_A_TIME = 8
+REQUEST_COLUMNS = ("request", "body", "request_body", "payload")
 
 
-def read_parquet(data: bytes, source: Source) -> Records:
+def read_parquet(file: IO[bytes], source: Source) -> Records:
     import pyarrow.parquet  # Only here, since it imports slowly.
 
+    if not (isinstance(file, io.BufferedReader) and file.seekable()):  # Parquet is read from its end.
+        file = io.BytesIO(read_whole(file, source.name))
     try:
-        yield from _rows(pyarrow.parquet.ParquetFile(pyarrow.BufferReader(data)), source)
+        yield from _rows(pyarrow.parquet.ParquetFile(file), source)
     except (pyarrow.ArrowException, OSError, UnicodeError) as error:
         raise InputError(
             f"{source.name} is not a whole Parquet file: {str(error).strip()} Export it again, or name "
@@ -24,32 +40,58 @@ def read_parquet(data: bytes, source: Source) -> Records:
 
 def _rows(file: Any, source: Source) -> Records:
     names = file.schema_arrow.names
-    if not any(key_of(name) in wanted_keys(source) for name in names):
-        raise InputError(
-            f"{source.name} has no column {listed(wanted_keys(source)[:1])}; it has {listed(names)}. "
-            "Name the one that holds the prompts with prompts.column=NAME."
-        )
-    needed = [name for name in names if key_of(name) in (*wanted_keys(source), *SYSTEM_KEYS, "tools")]
-    if len(set(needed)) < len(needed):
-        raise InputError(f"{source.name} has two columns of one name among {listed(needed)}. Rename one.")
-    groups = (file.metadata.row_group(index) for index in range(file.num_row_groups))
-    chunks = (group.column(index) for group in groups for index in range(group.num_columns))
-    declared = sum(
-        max(chunk.total_uncompressed_size, chunk.num_values)
-        for chunk in chunks
-        if chunk.path_in_schema in needed or chunk.path_in_schema.split(".")[0] in needed
-    )
-    if declared > MAX_BYTES:
-        raise too_large(source.name, "unpacks to more than")
-
+    needed = _needed(names, source)
     number = unpacked = 0
-    for batch in file.iter_batches(ROWS_AT_A_TIME, columns=needed, use_threads=False):
+    for batch in _batches(file, needed, source):
         for row in batch.to_pylist():
             number += 1
-            row = {name: value.decode() if isinstance(value, bytes) else value for name, value in row.items()}
+            row = {name: _plain(value) for name, value in row.items()}
             # A value that many rows repeat is stored once, so the declared size does not count it.
             unpacked += sum(len(value if isinstance(value, str) else str(value)) for value in row.values())
             if unpacked > MAX_BYTES:
                 raise too_large(source.name, "unpacks to more than")
             if len(names) > len(needed) or not all(map(is_blank, row.values())):
                 yield f"{source.name}, row {number}", row
+
+
+def _needed(names: list[str], source: Source) -> list[str]:
+    """The columns to read. The others may be huge."""
+    column = source.settings.column
+    nests = REQUEST_COLUMNS if column is None else (key_of(column.partition(".")[0]),)
+    found = prompt_names(names, source) or [name for name in names if key_of(name) in nests]
+    if not found:
+        raise InputError(
+            f"{source.name} has no column {listed(wanted_keys(source)[:1])}; it has {listed(names)}. "
+            "Name the one that holds the prompts with prompts.column=NAME."
+        )
+    beside = [*SYSTEM_KEYS, *TEMPLATE_KEYS, "url"]
+    beside += [*INPUT_KEYS, "history"] if "instruction" in map(key_of, found) else []
+    needed = [name for name in names if name in found or key_of(name) in beside]
+    if len(set(needed)) < len(needed):
+        raise InputError(f"{source.name} has two columns of one name among {listed(needed)}. Rename one.")
+    note_unused((name for name in names if name not in needed), found[0], source)
+    return needed
+
+
+def _batches(file: Any, needed: list[str], source: Source) -> Iterator[Any]:
+    """A group of rows counts against the limit only when it is reached."""
+    declared = 0
+    for index in range(file.num_row_groups):
+        group = file.metadata.row_group(index)
+        declared += sum(
+            max(chunk.total_uncompressed_size, chunk.num_values)
+            for chunk in map(group.column, range(group.num_columns))
+            if chunk.path_in_schema in needed or chunk.path_in_schema.split(".")[0] in needed
+        )
+        if declared > MAX_BYTES:
+            raise too_large(source.name, "unpacks to more than")
+        yield from file.iter_batches(ROWS_AT_A_TIME, row_groups=[index], columns=needed, use_threads=False)
+
+
+def _plain(value: Any) -> Any:
+    """Parquet gives each mapping of a column the keys of all, with nulls where it had none."""
+    if isinstance(value, dict):
+        return {key: _plain(each) for key, each in value.items() if each is not None or key == "content"}
+    if isinstance(value, list):
+        return list(map(_plain, value))
+    return value.decode() if isinstance(value, bytes) else value

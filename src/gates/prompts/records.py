@@ -2,95 +2,49 @@
 
 import json
 import re
-from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 from gates.common.errors import InputError
-from gates.prompts.conversations import read_conversation
-from gates.prompts.entry import Entry
-from gates.prompts.source import Source, excerpt
-
-TEXT_KEYS = ("prompt", "prompts", "text", "texts")
-MESSAGE_KEYS = ("messages", "conversations", "conversation")
-TOKEN_KEYS = ("input_ids", "token_ids", "prompt_token_ids", "prompt_tokens", "tokens")
-SYSTEM_KEYS = ("system", "system_prompt")
-PROMPT_KEYS = TEXT_KEYS + MESSAGE_KEYS + TOKEN_KEYS
-
-
-class Bare(str):
-    """A YAML scalar without quotes. It is text, unless it stands where only a token id can."""
-
-
-def key_of(name: str) -> str:
-    return re.sub(r"[\s-]+", "_", name.strip().removesuffix(":").casefold())
+from gates.prompts.conversations import read_content, read_conversation, role_of
+from gates.prompts.entry import REQUEST_OPTIONS, Entry, Message, text_of
+from gates.prompts.keys import (
+    INPUT_KEYS,
+    MESSAGE_KEYS,
+    SYSTEM_KEYS,
+    TOKEN_KEYS,
+    key_of,
+    note_unused,
+    prompt_key,
+)
+from gates.prompts.source import NoPrompt, Source, excerpt
+from gates.prompts.tools import read_tools
+from gates.prompts.values import Bare, data_of, is_absent, is_blank, is_token_id
 
 
-def wanted_keys(source: Source) -> tuple[str, ...]:
-    return PROMPT_KEYS if source.settings.column is None else (key_of(source.settings.column),)
-
-
-def listed(names: Iterable[str]) -> str:
-    names = list(names)
-    return ", ".join(map(excerpt, names[:12])) + (", …" if len(names) > 12 else "")
-
-
-def is_blank(value: object) -> bool:
-    return value is None or value == [] or (isinstance(value, str) and not value.strip())
-
-
-def is_token_id(value: object) -> bool:
-    if isinstance(value, float):  # as pandas writes a column with a gap
-        return value.is_integer()
-    return type(value) is int or (isinstance(value, Bare) and bool(re.fullmatch(r"-?[0-9]{1,18}", value)))
-
-
-def read_record(record: Any, where: str, source: Source) -> Entry:
+def read_record(record: Any, where: str, source: Source, name: str | None = None) -> Entry:
+    """`name` is the key of its prompt, where that is already known."""
     if not isinstance(record, dict):
-        return _read_value(record, where, source)
-    if isinstance(record.get("body"), dict):  # a request in OpenAI's batch format
-        record = record["body"]
-    name = prompt_key(record, where, source)
-    entry = _read_value(_unpacked(key_of(name), record[name], where), where, source)
-    others = {key_of(key): value for key, value in record.items() if key != name and not is_blank(value)}
-    if "tools" in others and entry.messages:
-        source.note("the tools that its conversations declare are left out.")
-    system = next((others[key] for key in SYSTEM_KEYS if key in others), None)
-    return entry if system is None else _with_system(entry, system)
+        return read_value(record, where, source)
+    name = name or prompt_key(record, where, source)
+    key, value = key_of(name), unpacked(key_of(name), record[name], where)
+    extra = record.get("extra_body")  # OpenAI's client sends its keys beside the others.
+    record = extra | record if isinstance(extra, dict) else record
+    rest = {key_of(other): each for other, each in record.items() if other != name and not is_absent(each)}
+    options = _options(rest, where)
+    if key == "instruction" and isinstance(value, str):
+        value = _instruction(value, rest, where)
+    elif key == "turns":
+        value = _first_turn(value, source)
+    open_end = bool(options.get("continue_final_message")) or options.get("add_generation_prompt") is False
+    entry = read_value(value, where, source, open_end)
+    for system in (rest[each] for each in SYSTEM_KEYS if each in rest):
+        entry = with_system(entry, system)
+    note_unused(rest, name, source)
+    return replace(entry, tools=read_tools(rest.get("tools", rest.get("functions")), where), options=options)
 
 
-def prompt_key(record: dict[str, Any], where: str, source: Source) -> str:
-    """The one key of a record that holds its prompt, as the file spells it."""
-    wanted = wanted_keys(source)
-    names = [name for name in record if key_of(name) in wanted]
-    if source.settings.column in record:
-        names = [source.settings.column]
-    elif source.settings.column is None:
-        names = [name for name in names if not _is_count(key_of(name), record[name])]
-    if not names:
-        missing = "prompt, text, messages or input_ids" if len(wanted) > 1 else listed(wanted)
-        unquoted = len(record) == 1 and isinstance(next(iter(record)), Bare)
-        advice = " If all of it is the prompt, put it in quotes." if unquoted else ""
-        raise InputError(
-            f"{where} has no {missing}; it has {listed(record) or 'no keys'}. "
-            f"Name the one that holds the prompt with prompts.column=NAME.{advice}"
-        )
-    filled = [name for name in names if not is_blank(record[name])]
-    if not filled:
-        raise InputError(f"{where} has an empty {excerpt(names[0])}. Fill it in, or remove the entry.")
-    if len(filled) > 1:
-        raise InputError(
-            f"{where} has more than one possible prompt: {listed(filled)}. "
-            f"Choose one, as in prompts.column={filled[0].strip()}."
-        )
-    return filled[0]
-
-
-def _is_count(key: str, value: object) -> bool:
-    """Beside a text, `tokens` and `prompt_tokens` often hold its length."""
-    return key.endswith("tokens") and not isinstance(value, list) and not str(value).startswith("[")
-
-
-def _unpacked(key: str, value: Any, where: str) -> Any:
+def unpacked(key: str, value: Any, where: str) -> Any:
     """A table's cell holds its messages as JSON, and its ids with commas or spaces between them."""
     if key in TOKEN_KEYS and type(value) is int:
         return [value]
@@ -108,7 +62,7 @@ def _unpacked(key: str, value: Any, where: str) -> Any:
     return value
 
 
-def _read_value(value: Any, where: str, source: Source) -> Entry:
+def read_value(value: Any, where: str, source: Source, open_end: bool = False) -> Entry:
     if is_blank(value):
         raise InputError(f"{where} is empty or null. Give it some text, in quotes, or remove it.")
     if isinstance(value, str):
@@ -119,23 +73,70 @@ def _read_value(value: Any, where: str, source: Source) -> Entry:
             f"{where} has {what} where a prompt belongs. Put text in quotes, and token ids in a list."
         )
     if all(isinstance(item, dict) for item in value):
-        return Entry(where, messages=read_conversation(value, where, source))
+        return Entry(where, messages=read_conversation(value, where, source, open_end))
     if all(map(is_token_id, value)):
         return Entry(where, tokens=[int(item) for item in value])
-    raise InputError(
+    raise NoPrompt(
         f"{where} has a list that is neither token ids (whole numbers) nor messages (each with a role and "
         "a content). Give one prompt for each entry."
     )
 
 
-def _with_system(entry: Entry, system: object) -> Entry:
-    if not isinstance(system, str) or entry.tokens is not None:
+def with_system(entry: Entry, system: object) -> Entry:
+    if not isinstance(system, str | list) or entry.tokens is not None:
         raise InputError(
             f"{entry.where} has a system prompt, which must be text and can only go with text or messages. "
             "Correct it, or remove it."
         )
-    messages = entry.messages or [{"role": "user", "content": str(entry.text)}]
-    first = {"role": "system", "content": str(system)}
-    if messages[0]["role"] == "system" and messages[0] != first:
+    first, messages = {"role": "system", "content": read_content(system, entry.where)}, entry.conversation()
+    if messages[0]["role"] not in ("system", "developer"):
+        messages = [first, *messages]
+    elif text_of(messages[0]) != text_of(first):
         raise InputError(f"{entry.where} has two different system prompts. Remove one.")
-    return Entry(entry.where, messages=messages if messages[0] == first else [first, *messages])
+    return Entry(entry.where, messages=messages)
+
+
+def _options(rest: dict[str, Any], where: str) -> dict[str, Any]:
+    """The template's arguments, merged as vLLM merges them."""
+    options = data_of(rest.get("chat_template_kwargs")) or {}
+    if not isinstance(options, dict):
+        raise InputError(
+            f"{where} has {excerpt(str(options))} as its chat_template_kwargs. Give a mapping, in JSON."
+        )
+    options |= {key: data_of(rest[key]) for key in (*REQUEST_OPTIONS, "reasoning_effort") if key in rest}
+    if "reasoning_effort" in rest:
+        options.setdefault("enable_thinking", rest["reasoning_effort"] != "none")
+    return {key: value for key, value in options.items() if value is not None}
+
+
+def _instruction(instruction: str, rest: dict[str, Any], where: str) -> str | list[Message]:
+    """An Alpaca or Dolly record's prompt. The keys that it uses are taken out of `rest`."""
+    inputs = [rest.pop(key) for key in INPUT_KEYS if key in rest]
+    texts = [
+        each if isinstance(each, str) else json.dumps(each, ensure_ascii=False, default=str)
+        for each in inputs
+    ]
+    text, history = "\n\n".join([instruction, *texts]), rest.pop("history", [])
+    history = data_of(history) if isinstance(history, str) else history
+    if not isinstance(history, list) or not all(
+        isinstance(pair, list) and len(pair) == 2 for pair in history
+    ):
+        raise InputError(f"{where} has a history that is no list of [question, answer] pairs. Correct it.")
+    said = [*(each for pair in history for each in pair), text]
+    turns = [{"role": ("user", "assistant")[index % 2], "content": each} for index, each in enumerate(said)]
+    return turns if history else text
+
+
+def _first_turn(value: Any, source: Source) -> Any:
+    """MT-Bench lists only the user's turns, and each later one needs the answer to the one before."""
+    turns = data_of(value) if isinstance(value, str) else value
+    if not isinstance(turns, list) or not turns or any(map(role_of, turns)):
+        return turns if isinstance(turns, list) else value
+    first = turns[0].get("content") if isinstance(turns[0], dict) else turns[0]
+    if not isinstance(first, str):
+        return turns
+    if len(turns) > 1:
+        source.note(
+            "only the first of each record's turns runs: the later ones follow answers that it lacks."
+        )
+    return first

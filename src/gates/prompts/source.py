@@ -11,6 +11,10 @@ MAX_BYTES = 64 * 2**20
 MAX_PROMPTS = 100_000
 
 
+class NoPrompt(InputError):
+    """A record has no prompt of text. In a log that is no fault."""
+
+
 @dataclass
 class Source:
     """A file that is being read."""
@@ -18,6 +22,8 @@ class Source:
     name: str
     settings: PromptSettings
     notes: list[str] = field(default_factory=list)
+    whole: bool = True
+    """False while only its start has been read."""
 
     def line(self, number: int) -> str:
         return f"{self.name}, line {number}"
@@ -44,5 +50,5 @@ def only_text_note(errors: list[InputError]) -> str:
 def too_large(name: str, how: str = "is larger than") -> InputError:
     return InputError(
         f"{name} {how} the limit of {MAX_BYTES >> 20} MiB for a prompt file. "
-        "Copy the prompts that you need into a smaller file."
+        "Take its first prompts with prompts.limit=N, or copy those that you need into a smaller file."
     )

@@ -7,10 +7,11 @@ from itertools import islice
 from typing import NamedTuple
 
 from gates.common.errors import InputError
-from gates.prompts.records import key_of, wanted_keys
+from gates.prompts.keys import key_of, prompt_names, wanted_keys
 from gates.prompts.source import Source, excerpt
 from gates.settings.prompts import DELIMITERS
 
+SAMPLED_LINES = 1000
 SEARCHED_LINES = 30
 TITLE_LINES = 5
 NO_DELIMITER = "\0"  # which no decoded file holds
@@ -34,7 +35,7 @@ def line_of(text: str, number: int) -> str:
 
 def find_dialect(text: str, source: Source) -> Dialect:
     settings = source.settings
-    lines = list(islice(io.StringIO(text), 1000)) or [""]
+    lines = list(islice(io.StringIO(text), SAMPLED_LINES)) or [""]
     # Excel's way to name the delimiter. It is not a row.
     declared = re.fullmatch(r'"?sep=(.)"?[,;\s]*', lines[0], re.IGNORECASE)
     if settings.delimiter is not None:
@@ -53,6 +54,7 @@ def find_dialect(text: str, source: Source) -> Dialect:
 
     dialects = [_split(number, line, delimiters, source) for number, line in top]
     found = [dialect for dialect in dialects if set(dialect.filled()) & set(wanted_keys(source))]
+    found = found or [dialect for dialect in dialects if prompt_names(dialect.filled(), source)]
     if not found:
         raise _no_header(top, source)
     header = _below_titles(found, dialects, source)
@@ -118,6 +120,6 @@ def _no_header(top: list[tuple[int, str]], source: Source) -> InputError:
             "prompts.column, or give the header's line with prompts.header=LINE (0 if there is none)."
         )
     return InputError(
-        f"{source.name} has no header with a column named prompt or text. {start} Name the column with "
-        "prompts.column=NAME, or set prompts.header=0 if the file has no header."
+        f"{source.name} has no header with a column named prompt, text or instruction. {start} "
+        "Name the column with prompts.column=NAME, or set prompts.header=0 if the file has no header."
     )

@@ -7,7 +7,15 @@ from itertools import islice
 
 from gates.common.errors import InputError
 from gates.prompts.documents import Records
-from gates.prompts.records import SYSTEM_KEYS, key_of, listed, wanted_keys
+from gates.prompts.keys import (
+    DATASET_KEYS,
+    INPUT_KEYS,
+    SYSTEM_KEYS,
+    key_of,
+    listed,
+    prompt_names,
+    wanted_keys,
+)
 from gates.prompts.source import MAX_BYTES, MAX_PROMPTS, Source, excerpt
 from gates.prompts.table_dialect import Dialect, find_dialect, line_of
 
@@ -16,19 +24,27 @@ Row = tuple[int, list[str]]
 
 
 def read_table(text: str, source: Source) -> Records:
+    """A fault is raised only when its row is reached."""
     usual_limit = csv.field_size_limit(MAX_BYTES)
+    rows: list[Row] = []
+    fault = None
     try:
         dialect = find_dialect(text, source)
-        rows = list(islice(_rows(text, dialect, source), MAX_PROMPTS + 1))
+        for row in islice(_rows(text, dialect, source), MAX_PROMPTS + 1):
+            rows.append(row)
+    except InputError as error:
+        fault = error
     finally:
         csv.field_size_limit(usual_limit)
-    if not rows:
-        return
-    names = _column_names(dialect, rows, source)
-    _require_even(rows, len(names), source)
-    for line, cells in rows:
-        padded = cells + [""] * (len(names) - len(cells))
-        yield source.line(line), dict(zip(names, padded, strict=False))
+    if rows and not source.whole and not fault:
+        rows.pop()  # It may be cut short.
+    if rows:
+        names = _column_names(dialect, rows, source)
+        for line, cells in _even(rows, len(names), source):
+            padded = cells + [""] * (len(names) - len(cells))
+            yield source.line(line), dict(zip(names, padded, strict=False))
+    if fault:
+        raise fault
 
 
 def _rows(text: str, dialect: Dialect, source: Source) -> Iterator[Row]:
@@ -59,6 +75,9 @@ def _column_names(dialect: Dialect, rows: list[Row], source: Source) -> list[str
     """The keys of each row's record. The prompts' column gets a name that `read_record` looks for."""
     column, wanted = source.settings.column, wanted_keys(source)
     names = list(dialect.names or [""] * len(rows[0][1]))
+    found = prompt_names(names, source)
+    if found and key_of(found[0]) not in wanted:
+        wanted = (*DATASET_KEYS, *INPUT_KEYS)
     for key in {*wanted, *SYSTEM_KEYS}:
         same = [name for name in names if key_of(name) == key]
         if len(set(same)) < len(same):
@@ -66,7 +85,7 @@ def _column_names(dialect: Dialect, rows: list[Row], source: Source) -> list[str
                 f"{source.name} has two columns named {excerpt(same[0])}. Rename one, or choose by number, "
                 f"as in prompts.header={dialect.header_line} prompts.column={names.index(same[0]) + 1}."
             )
-    if any(key_of(name) in wanted for name in names):
+    if found:
         return names
     if column is None and len(names) == 1:
         return ["prompt"]
@@ -80,8 +99,8 @@ def _column_names(dialect: Dialect, rows: list[Row], source: Source) -> list[str
     )
 
 
-def _require_even(rows: list[Row], width: int, source: Source) -> None:
-    """Refuse what an unquoted delimiter or line break leaves behind, since it would cut a prompt short."""
+def _even(rows: list[Row], width: int, source: Source) -> Iterator[Row]:
+    """The rows, up to one that an unquoted delimiter or line break has cut short, which is refused."""
     all_alike = len({len(cells) for _, cells in rows}) == 1
     for (line, cells), (_, following) in zip(rows, [*rows[1:], (0, [])], strict=True):
         if len(cells) > width and (any(cells[width:]) or not all_alike):
@@ -89,6 +108,7 @@ def _require_even(rows: list[Row], width: int, source: Source) -> None:
         elif len(cells) < width and following and len(cells) + len(following) == width + 1 and not all_alike:
             cause = "Put a prompt that holds a line break in quotes, give each row all its cells"
         else:
+            yield line, cells
             continue
         raise InputError(
             f"{source.line(line)} has {len(cells)} cells, where {width} are expected. {cause}, or name the "

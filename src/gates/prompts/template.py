@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 from jinja2 import Environment, TemplateError
 
 from gates.common.errors import InputError
-from gates.prompts.entry import REQUEST_OPTIONS, Entry, Message, text_of
+from gates.prompts.entry import Entry, Message, text_of
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -52,7 +52,7 @@ def require_whole_characters(text: str, where: str) -> None:
 def unread_options(entry: Entry, tokenizer: PreTrainedTokenizerBase | None) -> list[str]:
     if tokenizer is None or not is_templated(entry, tokenizer):
         return list(entry.options)
-    known = _names(_template(entry, tokenizer)) | {"add_generation_prompt", "continue_final_message"}
+    known = _option_names(_template(entry, tokenizer))
     return [name for name in entry.options if name not in known]
 
 
@@ -89,7 +89,7 @@ def rendered(entry: Entry, tokenizer: PreTrainedTokenizerBase, date: datetime = 
     """The chat template's text, for an entry that `is_templated`."""
     try:
         template = _template(entry, tokenizer, date)
-        known = _names(template).union(REQUEST_OPTIONS)
+        known = _option_names(template)
         arguments = {name: value for name, value in entry.template_arguments().items() if name in known}
         messages = _for_template(entry.conversation(), template)
         return str(
@@ -116,8 +116,10 @@ def _template(entry: Entry, tokenizer: PreTrainedTokenizerBase, date: datetime =
 
 
 @lru_cache(maxsize=8)
-def _names(template: str) -> frozenset[str]:
-    return frozenset(text for _, kind, text in Environment().lex(template) if kind == "name")
+def _option_names(template: str) -> frozenset[str]:
+    """The names in the template's code, and the two that transformers itself acts on."""
+    names = (text for _, kind, text in Environment().lex(template) if kind == "name")
+    return frozenset(["add_generation_prompt", "continue_final_message", *names])
 
 
 def _for_template(messages: list[Message], template: str) -> list[Message]:

@@ -5,7 +5,7 @@ import re
 
 from gates.common.errors import InputError
 from gates.prompts.documents import Records
-from gates.prompts.records import PROMPT_KEYS, TEXT_KEYS, key_of
+from gates.prompts.keys import PROMPT_KEYS, TEXT_KEYS, key_of
 from gates.prompts.source import Source, excerpt
 
 _JSON_RECORD = re.compile(rf'\s*(\[\s*)?\{{[^{{}}]*"({"|".join(PROMPT_KEYS)})"\s*:', re.IGNORECASE)
@@ -28,4 +28,6 @@ def read_text(text: str, source: Source) -> Records:
                 f"prompts.header={number} to skip it, or prompts.header=0 to keep it."
             )
         header = header or 0
+        if not source.whole and not line.endswith("\n"):
+            return
         yield source.line(number), line.strip()

@@ -11,8 +11,8 @@ import yaml
 from gates.common.bounded_yaml import bounded_events
 from gates.common.errors import InputError
 from gates.prompts.documents import Records, records_of
-from gates.prompts.records import Bare
 from gates.prompts.source import Source, excerpt
+from gates.prompts.values import Bare
 
 NULLS = ("", "~", "null", "Null", "NULL")
 PLAIN_TAGS = (None, "!", *(f"tag:yaml.org,2002:{name}" for name in ("str", "seq", "map")))
