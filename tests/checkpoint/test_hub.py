@@ -1,9 +1,10 @@
 """The real hub client against a transport that answers in this process, so no socket opens."""
 
 import hashlib
+from pathlib import Path
 
 import pytest
-from huggingface_hub import constants
+from huggingface_hub import constants, snapshot_download
 from huggingface_hub.utils import httpx
 from tiny import edit_json, open_path, write_checkpoint
 
@@ -68,6 +69,21 @@ def test_a_cached_model_opens_without_a_network(hub):
     online = open_path(REPO).fingerprint()
     hub.fail = unplugged
     assert open_path(REPO).fingerprint() == online
+
+
+@pytest.mark.parametrize("offline", [False, True])
+def test_a_model_that_transformers_cached_opens_without_a_network(offline, hub, monkeypatch):
+    """transformers fetches the files one by one, and none that tokenizer.json replaces."""
+    needed = [file.name for file in hub.folder.iterdir()]
+    for name in ("vocab.json", "merges.txt", "special_tokens_map.json"):
+        (hub.folder / name).write_text("{}")
+    snapshot = Path(snapshot_download(REPO, allow_patterns=needed))
+    hub.fail = unplugged
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", offline)
+    assert open_path(REPO).fingerprint() == open_path(hub.folder).fingerprint()
+    (snapshot / "chat_template.jinja").unlink()
+    with pytest.raises(InputError, match=r"Only a part .*chat_template.jinja"):
+        open_path(REPO)
 
 
 @pytest.mark.parametrize(

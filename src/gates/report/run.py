@@ -28,6 +28,7 @@ def run_document(result: Result, brief: bool = False) -> Document:
         headline=outcome.headline(result),
         summary=result["summary"],
         notes=result["notes"],
+        warnings=result.get("warnings", []),
         sections=[section for section in sections if section.blocks],
     )
 

@@ -2,21 +2,50 @@
 
 from collections.abc import Sequence
 
-from gates.results.artifact import UNCHECKED, ArtifactCheck, ArtifactDifference
+from gates.common.errors import require_one_of
+from gates.results.artifact import NAMES, UNCHECKED, ArtifactCheck, ArtifactDifference
+from gates.results.result import Result
 from gates.settings.gate import GateSettings
+from gates.sides.job import Job
+from gates.sides.own_files import file_differences
+
+
+def known_differences(job: Job) -> list[ArtifactDifference]:
+    """Those that show before any weights load."""
+    for name in job.settings.gate.allow:
+        require_one_of("gate.allow", name, NAMES)
+    return [*file_differences(job), *job.candidate.model.hazards]
 
 
 def artifact_check(differences: Sequence[ArtifactDifference], gate: GateSettings) -> ArtifactCheck:
     tolerated = {*gate.allow, *([] if gate.name == "release" else [UNCHECKED])}
     stopping = [each for each in differences if each["name"] not in tolerated]
-    names = ",".join(dict.fromkeys(each["name"] for each in stopping))
-    summary = " ".join(
-        [*(each["summary"] for each in stopping), f"If that is meant, add gate.allow=[{names}]."]
-    )
+    if stopping:
+        names = ",".join(dict.fromkeys([*gate.allow, *_names(stopping)]))
+        remedy = f"To accept that, set 'gate.allow=[{names}]'."
+        summary = " ".join([*(each["summary"] for each in stopping), remedy])
+    elif differences:
+        summary = f"The candidate's own files pass with warnings: {', '.join(_names(differences))}."
+    else:
+        summary = "The candidate's own files behave like the baseline's."
     return {
         "passed": not stopping,
         "decides": True,
-        "summary": summary if stopping else "The candidate's own files behave like the baseline's.",
+        "summary": summary,
         "differences": list(differences),
-        "allowed": list(dict.fromkeys(each["name"] for each in differences if each["name"] in gate.allow)),
+        "allowed": [name for name in _names(differences) if name in gate.allow],
     }
+
+
+def add_artifact(result: Result, check: ArtifactCheck) -> None:
+    """What does not reject is a warning, and a candidate with any difference is no control."""
+    for each in check["differences"]:
+        if each["name"] in check["allowed"]:
+            result["warnings"].append(f"Allowed as {each['name']}: {each['summary']}")
+        elif each["name"] == UNCHECKED:
+            result["warnings"].append(each["summary"])
+    result["control"] = result["control"] and not check["differences"]
+
+
+def _names(differences: Sequence[ArtifactDifference]) -> list[str]:
+    return list(dict.fromkeys(each["name"] for each in differences))

@@ -1,0 +1,152 @@
+"""How a server would behave otherwise with the candidate's files than with the baseline's."""
+
+import copy
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from transformers import PreTrainedTokenizerBase
+
+from gates.checkpoint import Model
+from gates.checkpoint.serving import Serving
+from gates.checkpoint.tokenizer import UnknownTokenizer
+from gates.prompts import Entry
+from gates.results.artifact import UNCHECKED, ArtifactDifference
+from gates.sides.job import Job
+from gates.sides.same_ids import TokenizerIds, id_differences
+
+# Each with the value at which it does nothing.
+_PENALTIES = {
+    "repetition_penalty": 1,
+    "presence_penalty": 0,
+    "frequency_penalty": 0,
+    "no_repeat_ngram_size": 0,
+}
+_SAMPLING = {"temperature": 1, "top_k": 0, "top_p": 1, "min_p": 0}
+
+Tokenizer = PreTrainedTokenizerBase | None
+
+
+def file_differences(job: Job) -> Iterator[ArtifactDifference]:
+    """No weight is read. A baseline without a tokenizer goes by the files of `model=`."""
+    candidate = job.candidate.model
+    if candidate is job.baseline.model:
+        return
+    baseline = job.baseline.model if _tokenizer(job.baseline.model) is not None else job.model
+    before, after = baseline.serving(), candidate.serving()
+    if baseline is candidate or candidate.random:
+        return
+    if before is None or after is None:
+        yield _unchecked("A side has no files, so its tokenizer and its end tokens were not compared.")
+        return
+    ours, theirs = _tokenizer(baseline), _tokenizer(candidate)
+    entries = [prompt.entry for prompt in job.prompts]
+    if ours is None:
+        yield _unchecked(f"{baseline.name} has no tokenizer to compare the candidate's with.")
+    elif theirs is None:
+        yield from _without_tokenizer(candidate, after, ours, entries)
+    else:
+        yield from _ids(ours, theirs, entries, portable=before.gguf != after.gguf)
+    yield from _end_tokens(before, after, ours, ours if theirs is None else theirs)
+    if candidate.context < baseline.context:
+        lengths = f"{candidate.context:,} tokens, and the baseline's {baseline.context:,}"
+        yield {"name": "context", "summary": f"The candidate's context is {lengths}."}
+    if before.gguf == after.gguf:
+        yield from _defaults(before.defaults, after.defaults)
+    if after.truncation not in (None, before.truncation):
+        yield _unchecked(
+            f"The candidate's tokenizer.json truncates at {after.truncation} tokens, so a server that loads "
+            'it as it is cuts longer prompts. Set its "truncation" to null.'
+        )
+
+
+def _unchecked(summary: str) -> ArtifactDifference:
+    return {"name": UNCHECKED, "summary": summary}
+
+
+def _tokenizer(model: Model) -> Tokenizer:
+    try:
+        return model.tokenizer()
+    except UnknownTokenizer:
+        return None
+
+
+def _ids(
+    ours: PreTrainedTokenizerBase, theirs: PreTrainedTokenizerBase, entries: Sequence[Entry], portable: bool
+) -> Iterator[ArtifactDifference]:
+    for each in id_differences(ours, TokenizerIds(theirs), entries, portable=portable):
+        if each["name"] == "chat_template" and not (ours.chat_template and theirs.chat_template):
+            side = "candidate" if ours.chat_template else "baseline"
+            each["summary"] = f"The {side} has no chat template. {each['summary']}"
+        yield each
+
+
+def _without_tokenizer(
+    candidate: Model, serving: Serving, ours: PreTrainedTokenizerBase, entries: Sequence[Entry]
+) -> Iterator[ArtifactDifference]:
+    """Its template can still be compared, over the baseline's tokenizer."""
+    known = bool(candidate.vocabulary())
+    cause = "a tokenizer or pre-tokenizer that is not known here" if known else "no tokenizer"
+    yield _unchecked(f"{candidate.name} has {cause}, so the ids that it would be served were not checked.")
+    if known or serving.template:
+        borrowed = copy.copy(ours)
+        borrowed.chat_template = serving.template
+        yield from _ids(ours, borrowed, entries, portable=False)
+
+
+def _end_tokens(
+    before: Serving, after: Serving, ours: Tokenizer, theirs: Tokenizer
+) -> Iterator[ArtifactDifference]:
+    def name(token: int) -> str:
+        return str(ours.convert_ids_to_tokens(token) or "") if ours is not None and token >= 0 else ""
+
+    def listed(tokens: Iterable[int]) -> str:
+        return ", ".join(f"{token} {name(token)}".strip() for token in sorted(tokens)) or "none"
+
+    needed, kept = _served_ends(before, ours), _served_ends(after, theirs)
+    if before.gguf:  # Of those that llama.cpp takes by name, a folder needs the ones that close a turn.
+        needed = {t for t in needed if t in before.declared_ends or name(t) in str(before.template)}
+    # vLLM reads one file, and other servers all of them.
+    lost = (needed - kept) | (before.declared_ends - kept - after.declared_ends)
+    old, new = before.declared_ends | _served_ends(before, ours), after.declared_ends | kept
+    # llama.cpp makes a control token of each that it takes by name.
+    declared = after.declared_ends if after.gguf else new
+    ordinary = {token for token in declared - old if not _is_special(token, ours)}
+    values = (
+        f"it stops at {listed(kept | ordinary)}, and the baseline at {listed(needed | before.declared_ends)}"
+    )
+    if lost:
+        yield {
+            "name": "lost_end_token",
+            "summary": f"The candidate lacks the end token {listed(lost)}: {values}.",
+        }
+    if ordinary:
+        summary = f"The candidate makes an end token of the ordinary {listed(ordinary)}: {values}."
+        yield {"name": "added_end_token", "summary": summary}
+
+
+def _served_ends(serving: Serving, tokenizer: Tokenizer) -> set[int]:
+    own = None if serving.gguf or tokenizer is None else tokenizer.eos_token_id
+    return {*serving.served_ends, *([] if own is None else [own])}
+
+
+def _is_special(token: int, tokenizer: Tokenizer) -> bool:
+    added = None if tokenizer is None else tokenizer.added_tokens_decoder.get(token)
+    return added is not None and added.special
+
+
+def _defaults(before: dict[str, Any], after: dict[str, Any]) -> Iterator[ArtifactDifference]:
+    def changed(neutral: dict[str, int]) -> str:
+        pairs = {
+            key: [value if side.get(key) is None else side[key] for side in (after, before)]
+            for key, value in neutral.items()
+        }
+        return ", ".join(f"{key}={a} where the baseline has {b}" for key, (a, b) in pairs.items() if a != b)
+
+    if text := changed(_PENALTIES):
+        yield {"name": "penalties", "summary": f"By default, the candidate is served with {text}."}
+    if text := changed(_SAMPLING):
+        yield _unchecked(f"By default, the candidate is sampled with {text}. Only greedy decoding is judged.")
+    limit, usual = after.get("max_new_tokens"), before.get("max_new_tokens")
+    if isinstance(limit, int) and not (isinstance(usual, int) and usual <= limit):
+        summary = f"The candidate caps answers at max_new_tokens={limit}, and the baseline at {usual}."
+        yield {"name": "max_new_tokens", "summary": summary}

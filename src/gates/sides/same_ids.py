@@ -1,0 +1,148 @@
+"""Whether another source of ids, a checkpoint's tokenizer or a server's, gives those of the baseline.
+
+The splitting, the start token and the template are each compared by themselves, so that one difference
+never stands in for another.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from itertools import zip_longest
+from typing import NamedTuple, Protocol
+
+from transformers import PreTrainedTokenizerBase
+
+from gates.common.errors import InputError
+from gates.common.text import quoted
+from gates.prompts import Entry, is_templated, rendered, tokens_of
+from gates.prompts.entry import text_of
+from gates.prompts.template import TEMPLATE_DATE
+from gates.results.artifact import ArtifactDifference
+from gates.sides.probes import CONVERSATIONS, HARD_TEXTS, UNPORTABLE_TEXTS
+
+SHOWN = 8
+"""The ids that a message shows of each side."""
+
+
+class IdSource(Protocol):
+    def text_ids(self, text: str, add_special: bool) -> list[int]:
+        """Special tokens in `text` are read as such. `add_special` adds those around a plain text."""
+
+    def chat_ids(self, entry: Entry) -> list[int]:
+        """Raises `InputError` where the template refuses the entry."""
+
+
+@dataclass(frozen=True)
+class TokenizerIds:
+    tokenizer: PreTrainedTokenizerBase
+
+    def text_ids(self, text: str, add_special: bool) -> list[int]:
+        return self.tokenizer.encode(text, add_special_tokens=add_special, verbose=False)
+
+    def chat_ids(self, entry: Entry) -> list[int]:
+        return tokens_of(entry, self.tokenizer)
+
+
+class _Mismatch(NamedTuple):
+    where: str
+    expected: list[int]
+    found: list[int] | InputError
+
+
+def id_differences(
+    tokenizer: PreTrainedTokenizerBase,
+    other: IdSource,
+    entries: Sequence[Entry],
+    *,
+    portable: bool = False,
+    dates: Sequence[datetime] = (TEMPLATE_DATE,),
+) -> list[ArtifactDifference]:
+    """On `entries` and the built-in probes. `tokenizer` is the baseline's.
+
+    `portable` is for where just one side splits as llama.cpp does. The other's template may print any of
+    `dates`.
+    """
+    own = TokenizerIds(tokenizer)
+    texts = {text: f"the text {quoted(text[:24])}" for text in _hard_texts(tokenizer, portable)}
+    chats: list[_Mismatch] = []
+    for entry in (*entries, *CONVERSATIONS):
+        if entry.tokens is not None or not (forms := _forms(entry, tokenizer, dates)):
+            continue
+        texts.setdefault(forms[0], entry.where)
+        # The other's own splitting of the baseline's text, so that only the templates can differ.
+        add_special = not is_templated(entry, tokenizer) and not _has_start(forms[0], tokenizer)
+        if entry.chat:
+            chats += _chat_mismatch(entry, other, [other.text_ids(form, add_special) for form in forms])
+    splits = [
+        _Mismatch(where, expected, found)
+        for text, where in texts.items()
+        if (expected := own.text_ids(text, False)) != (found := other.text_ids(text, False))
+    ]
+    differences = [
+        *_difference("tokenizer", "tokenizer", splits, tokenizer),
+        *_difference("chat_template", "chat template", chats, tokenizer),
+    ]
+    if (before := _frame(own)) != (after := _frame(other)):
+        summary = f"The candidate's tokenizer makes {after} of a plain text, and the baseline's {before}."
+        differences.append({"name": "start_token", "summary": summary})
+    return differences
+
+
+def _hard_texts(tokenizer: PreTrainedTokenizerBase, portable: bool) -> list[str]:
+    """With the tokenizer's added tokens, which must stay whole."""
+    added = [token.content for _, token in sorted(tokenizer.added_tokens_decoder.items())]
+    unportable = [*UNPORTABLE_TEXTS, *(f"a {token} b{token}c" for token in added[:3])]
+    return [*HARD_TEXTS, *filter(None, ["".join(added)]), *([] if portable else unportable)]
+
+
+def _forms(entry: Entry, tokenizer: PreTrainedTokenizerBase, dates: Sequence[datetime]) -> list[str]:
+    """The baseline's text for an entry, on each date. None for an entry that it does not take."""
+    try:
+        if is_templated(entry, tokenizer):
+            return list(dict.fromkeys(rendered(entry, tokenizer, date) for date in dates))
+        tokens_of(entry, tokenizer)
+    except InputError:
+        return []
+    return [text_of(entry.conversation()[0])]
+
+
+def _has_start(text: str, tokenizer: PreTrainedTokenizerBase) -> bool:
+    return bool(tokenizer.bos_token) and text.startswith(tokenizer.bos_token)
+
+
+def _chat_mismatch(entry: Entry, other: IdSource, expected: list[list[int]]) -> list[_Mismatch]:
+    try:
+        found = other.chat_ids(entry)
+    except InputError as error:
+        return [_Mismatch(entry.where, expected[0], error)]
+    return [] if found in expected else [_Mismatch(entry.where, expected[0], found)]
+
+
+def _frame(source: IdSource) -> str:
+    """The ids that it puts around a plain text, as in `[1, …]`."""
+    bare, whole = source.text_ids("a", False), source.text_ids("a", True)
+    start = next((i for i in range(len(whole)) if whole[i : i + len(bare)] == bare), len(whole))
+    return f"[{', '.join(map(str, [*whole[:start], '…', *whole[start + len(bare) :]]))}]"
+
+
+def _difference(
+    name: str, part: str, mismatches: list[_Mismatch], tokenizer: PreTrainedTokenizerBase
+) -> Iterator[ArtifactDifference]:
+    if not mismatches:
+        return
+    where, expected, found = mismatches[0]
+
+    def shown(ids: list[int], start: int) -> str:
+        ids = ids[start : start + SHOWN]
+        return f"{ids} {quoted(str(tokenizer.decode(ids, clean_up_tokenization_spaces=False)))}"
+
+    if isinstance(found, InputError):
+        cause = str(found.__cause__ or found).rstrip(".")
+        values = f"it refuses ({cause}), where the baseline's gives {shown(expected, 0)}"
+    else:
+        start = next(i for i, (a, b) in enumerate(zip_longest(expected, found)) if a != b)
+        values = (
+            f"from token {start} it gives {shown(found, start)}, and the baseline's {shown(expected, start)}"
+        )
+    more = f" and {len(mismatches) - 1:,} more" if len(mismatches) > 1 else ""
+    yield {"name": name, "summary": f"The candidate's {part} differs on {where}{more}: {values}."}
