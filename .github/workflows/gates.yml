@@ -9,6 +9,10 @@ on:
 permissions:
   contents: read
 
+env:
+  # PyPI's torch for Linux brings gigabytes of CUDA libraries.
+  CPU_TORCH_INDEX: https://download.pytorch.org/whl/cpu
+
 jobs:
   gate:
     name: ${{ matrix.policy }} on ${{ matrix.device }}
@@ -31,12 +35,12 @@ jobs:
     steps:
       - id: cells
         run: echo "count=${{ strategy.job-total }}" >> "$GITHUB_OUTPUT"
-      - uses: actions/checkout@v5
-      - uses: actions/setup-python@v6
+      - uses: actions/checkout@v7
+      - uses: actions/setup-python@v7
         with:
           python-version: "3.12"
           cache: pip
-      - run: make install
+      - run: make install TORCH_INDEX="${{ matrix.device == 'cpu' && env.CPU_TORCH_INDEX || '' }}"
       - name: Gate
         # Never device=auto: with a broken driver, a GPU cell would pass on the CPU.
         run: >-
@@ -48,7 +52,7 @@ jobs:
       - name: Step summary
         if: ${{ !cancelled() }}
         run: cat "$CELL/summary.md" >> "$GITHUB_STEP_SUMMARY"
-      - uses: actions/upload-artifact@v4
+      - uses: actions/upload-artifact@v7
         if: ${{ !cancelled() }}
         with:
           name: cell-${{ matrix.policy }}-${{ matrix.device }}
@@ -62,13 +66,13 @@ jobs:
     runs-on: ubuntu-latest
     timeout-minutes: 20
     steps:
-      - uses: actions/checkout@v5
-      - uses: actions/setup-python@v6
+      - uses: actions/checkout@v7
+      - uses: actions/setup-python@v7
         with:
           python-version: "3.12"
           cache: pip
-      - run: make install
-      - uses: actions/download-artifact@v5
+      - run: make install TORCH_INDEX="$CPU_TORCH_INDEX"
+      - uses: actions/download-artifact@v8
         with:
           pattern: cell-*
           path: cells
@@ -78,7 +82,7 @@ jobs:
       - name: Step summary
         if: ${{ !cancelled() }}
         run: cat merged/summary.md >> "$GITHUB_STEP_SUMMARY"
-      - uses: actions/upload-artifact@v4
+      - uses: actions/upload-artifact@v7
         if: ${{ !cancelled() }}
         with:
           name: report
