@@ -1,13 +1,20 @@
-"""Progress bars on stderr. There are none where stderr is not a terminal."""
+"""Progress on stderr: bars on a terminal, and elsewhere a plain line now and then."""
 
 import sys
+import threading
+import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from rich.console import Console
-from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
+from rich.progress import BarColumn, Progress, Task, TaskProgressColumn, TextColumn, TimeElapsedColumn
+
+from gates.common.text import one_line
+
+LINE_SECONDS = 30.0
 
 _open: list[Progress] = []
+_last_line = [time.monotonic()]
 
 
 @contextmanager
@@ -37,9 +44,29 @@ def _display() -> Iterator[Progress]:
         refresh_per_second=4,  # drawing takes the GIL, and some of the work under a bar is being timed
         disable=not sys.stderr.isatty(),
     )
+    done = threading.Event()
     _open.append(display)
     try:
-        with display:
+        if display.disable:
+            threading.Thread(target=_print_lines, args=(display, done), daemon=True).start()
             yield display
+        else:
+            with display:
+                yield display
     finally:
+        done.set()
         _open.clear()
+
+
+def _print_lines(display: Progress, done: threading.Event) -> None:
+    """The wait counts from the last line of any step, so that a run of many short steps shows too."""
+    while not done.wait(max(_last_line[0] + LINE_SECONDS - time.monotonic(), LINE_SECONDS / 30)):
+        if line := "; ".join(map(_state, display.tasks)):
+            _last_line[0] = time.monotonic()
+            with suppress(OSError):
+                print(one_line(line), file=sys.stderr, flush=True)
+
+
+def _state(task: Task) -> str:
+    share = f"{task.percentage:.0f}%, " if task.total else ""
+    return f"{task.description}: {share}{task.elapsed or 0:.0f} s"
