@@ -1,5 +1,6 @@
 """throughput.csv and summary.csv."""
 
+import json
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -73,7 +74,15 @@ def _summary_row(job: NamedResult) -> dict[str, Any]:
         "seconds": result.get("seconds"),
         "summary": result["summary"],
         "folder": str(job.folder),
+        "date": result.get("date"),
+        "commit": result.get("commit"),
+        "labels": _labels(result),
     }
+
+
+def _labels(result: Result) -> str | None:
+    labels = result["config"].get("labels")
+    return json.dumps(labels, ensure_ascii=False) if labels else None
 
 
 def _to_csv(rows: list[dict[str, Any]]) -> str:

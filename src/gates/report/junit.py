@@ -15,11 +15,15 @@ def to_junit(jobs: Sequence[NamedResult]) -> str:
         "tests": str(len(cases)),
         "failures": str(sum(case.find("failure") is not None for case in cases)),
         "errors": str(sum(case.find("error") is not None for case in cases)),
-        "skipped": str(sum(case.find("skipped") is not None for case in cases)),
         "time": f"{sum(job.result.get('seconds', 0) for job in jobs):.3f}",
     }
     root = Element("testsuites", totals)
-    SubElement(root, "testsuite", totals).extend(cases)
+    # Jenkins's schema has these two on a suite, and forbids them on the root.
+    suite = SubElement(root, "testsuite", totals)
+    suite.set("skipped", str(sum(case.find("skipped") is not None for case in cases)))
+    if dates := [job.result["date"] for job in jobs if "date" in job.result]:
+        suite.set("timestamp", one_line(max(dates)).removesuffix("Z"))
+    suite.extend(cases)
     indent(root)
     return f'<?xml version="1.0" encoding="utf-8"?>\n{tostring(root, encoding="unicode")}\n'
 

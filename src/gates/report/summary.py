@@ -28,9 +28,12 @@ def summary_document(
 ) -> Document:
     """Links to the jobs' own reports are relative to `folder`."""
     shared, varied, labels = _split_names([job.name for job in jobs])
+    origins = [_origin(job.result) for job in jobs]
+    known = [origin for origin in dict.fromkeys(origins) if origin]
+    trend = len(known) > 1
     rows = [
-        [Span(label, link=_link(job, folder)), *_cells(job.result, brief)]
-        for job, label in zip(jobs, labels, strict=True)
+        [Span(label, link=_link(job, folder)), *_cells(job.result, brief), *[origin or MISSING] * trend]
+        for job, label, origin in zip(jobs, labels, origins, strict=True)
     ]
     reasons: list[list[Line]] = [
         [label, job.result["summary"]]
@@ -47,7 +50,7 @@ def summary_document(
         *([] if brief else ["weights"]),
     ]
     sections = [
-        Section("Jobs", [Table(columns, rows, "lllrrrr"[: len(columns)])]),
+        Section("Jobs", [Table(columns + ["made"] * trend, rows, "lllrrrr"[: len(columns)] + "l" * trend)]),
         Section("Speed-up against KL", [] if brief else _chart(jobs, labels)),
         Section("Rejections and errors", [Table([], reasons, "ll")] if reasons else []),
     ]
@@ -56,11 +59,19 @@ def summary_document(
     return Document(
         title=counted(len(jobs), "job") + (f" with {shared}" if shared else ""),
         outcome=_worst(jobs),
-        headline=counted(len(jobs), "job") + (f" on {', '.join(devices)}" if devices else ""),
+        headline=counted(len(jobs), "job")
+        + (f" on {', '.join(devices)}" if devices else "")
+        + (f", {known[0]}" if len(known) == 1 else ""),
         summary=", ".join(f"{words[word]} {phrase}" for word, phrase in COUNTED_AS.items() if words[word]),
         notes=_notes(jobs, labels, brief),
         sections=[section for section in sections if section.blocks],
     )
+
+
+def _origin(result: Result) -> str:
+    """The day and the short commit, as far as they are known."""
+    commit, dash, dirty = result.get("commit", "").partition("-")
+    return f"{result.get('date', '')[:10]} {commit[:7]}{dash}{dirty}".strip()
 
 
 def _split_names(names: list[str]) -> tuple[str, str, list[str]]:
