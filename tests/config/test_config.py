@@ -1,4 +1,5 @@
 import itertools
+import os
 import subprocess
 import sys
 from dataclasses import replace
@@ -120,6 +121,11 @@ def test_a_path_needs_no_quotes():
     [
         (["polcy=bf16"], ["Did you mean policy?", "generation"]),
         (["+generation.batchsize=1"], ["batch_size", "stop_at_eos"]),
+        (["+polcy=nvfp4_all"], ["Did you mean policy?", "labels.polcy"]),
+        (["+polcy.head=nvfp4"], ["Did you mean policy?"]),
+        (["+mine={head:nvfp4}"], ["no setting mine"]),
+        (["+experiment=night"], ["--config-dir"]),
+        (["--multirn"], ["--multirn", "--help"]),
         (["policy.weights.up=bf16"], ROLES),
         (["policy.weights=bf16"], ROLES),
         (["baseline=losless"], ["Did you mean lossless?", "nvfp4_all"]),
@@ -155,6 +161,117 @@ def test_a_bad_config_exits_2_before_any_job(conf, overrides, words, capsys, mon
 def test_a_users_file_with_a_shipped_name_is_refused(conf, name):
     with pytest.raises(InputError, match=f"{name} has the same name"):
         App([conf(name, "head: row_fp8")])
+
+
+@pytest.mark.parametrize("suffix", ["yaml", "yml"])
+def test_a_users_file_wins_over_a_name_shipped_after_0_1(conf, suffix):
+    assert settings_of("prompts=long").prompts.texts != ["mine"]
+    folder = conf(f"prompts/long.{suffix}", "texts: [mine]")
+    assert settings_of("prompts=long", folder=folder).prompts.texts == ["mine"]
+
+
+def test_two_of_the_users_folders_may_not_share_a_name(conf):
+    conf("a/x.yaml", "device: cpu")
+    folder = conf("b/x.yml", "device: cpu")
+    with pytest.raises(InputError, match=r"x\.yml has the same name"):
+        App([folder / "a", folder / "b"])
+
+
+@pytest.mark.parametrize("again", ["1", "'1'", "'01'", "0x1"])
+def test_the_entries_of_a_repeated_key_are_merged(conf, again):
+    text = f"layers:\n  1: &both {{down: nvfp4}}\n  2: *both\n  {again}: {{qkv: row_fp8, down: nvfp4}}\n"
+    text += "layers: {3: {<<: *both, down: row_fp8}}"
+    layers = settings_of("policy=mine", folder=conf("policy/mine.yaml", text)).policy.layers
+    assert layers == {1: {"down": "nvfp4", "qkv": "row_fp8"}, 2: {"down": "nvfp4"}, 3: {"down": "row_fp8"}}
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("layers:\n  1: {down: nvfp4}\n  '1': {down: bf16}", "line 3, gives 1.down a second"),
+        ("head: row_fp8\nhead: bf16", "line 2, gives head a second"),
+    ],
+)
+def test_entries_that_disagree_are_refused(conf, text, words):
+    with pytest.raises(InputError, match=words):
+        settings_of("policy=mine", folder=conf("policy/mine.yaml", text))
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        (
+            "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n},' * 9}]\n" for n in range(5)),
+            "each alias",
+        ),
+        ("layers: &a {1: *a}", "inside what it names"),
+        ("head: " + "[" * 40 + "]" * 40, "nested deeper"),
+    ],
+    ids=["aliases", "recursion", "depth"],
+)
+def test_a_config_file_is_bounded(conf, text, words):
+    with pytest.raises(InputError, match=words):
+        settings_of("policy=mine", folder=conf("policy/mine.yaml", text))
+
+
+def test_lists_and_free_keys_as_overrides():
+    options = ["prompts.template_options.enable_thinking=false", "prompts.template_options.effort=low"]
+    assert settings_of(*options).prompts.template_options == {"enable_thinking": False, "effort": "low"}
+    assert settings_of("gate.allow=[chat_template,unchecked]").gate.allow == ["chat_template", "unchecked"]
+
+
+def test_an_experiment_sets_what_the_command_line_leaves(conf):
+    text = "# @package _global_\ndefaults:\n  - override /policy: nvfp4_all\n  - override /prompts: large\n"
+    folder = conf("experiment/night.yaml", text + "generation: {batch_size: 2}\ndevice: cpu")
+    settings = settings_of("+experiment=night", "device=cuda", folder=folder)
+    assert (settings.policy.name, settings.prompts.name) == ("nvfp4_all", "large")
+    assert (settings.generation.batch_size, settings.device, settings.labels) == (2, "cuda", {})
+
+
+@pytest.mark.parametrize(
+    ("name", "words"), [("nigth", "Did you mean night"), ("night", "@package _global_"), ("typo", "devcie")]
+)
+def test_an_experiment_that_would_change_nothing_is_refused(conf, name, words):
+    conf("experiment/typo.yaml", "# @package _global_\ndevcie: cpu")
+    with pytest.raises(InputError, match=words):
+        settings_of(f"+experiment={name}", folder=conf("experiment/night.yaml", "device: cpu"))
+
+
+def test_labels_name_jobs_and_can_be_interpolated():
+    overrides = ["+build=7,8", "++team=serving", "labels.devices=2", "policy.name=${team}-${build}"]
+    tasks = App().plan(overrides, multirun=True).tasks
+    assert [(task.name, task.settings.policy.name) for task in tasks] == [
+        ("+build=7", "serving-7"),
+        ("+build=8", "serving-8"),
+    ]
+    assert tasks[1].settings.labels == {"build": 8, "team": "serving", "devices": 2}
+    assert settings_of(*tasks[1].arguments) == tasks[1].settings
+
+
+def test_completion(conf, capsys, monkeypatch):
+    def offered(line):
+        monkeypatch.setenv("COMP_LINE", line)
+        assert main(["-sc", "query=bash"]) == 0
+        return capsys.readouterr().out.split()
+
+    folder = conf("experiment/night.yaml", "# @package _global_\ndevice: cpu")
+    assert offered("gates -m baseline=lossl") == ["baseline=lossless", "baseline=lossless_certified"]
+    assert offered("gates policy.layers.3.down=bf16 generation.b") == ["generation.batch_size="]
+    assert offered(f"gates -cd {folder} +experiment=") == ["+experiment=night"]
+    assert "policy=" in offered("gates ")
+    assert main(["-sc", "install=bash"]) == 0
+    script = capsys.readouterr().out + "complete -p gates"
+    assert subprocess.run(["bash", "-c", script], capture_output=True).stdout.endswith(b" gates\n")
+
+
+def test_help_into_a_closed_pipe_is_silent():
+    reader, writer = os.pipe()
+    os.close(reader)
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    command = [sys.executable, "-m", "gates", "--help"]
+    ended = subprocess.run(command, stdout=writer, stderr=subprocess.PIPE, env=environment)
+    os.close(writer)
+    assert (ended.returncode, ended.stderr) == (0, b"")
 
 
 def test_prompts_are_never_resolved(conf):

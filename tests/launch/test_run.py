@@ -1,9 +1,12 @@
 """A single run's exit code and folder."""
 
+import csv
 import errno
 import json
 import shutil
 import signal
+import subprocess
+from datetime import UTC, datetime
 from pathlib import Path
 
 import pytest
@@ -90,11 +93,100 @@ def test_nothing_stale_is_there_while_the_job_runs(script, reused):
     assert left == []
 
 
-@pytest.mark.parametrize("override", ["policy=losless", "--config-dir=nowhere", "gate.tie_margin=nan"])
+@pytest.mark.parametrize(
+    "override",
+    ["policy=losless", "--config-dir=nowhere", "gate.tie_margin=nan", "--quiet", "--cfg=jbo", "-cd"],
+)
 def test_a_bad_config_replaces_the_earlier_result(reused, override):
     assert run(reused, override) == 2
     assert result_in(reused)["error"]["kind"] == "input"
     assert "<error" in (reused / "junit.xml").read_text()
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        "-cn nightly polcy=lossless",
+        "-cn nightly policy=losless -m",
+        "--quiet -cn nightly",
+        "-cn broken",
+        "+experiment=nightly gate.tie_margn=1",
+        "+experiment=broken",
+        "hydra.run.dir=${policy.name} policy.name=run policy.haed=row_fp8",
+        "-m hydra.run.dir=run policy=losless",
+        "--multirn hydra.sweep.dir=run",
+    ],
+)
+def test_a_bad_config_replaces_the_result_wherever_its_folder_is_named(reused, monkeypatch, arguments):
+    monkeypatch.chdir(reused.parent)
+    Path("conf/experiment").mkdir(parents=True)
+    for name, policy in (("nightly", "lossless"), ("broken", "losless")):
+        rest = f"_self_, override /policy: {policy}]\nhydra: {{run: {{dir: run}}}}"
+        Path(f"conf/{name}.yaml").write_text(f"defaults: [config, {rest}")
+        Path(f"conf/experiment/{name}.yaml").write_text(f"# @package _global_\ndefaults: [{rest}")
+    assert main(["-cd", "conf", *arguments.split()]) == 2
+    assert result_in(reused)["error"]["kind"] == "input"
+    assert main(["merge", "run", "--output", "merged"]) == 2
+
+
+@pytest.mark.parametrize("arguments", ["policy=losless", "polcy=lossless", "--cfg job policy=losless"])
+def test_a_bad_config_costs_no_other_cell_its_result(reused, arguments):
+    other = reused.rename(reused.with_name("bf16"))
+    assert run(other.with_name("${policy.name}"), *arguments.split()) == 2
+    assert result_in(other)["verdict"] == "promote"
+
+
+@pytest.mark.parametrize("arguments", ["-m hydra.run.dir=", "hydra.sweep.dir="])
+def test_either_key_names_the_folder(script, reused, arguments):
+    script("rejected")
+    *flags, key = arguments.split()
+    assert main([*flags, "device=cpu", f"{key}{reused}"]) == 1
+    assert main(["merge", str(reused), "--output", str(reused.with_name("merged"))]) == 1
+
+
+def test_a_merge_that_cannot_start_leaves_no_earlier_summary(reused):
+    arguments = ["merge", str(reused), "--output", str(reused.with_name("merged"))]
+    assert main(arguments) == 0
+    assert main([*arguments, "--count", "two"]) == 2
+    assert not reused.with_name("merged").joinpath("junit.xml").exists()
+
+
+def test_merged_runs_show_their_dates_and_commits(script, tmp_path, monkeypatch):
+    def git(*words):
+        return subprocess.check_output(
+            ["git", "-c", "user.name=a", "-c", "user.email=a@b", *words], text=True
+        )
+
+    monkeypatch.chdir(tmp_path)
+    script("promoted", "promoted")
+    git("init", "--quiet")
+    commits, start = [], datetime.now(UTC).replace(microsecond=0)
+    for name in "ab":
+        git("commit", "--quiet", "--allow-empty", "--message", name)
+        commits.append(git("rev-parse", "HEAD").strip())
+        assert run(name, f"+build={name}") == 0
+    assert main(["merge", "a", "b", "--output", "merged"]) == 0
+    rows = list(csv.DictReader(Path("merged/summary.csv").read_text().splitlines()))
+    assert [row["commit"] for row in rows] == commits
+    assert json.loads(rows[1]["labels"]) == {"build": "b"}
+    assert start <= datetime.fromisoformat(rows[0]["date"]) <= datetime.now(UTC)
+    assert all(commit[:7] in Path("merged/summary.md").read_text() for commit in commits)
+
+
+@pytest.mark.parametrize(
+    ("answer", "words"),
+    [("echo 'NVIDIA A100, 470.57'", "NVIDIA A100"), ("echo 'version mismatch'; exit 18", "version mismatch")],
+)
+def test_a_gpu_that_torch_cannot_use_is_named(script, tmp_path, monkeypatch, answer, words):
+    (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\n{answer}\n")
+    (tmp_path / "nvidia-smi").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    script("promoted", "promoted")
+    for device, code, named in (("auto", 0, True), ("cpu", 0, False), ("cuda", 2, True)):
+        assert run(tmp_path / "run", f"device={device}") == code
+        assert (words in (tmp_path / "run/summary.md").read_text()) == named
 
 
 def test_a_disk_that_fills_at_the_end_leaves_no_verdict(script, reused, monkeypatch, capsys):

@@ -1,7 +1,7 @@
 """Limits for YAML from users, whose nesting and aliases the usual loaders follow without a bound."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, BinaryIO
 
 import yaml
 
@@ -13,13 +13,13 @@ MAX_VALUES = 1_000_000
 MAX_CHARACTERS = 64 * 2**20
 
 
-def require_bounded(text: str, name: str, max_values: int = MAX_VALUES) -> None:
+def require_bounded(text: str | BinaryIO, name: str, max_values: int = MAX_VALUES) -> None:
     """Raises `InputError` past a limit, and `yaml.YAMLError` for what is not YAML. Builds nothing."""
     for _ in bounded_events(text, name, max_values):
         pass
 
 
-def bounded_events(text: str, name: str, max_values: int = MAX_VALUES) -> Iterator[Any]:
+def bounded_events(text: str | BinaryIO, name: str, max_values: int = MAX_VALUES) -> Iterator[Any]:
     """The parser's events, up to the first that passes a limit."""
     values = characters = 0
     opened: list[tuple[str | None, int, int]] = []
@@ -59,7 +59,7 @@ def too_deep(where: str) -> InputError:
     return InputError(f"{where} is nested deeper than the limit of {MAX_DEPTH} levels. Flatten it.")
 
 
-def _events(text: str, name: str) -> Iterator[Any]:
+def _events(text: str | BinaryIO, name: str) -> Iterator[Any]:
     try:
         yield from yaml.parse(text, Loader=getattr(yaml, "CBaseLoader", yaml.BaseLoader))
     except yaml.MarkedYAMLError as error:

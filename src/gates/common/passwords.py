@@ -16,7 +16,7 @@ STARS = re.compile(r"\*\*\*\d*")
 # A password runs to the last `@` of its URL, since people leave `@`, `/` and `#` in it unescaped.
 _USER = r"(://(?:\$\{[^}]*\}|(?!\$\{)[^\s:/\[])*:)"
 IN_URL = re.compile(_USER + r"((?:(?!://).)+)(?=@)", re.DOTALL)
-_IN_PROSE = re.compile(_USER + r"((?:(?!://)\S)+)(?=@)")
+_IN_PROSE = re.compile(_USER + r"(?!\$\{)((?:(?!://)\S)+)(?=@)")
 
 
 def concealed(text: str) -> str:

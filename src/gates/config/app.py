@@ -1,15 +1,17 @@
 """Hydra, set up for one command line."""
 
+import io
+import os
 import secrets
+import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 
 from hydra import version
 from hydra.core.config_store import ConfigStore
-from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.plugins import Plugins
 from hydra.core.utils import setup_globals
@@ -19,8 +21,10 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
 from gates.common.errors import InputError
+from gates.common.passwords import masked
+from gates.config import named_folder
 from gates.config.files import SUFFIXES, ConfigFolder, check_folders, shipped_folder
-from gates.config.hydra_adapter import launch_run, launch_sweep, open_hydra, split_sweep
+from gates.config.hydra_adapter import Hydra, launch_run, launch_sweep, open_hydra, running, split_sweep
 from gates.config.overrides import as_typed, for_hydra, is_hydras, key_of, labelled
 from gates.config.schema import to_settings, unknown_name
 from gates.launch.plan import Launcher, Plan, Task
@@ -37,44 +41,55 @@ EXTRAS = {"joblib": "joblib", "submitit_slurm": "slurm", "submitit_local": "slur
 
 class App:
     def __init__(self, config_dirs: Sequence[Path] = (), config_name: str = "config") -> None:
-        folders = list(dict.fromkeys([shipped_folder(), *(folder.resolve() for folder in config_dirs)]))
-        check_folders(folders)
+        check_folders(_own_folders(config_dirs))
         self.config_name = config_name
         self.flags = [word for folder in config_dirs for word in ("--config-dir", str(folder))]
         if config_name != "config":
             self.flags += ["--config-name", config_name]
-
-        version.setbase("1.3")
-        setup_globals()
-        OmegaConf.register_new_resolver("unique", lambda: secrets.token_hex(4), use_cache=True, replace=True)
-        # Untyped while Hydra composes, since a dotted override can't name an integer key. See `to_settings`.
-        ConfigStore.instance().store("settings", asdict(Settings()), provider="gates")
-        Plugins.instance().register(ConfigFolder)
-        self.hydra = open_hydra([f"gates://{folder}" for folder in folders])
+        self.hydra = _open(config_dirs)
 
     def choices(self, group: str) -> list[str]:
         return self.hydra.config_loader.get_group_options(group)
 
-    def show(self, overrides: Sequence[str], part: str, package: str | None, resolve: bool) -> None:
-        with self._as_input_error():
-            self.hydra.show_cfg(self.config_name, list(map(for_hydra, overrides)), part, package, resolve)
+    def show(self, overrides: Sequence[str], part: str, package: str | None, resolve: bool) -> str:
+        with self._as_input_error(), redirect_stdout(io.StringIO()) as shown:
+            self.hydra.show_cfg(self.config_name, self._given(overrides), part, package, resolve)
+        return masked(shown.getvalue())
 
     def show_info(self, overrides: Sequence[str], topic: str) -> None:
         with self._as_input_error():
-            self.hydra.show_info(topic, self.config_name, list(map(for_hydra, overrides)))
+            self.hydra.show_info(topic, self.config_name, self._given(overrides))
+
+    def complete(self, request: Sequence[str], word: str) -> None:
+        """Hydra's shell completion. `request` is such as `install=bash`, and `word` is being typed."""
+        # Hydra takes the program's name and the line from these, and knows neither `-m gates` nor our flags.
+        program, sys.argv[0] = sys.argv[0], "gates"
+        os.environ["COMP_LINE"] = f"gates {word}"
+        try:
+            with self._as_input_error():
+                self.hydra.shell_completion(self.config_name, list(request))
+        finally:
+            sys.argv[0] = program
+
+    def _given(self, overrides: Sequence[str]) -> list[str]:
+        groups = self.hydra.config_loader.list_groups("")
+        return [for_hydra(override, groups) for override in overrides]
 
     def plan(self, overrides: Sequence[str], multirun: bool) -> Plan:
         """Compose every job, so that a config that can't be composed stops all before any starts."""
         with self._as_input_error():
-            given = list(map(for_hydra, overrides))
+            given = self._given(overrides)
             config = self._compose(given, RunMode.MULTIRUN)
-            if multirun or config.hydra.mode == RunMode.MULTIRUN:
+            sweep = multirun or config.hydra.mode == RunMode.MULTIRUN
+            if redirection := named_folder.redirection(config, given, sweep):
+                config = self._compose([*given, *redirection], RunMode.MULTIRUN)
+            if sweep:
                 return self._plan_sweep(config, given)
             if any(item.is_sweep_override() for item in OverridesParser.create().parse_overrides(given)):
                 self._compose(given, RunMode.RUN)  # raises Hydra's advice to add --multirun
             if _launcher(config) != "basic":
                 raise InputError("hydra/launcher applies only to a sweep. Add --multirun.")
-            with _running(config):
+            with running(config):
                 folder = Path(config.hydra.run.dir).absolute()
                 task = self._task(config, [item for item in given if not is_hydras(item)], folder)
             return Plan(folder, [task], partial(launch_run, self.hydra.config_loader, config, task))
@@ -93,7 +108,7 @@ class App:
                 f"The sweep {' '.join(swept)} has no jobs, because a glob or a range matches nothing. "
                 "`gates --help` lists the names."
             )
-        with _running(config):
+        with running(config):
             root = Path(config.hydra.sweep.dir).absolute()
         shared = set.intersection(*map(set, jobs))
         tasks = []
@@ -102,7 +117,7 @@ class App:
             with open_dict(job):
                 job.hydra.job.num = job.hydra.job.id = number
             name = " ".join(as_typed(item) for item in overrides if item not in shared)
-            with _running(job):
+            with running(job):
                 tasks.append(self._task(job, overrides, root / str(job.hydra.sweep.subdir), name))
         if len({root, *(task.folder for task in tasks)}) <= len(tasks):
             raise InputError(
@@ -114,20 +129,9 @@ class App:
 
     def _task(self, config: DictConfig, overrides: list[str], folder: Path, name: str = "") -> Task:
         typed = list(map(as_typed, overrides))
-        settings = labelled(to_settings(config), typed)
+        settings = labelled(to_settings(config, list(map(key_of, typed))), typed)
         arguments = [*self.flags, *(item for item in typed if key_of(item) not in ("expect", "resume"))]
         return Task(name or f"policy={settings.policy.name}", settings, folder, arguments)
-
-    def named_folder(self, overrides: Sequence[str], multirun: bool) -> Path | None:
-        """The folder that the command line names, where that can be told despite a bad config."""
-        key = "hydra.sweep.dir" if multirun else "hydra.run.dir"
-        if not (named := [item for item in overrides if key_of(item) == key]):
-            return None
-        try:
-            config = self._compose(list(map(for_hydra, named)), RunMode.RUN)
-            return Path(str(OmegaConf.select(config, key))).absolute()
-        except (HydraException, OmegaConfBaseException, InputError):
-            return None
 
     @contextmanager
     def _as_input_error(self) -> Iterator[None]:
@@ -138,7 +142,7 @@ class App:
         except (HydraException, OmegaConfBaseException, ValueError) as error:
             causes = [str(cause).strip() for cause in (error, error.__cause__) if cause is not None]
             message = "\n".join(filter(None, causes)).partition("\n    full_key:")[0]
-            raise InputError(f"The config cannot be composed. {message}") from None
+            raise InputError(f"The config cannot be composed. {masked(message)}") from None
 
     def _missing(self, path: str) -> InputError:
         group = "hydra/launcher" if path.startswith("hydra/launcher/") else path.partition("/")[0]
@@ -164,16 +168,26 @@ class App:
         return InputError(f"{error} {hint}")
 
 
+def folder_despite_errors(
+    config_dirs: Sequence[Path], config_name: str, overrides: Sequence[str], multirun: bool
+) -> Path | None:
+    """Where the user will look for the results of a command line that `App` refuses."""
+    return named_folder.despite_errors(_open(config_dirs).config_loader, config_name, overrides, multirun)
+
+
+def _own_folders(config_dirs: Sequence[Path]) -> list[Path]:
+    return [folder for folder in dict.fromkeys(map(Path.resolve, config_dirs)) if folder != shipped_folder()]
+
+
+def _open(config_dirs: Sequence[Path]) -> Hydra:
+    version.setbase("1.3")
+    setup_globals()
+    OmegaConf.register_new_resolver("unique", lambda: secrets.token_hex(4), use_cache=True, replace=True)
+    # Untyped while Hydra composes, since a dotted override can't name an integer key. See `to_settings`.
+    ConfigStore.instance().store("settings", asdict(Settings()), provider="gates")
+    Plugins.instance().register(ConfigFolder)
+    return open_hydra([f"gates://{folder}" for folder in (*_own_folders(config_dirs), shipped_folder())])
+
+
 def _launcher(config: DictConfig) -> Launcher:
     return LAUNCHERS.get(config.hydra.launcher._target_.rpartition(".")[2], "other")
-
-
-@contextmanager
-def _running(config: DictConfig) -> Iterator[None]:
-    """Let `${hydra:...}` resolve, as it does inside a job."""
-    HydraConfig.instance().set_config(config)
-    try:
-        yield
-    finally:
-        HydraConfig.instance().cfg = None
-        OmegaConf.set_readonly(config.hydra, False)

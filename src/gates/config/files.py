@@ -4,17 +4,29 @@ import os
 from pathlib import Path
 from typing import cast
 
-import yaml
 from hydra.core.object_type import ObjectType
 from hydra.plugins.config_source import ConfigResult, ConfigSource
 from omegaconf import OmegaConf
 
 from gates.common.errors import InputError
-from gates.config.hydra_adapter import read_yaml
+from gates.config.concealing import conceal_given
 from gates.config.literal import escape_prompts
+from gates.config.yaml_file import read_yaml
 
 SUFFIXES = (".yaml", ".yml")
 LABELLED_GROUPS = ("policy", "baseline", "model", "prompts")
+# The names that 0.1 shipped. A user may already have a file with any later name, and that file wins.
+RESERVED = {
+    "": "config",
+    "gate": "quality strict",
+    "hydra/launcher": "gpus slurm",
+    "model": "llama3_1_8b qwen2_5_coder_1_5b qwen3_4b random_llama_1b random_llama_8b smollm2_135m "
+    "smollm2_360m",
+    "policy": "bf16 block_fp8_all block_fp8_gate_up block_fp8_head certified_head fp8_int4_all "
+    "fp8_int4_gate_up fp8_int4_head lossless lossless_certified nvfp4_all refined_fp8_head tile_fp8_all "
+    "w8a8_fp8_head",
+    "prompts": "default large",
+}
 
 
 def shipped_folder() -> Path:
@@ -24,19 +36,23 @@ def shipped_folder() -> Path:
 
 
 def check_folders(folders: list[Path]) -> None:
-    """Of two files with one name, Hydra would take the first and say nothing."""
-    for index, folder in enumerate(folders):
+    """The user's folders. Of two files with one name, Hydra would take the first and say nothing."""
+    taken = {
+        Path(group, name): shipped_folder() / group / f"{name}.yaml"
+        for group, names in RESERVED.items()
+        for name in names.split()
+    }
+    for folder in folders:
         if not folder.is_dir():
             raise InputError(f"--config-dir {folder} is not a folder. Give the one that holds policy/.")
-        for earlier in folders[:index]:
-            for taken in _config_files(earlier):
-                for suffix in SUFFIXES:
-                    if (twin := folder / taken.relative_to(earlier).with_suffix(suffix)).is_file():
-                        raise InputError(f"{twin} has the same name as {taken}. Rename it.")
+        files = {file.relative_to(folder).with_suffix(""): file for file in _config_files(folder)}
+        if name := min(files.keys() & taken.keys(), default=None):
+            raise InputError(f"{files[name]} has the same name as {taken[name]}. Rename it.")
+        taken |= files
 
 
 def _config_files(folder: Path) -> list[Path]:
-    groups = ("", "policy", "model", "prompts", "gate", "hydra/launcher")
+    groups = (*RESERVED, "experiment")
     return [file for group in groups for suffix in SUFFIXES for file in (folder / group).glob(f"*{suffix}")]
 
 
@@ -64,15 +80,15 @@ class ConfigFolder(ConfigSource):
         file, *twins = self._files(config_path)
         if twins:
             raise InputError(f"{twins[0]} has the same name as {file}. Rename or remove one of them.")
-        try:
-            content = read_yaml(file)
-        except (OSError, yaml.YAMLError, RecursionError) as error:
-            raise InputError(f"{file} cannot be read as YAML. Correct it: {error}") from None
+        content = read_yaml(file)
         if not isinstance(content, dict):
             raise InputError(f"{file} holds no settings. Write them as lines of `key: value`.")
         header = self._get_header_dict(file.read_text("utf-8-sig", errors="replace"))
-        if config_path.partition("/")[0] in LABELLED_GROUPS and header["package"] is None:
+        group = config_path.partition("/")[0] if "/" in config_path else ""
+        if group in LABELLED_GROUPS and header["package"] is None:
             content.setdefault("name", file.stem)
+        package = (header["package"] or group).split(".")
+        content = conceal_given(content, [part for part in package if part not in ("", "_global_")])
         config = OmegaConf.create(cast(dict, escape_prompts(content)))
         return ConfigResult(provider=self.provider, path=self.full_path(), config=config, header=header)
 

@@ -4,10 +4,10 @@
 objects behind it are driven from here, which is why pyproject.toml holds both libraries to one minor version.
 """
 
-from collections.abc import Callable, Sequence
-from pathlib import Path
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, cast
 
-import yaml
 from hydra._internal.callbacks import Callbacks
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
@@ -20,10 +20,12 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.plugins import Plugins
 from hydra.core.utils import run_job
 from hydra.types import HydraContext, RunMode
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 from omegaconf._utils import get_yaml_loader
 
 from gates.launch.plan import Task
+
+OmegaConfLoader: Any = get_yaml_loader()
 
 
 def open_hydra(sources: Sequence[str]) -> Hydra:
@@ -33,9 +35,21 @@ def open_hydra(sources: Sequence[str]) -> Hydra:
     return Hydra("gates", ConfigLoaderImpl(search_path))
 
 
-def read_yaml(file: Path) -> object:
-    """The file as OmegaConf would parse it, before it looks for interpolations."""
-    return yaml.load(file.read_bytes(), Loader=get_yaml_loader())
+def load_file(loader: ConfigLoader, name: str) -> DictConfig:
+    """One config without those that its defaults list names. Empty where there is none."""
+    found = cast(ConfigLoaderImpl, loader).repository.load_config(name)
+    return cast(DictConfig, found.config) if found else OmegaConf.create()
+
+
+@contextmanager
+def running(config: DictConfig) -> Iterator[None]:
+    """Let `${hydra:...}` resolve, as it does inside a job."""
+    HydraConfig.instance().set_config(config)
+    try:
+        yield
+    finally:
+        HydraConfig.instance().cfg = None
+        OmegaConf.set_readonly(config.hydra, False)
 
 
 def split_sweep(loader: ConfigLoader, overrides: list[str]) -> list[list[str]]:

@@ -1,7 +1,8 @@
 """The command line's overrides, checked and put in the form that Hydra takes."""
 
+import difflib
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import is_dataclass, replace
 
@@ -10,8 +11,10 @@ from hydra.core.override_parser.types import Override
 from hydra.errors import HydraException
 
 from gates.common.errors import InputError
+from gates.common.passwords import masked
+from gates.config.concealing import conceal_given
 from gates.config.literal import escape, unescape
-from gates.config.schema import check_names, type_of
+from gates.config.schema import SECTIONS, check_names, type_of
 from gates.settings.run import Settings
 
 _HOLDS_PROMPTS = re.compile(r"\+*prompts(\.texts)?=")
@@ -30,17 +33,28 @@ def _quoted(text: str) -> str:
     return "'" + re.sub(r"(\\*)('|$)", lambda hit: hit[1] * 2 + (hit[2] and "\\'"), text) + "'"
 
 
-def for_hydra(override: str) -> str:
+def for_hydra(override: str, groups: Collection[str] = ()) -> str:
+    """`groups` are the folders of configs, the user's among them."""
     override = re.sub(r"^policy@baseline=", "baseline=", override)
     if key_of(override) == "hydra.searchpath":
         raise InputError("hydra.searchpath is not supported. Add a folder of configs with --config-dir.")
     if _HOLDS_PROMPTS.match(override):
         override = escape(override)
     parsed = _parse(override)
-    override = parsed.input_line or override
+    override = _concealed(parsed)
     if is_hydras(override):
         return override
     path = parsed.key_or_group.split(".")
+    if len(path) == 1 and path[0] not in SECTIONS:
+        if path[0].partition("/")[0] in groups:
+            return override
+        if path[0] == "experiment":
+            raise InputError(
+                f"{override} needs the file DIR/experiment/NAME.yaml. Add its folder with --config-dir DIR."
+            )
+        if override.startswith("+") and path[0].isidentifier():
+            _require_no_typo(path[0])
+            return override
     kind = type_of(path)
     is_group = is_dataclass(kind) and len(path) == 1
     if is_group and (parsed.is_delete() or isinstance(parsed.value(), list)):
@@ -51,6 +65,40 @@ def for_hydra(override: str) -> str:
     return f"++{override}" if kind is dict and override[0] not in "+~" else override
 
 
+def _require_no_typo(label: str) -> None:
+    """As a label, `+polcy=nvfp4_all` would leave a control run, which promotes."""
+    if close := difflib.get_close_matches(label.lower(), [*SECTIONS, "experiment"], n=1, cutoff=0.8):
+        raise InputError(
+            f"There is no setting {label}. Did you mean {close[0]}? "
+            f"For a label of that name, write labels.{label}=VALUE."
+        )
+
+
+def _concealed(parsed: Override) -> str:
+    """The override, written anew only where it holds a password."""
+    line, path = str(parsed.input_line), parsed.key_or_group.split(".")
+    if "@" not in line.partition("=")[2]:
+        return line
+    key, is_sweep = line.partition("=")[0], parsed.is_sweep_override()
+    values = [_parse(f"_={each}").value() for each in parsed.sweep_string_iterator()] if is_sweep else []
+    values = values or [parsed.value()]
+    if (hidden := conceal_given(values, path)) != values:
+        line = f"{key}={','.join(map(_written, hidden))}"
+    if is_sweep and not _HOLDS_PROMPTS.match(line) and masked(line) != line:
+        raise InputError(f"A comma in the password of {key} would split it in two. Write it as %2C.")
+    return line
+
+
+def _written(value: object) -> str:
+    if isinstance(value, dict):
+        return "{" + ",".join(f"{key}:{_written(each)}" for key, each in value.items()) + "}"
+    if isinstance(value, list):
+        return "[" + ",".join(map(_written, value)) + "]"
+    if isinstance(value, str):
+        return value if re.fullmatch(r"\w+://[\w/:.*@%+-]+", value, re.ASCII) else _quoted(value)
+    return "null" if value is None else str(value)
+
+
 def _parse(override: str) -> Override:
     """A path such as `~/données (1).txt` is no value in Hydra's grammar, but can only mean itself."""
     key, equals, value = override.partition("=")
@@ -59,14 +107,15 @@ def _parse(override: str) -> Override:
         with suppress(HydraException):
             return OverridesParser.create().parse_overrides([form])[0]
     raise InputError(
-        f"Cannot read the argument {override}. Write KEY=VALUE, and put text with commas or brackets "
-        "in quotes that the shell passes on, as in \"prompts.texts=['Hello, world!']\"."
+        f"Cannot read the argument {masked(override)}. Write KEY=VALUE, and put text with commas or "
+        "brackets in quotes that the shell passes on, as in \"prompts.texts=['Hello, world!']\"."
     )
 
 
 def as_typed(override: str) -> str:
     """The reverse of `for_hydra`."""
-    return (unescape(override) if _HOLDS_PROMPTS.match(override) else override).removeprefix("++")
+    override = unescape(override) if _HOLDS_PROMPTS.match(override) else override
+    return override.removeprefix("++") if key_of(override).partition(".")[0] in SECTIONS else override
 
 
 def labelled(settings: Settings, overrides: Sequence[str]) -> Settings:

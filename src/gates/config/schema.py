@@ -6,12 +6,15 @@ from dataclasses import is_dataclass
 from types import UnionType
 from typing import Any, cast, get_args, get_origin, get_type_hints
 
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
 from gates.common.errors import InputError
+from gates.config.concealing import conceal_resolved
 from gates.config.literal import unescape
 from gates.settings.run import Settings
+
+SECTIONS = tuple(get_type_hints(Settings))
 
 
 def unknown_name(problem: str, name: object, valid: Collection[str]) -> InputError:
@@ -57,10 +60,21 @@ def check_names(value: object, path: list[str]) -> None:
         raise InputError(f"{key} takes a list. Write it in brackets, as in '{key}=[a,b]'.")
 
 
-def to_settings(config: DictConfig) -> Settings:
-    """Check names and types. Whether the values make sense is for `Settings.validate`."""
+def to_settings(config: DictConfig, added: Collection[str] = ()) -> Settings:
+    """Check names and types. Whether the values make sense is for `Settings.validate`.
+
+    `added` holds the keys of the overrides. Those at the top that are no settings are the user's labels.
+    """
     plain = cast(dict[str, Any], OmegaConf.to_container(config, resolve=False))
     del plain["hydra"]
+    if "experiment" in plain:
+        raise InputError(
+            "The experiment's settings are under `experiment`, where they would change nothing. "
+            "Start its file with the line `# @package _global_`."
+        )
+    labels = {key: plain.pop(key) for key in added if key in plain and key not in SECTIONS}
+    if any(isinstance(value, dict) for value in labels.values()):
+        check_names(labels, [])
     for section in plain.keys() & {"policy", "baseline", "search"}:
         plain[section] = _with_import_paths(plain[section], section)
     check_names(plain, [])
@@ -72,12 +86,25 @@ def to_settings(config: DictConfig) -> Settings:
     if not isinstance(texts, list) or not all(isinstance(text, str) for text in texts):
         raise InputError("prompts.texts holds something other than text. Put each prompt in quotes.")
     try:
-        settings = cast(Settings, OmegaConf.to_object(OmegaConf.merge(Settings, plain)))
+        schema = OmegaConf.structured(Settings)
+        with open_dict(schema):
+            schema.update(labels)  # where interpolations look for them
+        settings = cast(Settings, OmegaConf.to_object(OmegaConf.merge(schema, plain)))
     except (OmegaConfBaseException, TypeError) as error:
         key = getattr(error, "full_key", None) or "The config"
         raise InputError(f"{key} is not valid: {str(error).splitlines()[0]}") from None
+    settings.labels |= {key: vars(settings).pop(key) for key in labels}
+    _conceal_in(settings, [])
     settings.prompts.texts = list(map(unescape, texts))
     return settings
+
+
+def _conceal_in(section: object, path: list[str]) -> None:
+    for name, value in vars(section).items():
+        if is_dataclass(value):
+            _conceal_in(value, [*path, name])
+        else:
+            setattr(section, name, conceal_resolved(value, [*path, name]))
 
 
 def _with_import_paths(value: Any, key: str) -> Any:

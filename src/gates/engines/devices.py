@@ -1,9 +1,12 @@
 """Choosing, naming and measuring a device."""
 
 import functools
+import os
 import platform
 import re
+import shutil
 import statistics
+import subprocess
 import time
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
@@ -25,10 +28,8 @@ def resolve_device(name: str) -> torch.device:
         raise InputError(f"'{name}' is not a device. Choose one of: auto, cuda, cuda:N, cpu.")
     if not torch.cuda.is_available():
         cause = "finds no GPU" if torch.version.cuda else "was built without CUDA"
-        raise InputError(
-            f"The device '{name}' was asked for, but torch {torch.__version__} {cause}. "
-            "Check the driver and the torch build, or set device=cpu."
-        )
+        problem = unusable_gpu() or f"torch {torch.__version__} {cause}. Check the driver and torch's build."
+        raise InputError(f"The device '{name}' was asked for. {problem} Or set device=cpu.")
     index, count = int(match[1] or 0), torch.cuda.device_count()
     if index >= count:
         raise InputError(f"There is no device '{name}'. The last visible GPU is cuda:{count - 1}.")
@@ -39,6 +40,26 @@ def resolve_device(name: str) -> torch.device:
             "is none. Use another GPU, or set device=cpu."
         )
     return device
+
+
+def unusable_gpu() -> str | None:
+    """The GPU that this machine has and torch can't use, with the cause and the remedy."""
+    hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    if hidden or torch.cuda.is_available() or not shutil.which("nvidia-smi"):
+        return None
+    command = ["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"]
+    answer = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
+    line = (answer.stdout + answer.stderr).strip().partition("\n")[0]
+    if answer.returncode:
+        return f"NVIDIA's driver reaches no GPU (nvidia-smi: {line.rstrip('.')}). Repair the driver."
+    name, _, driver = line.rpartition(", ")
+    cause = (
+        f"is built for CUDA {torch.version.cuda} and can't use it with driver {driver}. "
+        "Update the driver or install a torch for an older CUDA, and check CUDA_VISIBLE_DEVICES."
+        if torch.version.cuda
+        else "was built without CUDA. Install a CUDA build of torch."
+    )
+    return f"This machine has the GPU {name}, but torch {torch.__version__} {cause}"
 
 
 def describe_device(device: torch.device) -> str:

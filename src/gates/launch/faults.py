@@ -4,7 +4,8 @@ import errno
 import traceback
 from collections.abc import Iterator
 
-from gates.common.errors import InputError
+from gates.common.errors import InputError, ServerError
+from gates.common.passwords import masked
 from gates.results.result import Error
 
 # Libraries written in C++ and Rust give only these words, in exceptions of many types.
@@ -26,8 +27,18 @@ def fault(message: str) -> Error:
 
 
 def describe(exception: BaseException) -> Error:
+    error = _describe(exception)
+    error["message"] = masked(error["message"])
+    if "traceback" in error:
+        error["traceback"] = masked(error["traceback"])
+    return error
+
+
+def _describe(exception: BaseException) -> Error:
     if isinstance(exception, KeyboardInterrupt):
         return fault(f"Stopped by {exception or 'SIGINT'} before it finished.")
+    if isinstance(exception, ServerError):
+        return fault(str(exception))  # it may quote the server, whose memory and disk are not ours
     for cause in _chain(exception):
         words = str(cause).lower()
         if isinstance(cause, OSError) and cause.errno in (errno.ENOSPC, errno.EDQUOT):

@@ -23,6 +23,13 @@ def visible_gpus() -> list[str]:
     return [name.strip() for name in chosen.split(",")][:count] if chosen else list(map(str, range(count)))
 
 
+def local_devices(settings: Settings) -> list[str]:
+    """What each side that runs on this machine asks for."""
+    return [
+        side.device or settings.device for side in (settings.baseline, settings.policy) if not side.remote
+    ]
+
+
 @dataclass(frozen=True)
 class GpuPool:
     gpus: list[str]
@@ -31,9 +38,9 @@ class GpuPool:
     @contextmanager
     def lease(self, settings: Settings) -> Iterator[str]:
         """Wait for what the job needs, and give its CUDA_VISIBLE_DEVICES."""
-        devices = {side.device or settings.device for side in (settings.baseline, settings.policy)}
+        devices = set(local_devices(settings))
         with ExitStack() as held:
-            if devices == {"cpu"} or not self.gpus:
+            if devices <= {"cpu"} or not self.gpus:
                 yield ""
             elif devices <= {"auto", "cuda", "cpu"}:
                 yield self.gpus[self._take_any(held)]

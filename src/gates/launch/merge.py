@@ -13,9 +13,7 @@ from gates.results.result import NamedResult, Result, error_result
 
 def merge(cells: Sequence[Path], output: Path, count: int | None = None) -> int:
     cells = list({cell.resolve(): cell for cell in cells}.values())
-    if output.resolve() in {cell.resolve() for cell in cells} or any(
-        (output / name).exists() for name in (folders.RESULT, folders.MANIFEST)
-    ):
+    if output.resolve() in {cell.resolve() for cell in cells} or _holds_a_run(output):
         raise InputError(f"--output {output} is a cell, or holds a run. Give a folder of its own.")
     with folders.claimed(output):
         folders.clear(output)
@@ -31,6 +29,17 @@ def merge(cells: Sequence[Path], output: Path, count: int | None = None) -> int:
                 NamedResult(f"missing cell {number + 1}", output.absolute(), error_result(fault(message)))
             )
         return conclude_many(jobs, output.absolute())
+
+
+def clear_output(output: Path) -> None:
+    """Remove an earlier merge's summary, for a merge that can't start."""
+    if output.is_dir() and not _holds_a_run(output):
+        with folders.claimed(output):
+            folders.clear(output)
+
+
+def _holds_a_run(folder: Path) -> bool:
+    return any((folder / name).exists() for name in (folders.RESULT, folders.MANIFEST))
 
 
 def _jobs(name: str, cell: Path) -> list[NamedResult]:

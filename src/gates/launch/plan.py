@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Literal, Protocol
 
+from gates.launch.stamp import stamped
 from gates.results.result import Error, Result, error_result
 from gates.settings.run import Settings
 
@@ -24,7 +25,7 @@ class Task:
     """What follows `gates` to repeat it alone."""
 
     def failed(self, error: Error) -> Result:
-        return error_result(error, self.settings.mode, _as_stored(asdict(self.settings)))
+        return stamped(error_result(error, self.settings.mode, _as_stored(asdict(self.settings))))
 
     def owns(self, result: Result) -> bool:
         """The workers of a sweep that was killed may live on, and write into a later sweep's folders."""

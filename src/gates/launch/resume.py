@@ -5,8 +5,12 @@ from pathlib import Path
 
 from gates.common.files import read_sealed, write_sealed
 from gates.common.hashing import digest
+from gates.launch.gpus import local_devices
+from gates.launch.outcome import say
 from gates.launch.plan import Task
+from gates.launch.stamp import stamped
 from gates.results.result import Result
+from gates.settings.run import Settings
 
 FILE = ".resume.json"
 
@@ -18,12 +22,12 @@ def forget(folder: Path) -> None:
 
 def recall_or_run(task: Task) -> Result:
     # torch takes seconds to import, and a bad value need not wait for it.
-    from gates.engines.devices import resolve_device
+    from gates.engines.devices import resolve_device, unusable_gpu
     from gates.launch import modes
     from gates.sides import provenance
 
     settings, path = task.settings, task.folder / FILE
-    devices = [side.device or settings.device for side in (settings.baseline, settings.policy)]
+    devices = local_devices(settings)
     machines = [provenance.machine(resolve_device(device)) for device in devices]
     surroundings = digest([asdict(settings) | {"resume": None}, machines, provenance.versions()])
     asked = settings.resume and path.exists()
@@ -31,7 +35,19 @@ def recall_or_run(task: Task) -> Result:
         kept["notes"].append("Resumed: this result, timings included, is that of an earlier run.")
         return kept
     forget(task.folder)
-    result = modes.run(settings, task.folder, task.arguments)
-    if settings.gate.save_baseline_tokens is None:  # else the job is run for the file that it writes
+    notes = (
+        [f"{cause} So device=auto took the CPU."] if "auto" in devices and (cause := unusable_gpu()) else []
+    )
+    for note in notes:
+        say(note)
+    result = stamped(modes.run(settings, task.folder, task.arguments))
+    result["notes"] += notes
+    if _can_be_kept(settings):
         write_sealed(path, digest([surroundings, result["fingerprints"]]), result)
     return result
+
+
+def _can_be_kept(settings: Settings) -> bool:
+    """A server may change at any time, and a job that writes a file is run for that file."""
+    live = any(side.server.url is not None for side in (settings.baseline, settings.policy))
+    return not live and settings.gate.save_baseline_tokens is None
