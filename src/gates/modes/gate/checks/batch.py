@@ -1,13 +1,14 @@
 """The batch check: rows of different lengths, decoded together, give what each gives alone."""
 
 import random
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from itertools import cycle, islice
 
 import torch
 from torch import Tensor
 
 from gates.common.errors import InputError
+from gates.common.text import counted
 from gates.compare.measures import finite_or_none, relative_l2, same_bits
 from gates.engines.engine import Engine
 from gates.engines.protocols import Session, Step, Tokens
@@ -100,24 +101,34 @@ def _run(session: Session, rows: Sequence[Sequence[int]], fed: Tensor | None = N
     return Step(*map(torch.stack, zip(*steps, strict=True)))
 
 
-def batch_check(baseline: BatchSide, candidate: BatchSide) -> BatchCheck:
+def batch_check(baseline: BatchSide, candidate: BatchSide, excused: Collection[str] = ()) -> BatchCheck:
+    """The problems of the sides named in `excused` are reported, and decide nothing."""
     sides = {"baseline": baseline, "candidate": candidate}
-    failed = [f"The {name} fails: {'; '.join(s['problems'])}." for name, s in sides.items() if s["problems"]]
+    judged = [side for name, side in sides.items() if name not in excused]
+    sentences = [
+        f"The {name} {'varies, which decides nothing here' if name in excused else 'fails'}: "
+        f"{'; '.join(side['problems'])}."
+        for name, side in sides.items()
+        if side["problems"]
+    ]
     inexact = [
         f"the {name}'s differ by a relative L2 of up to {side['relative_l2']:.2g}"
         for name, side in sides.items()
-        if side["passed"] and not side["bit_identical"]
+        if side["passed"] and not side["bit_identical"] and "differing" not in side
     ]
-    if failed:
-        summary = " ".join(failed)
-    elif inexact:
-        summary = f"Batched logits keep their argmax but not their bits: {', and '.join(inexact)}."
-    else:
-        summary = "On both sides, a row's logits are bit-identical alone and in a batch."
+    if inexact and not sentences:
+        sentences.append(f"Batched logits keep their argmax but not their bits: {', and '.join(inexact)}.")
+    sentences += [
+        f"The {name} gives the same tokens alone and concurrently, "
+        f"on {counted(len(side['lengths']), 'prompt')}."
+        for name, side in sides.items()
+        if side["passed"] and "differing" in side
+    ]
     return {
-        "passed": baseline["passed"] and candidate["passed"],
-        "decides": True,
-        "summary": summary,
+        "passed": all(side["passed"] for side in judged or sides.values()),
+        "decides": bool(judged),
+        "summary": " ".join(sentences)
+        or "On both sides, a row's logits are bit-identical alone and in a batch.",
         "bit_identical": baseline["bit_identical"] and candidate["bit_identical"],
         "baseline": baseline,
         "candidate": candidate,

@@ -23,6 +23,7 @@ def measuring_peak(engine: Engine, lengths: Sequence[int]) -> Iterator[Memory]:
     """The peak is complete when the block ends. The CPU has no counter, so there it is computed."""
     memory: Memory = {
         "weight_bytes_held": engine.bytes_held,
+        "weight_bytes_in_format": engine.format_bytes,
         "weight_bytes_read": engine.bytes_read,
         "peak_bytes": engine.bytes_held + engine.cache_bytes_read(1) * sum(lengths),
         "peak_measured": engine.device.type == "cuda",
