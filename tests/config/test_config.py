@@ -228,6 +228,16 @@ def test_an_experiment_sets_what_the_command_line_leaves(conf):
     assert (settings.generation.batch_size, settings.device, settings.labels) == (2, "cuda", {})
 
 
+@pytest.mark.parametrize("arguments", [["+experiment=night"], ["+experiment=suite", "gate=release"]])
+def test_an_experiments_suite_wins_over_the_release_gates(conf, arguments):
+    start = "# @package _global_\ndefaults:\n  - override /prompts: long\n"
+    conf("experiment/suite.yaml", start)
+    settings = settings_of(
+        *arguments, folder=conf("experiment/night.yaml", f"{start}  - override /gate: release")
+    )
+    assert (settings.gate.name, settings.prompts.name) == ("release", "long")
+
+
 @pytest.mark.parametrize(
     ("name", "words"), [("nigth", "Did you mean night"), ("night", "@package _global_"), ("typo", "devcie")]
 )
