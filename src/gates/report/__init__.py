@@ -14,7 +14,7 @@ from gates.report.run import run_document, trace_document
 from gates.report.search import search_files
 from gates.report.summary import summary_document
 from gates.report.terminal import print_document
-from gates.results.result import NamedResult, Result
+from gates.results.result import NamedResult, Result, throughput_of
 from gates.results.search import SEARCH_FILES
 from gates.results.trace import Trace
 
@@ -28,7 +28,7 @@ def write_run(result: Result, folder: Path) -> None:
     for name in RUN_FILES + (SEARCH_FILES if result["mode"] == "search" else ()):
         (folder / name).unlink(missing_ok=True)
     document = run_document(result)
-    texts = {"throughput.csv": throughput_csv(result)} if "throughput" in result["gates"] else {}
+    texts = {"throughput.csv": throughput_csv(result)} if throughput_of(result) else {}
     texts |= search_files(result)
     texts |= {
         "report.html": to_html(document),

@@ -7,7 +7,7 @@ from typing import Any
 
 from gates.common.text import one_line
 from gates.report import outcome
-from gates.results.result import NamedResult, Result, quality_of
+from gates.results.result import NamedResult, Result, quality_of, throughput_of
 from gates.results.throughput import Timing
 
 # Where a spreadsheet would start a formula. In many countries it splits cells at semicolons.
@@ -16,7 +16,8 @@ _FORMULA = re.compile(r"""(^|;)(?=[\s"]*[-+=@])""")
 
 def throughput_csv(result: Result) -> str:
     """A row for each timing. With timing off, a row for each side, which holds only its memory."""
-    check = result["gates"]["throughput"]
+    check = throughput_of(result)
+    assert check is not None
     untimed = [dict.fromkeys(Timing.__annotations__) | {"side": side} for side in ("baseline", "candidate")]
     timings: Sequence[Any] = check["timings"] or untimed
     rows = []
@@ -49,7 +50,7 @@ def summary_csv(jobs: Sequence[NamedResult]) -> str:
 
 def _summary_row(job: NamedResult) -> dict[str, Any]:
     result = job.result
-    tokens, throughput = result["gates"].get("tokens"), result["gates"].get("throughput")
+    tokens, throughput = result["gates"].get("tokens"), throughput_of(result)
     divergence, quality = tokens["first_divergence"] if tokens else None, quality_of(result)
     return {
         "job": job.name,

@@ -50,7 +50,8 @@ def _case(job: NamedResult) -> Element:
 
 def _details(result: Result) -> str:
     lines = [outcome.title(result), f"{outcome.outcome(result).text}: {outcome.headline(result)}"]
-    lines += [result["summary"], *result["notes"]]
+    lines += [result["summary"], *(f"Warning: {each}" for each in result.get("warnings", []))]
+    lines += result["notes"]
     lines += [f"{name}: {check['summary']}" for name, check in checks_of(result).items()]
     if "explanation" in result:
         lines.append(result["explanation"]["sentence"])

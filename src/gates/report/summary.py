@@ -9,7 +9,7 @@ from urllib.parse import quote
 from gates.common.text import MISSING, counted, number, size, times
 from gates.report import outcome
 from gates.report.document import Block, Chart, Document, Line, Paragraph, Point, Section, Span, Table
-from gates.results.result import NamedResult, Result, quality_of
+from gates.results.result import NamedResult, Result, checks_of, quality_of, throughput_of
 
 COUNTED_AS = {
     "promote": "promoted",
@@ -65,6 +65,7 @@ def summary_document(
         summary=", ".join(f"{words[word]} {phrase}" for word, phrase in COUNTED_AS.items() if words[word]),
         notes=_notes(jobs, labels, brief),
         sections=[section for section in sections if section.blocks],
+        warnings=_with_holders([job.result.get("warnings", []) for job in jobs], jobs, labels),
     )
 
 
@@ -95,7 +96,7 @@ def _link(job: NamedResult, folder: Path | None) -> str | None:
 
 
 def _cells(result: Result, brief: bool) -> list[Line]:
-    quality, throughput = quality_of(result), result["gates"].get("throughput")
+    quality, throughput = quality_of(result), throughput_of(result)
     return [
         outcome.outcome(result),
         _first_divergence(result, brief),
@@ -109,7 +110,7 @@ def _cells(result: Result, brief: bool) -> list[Line]:
 def _first_divergence(result: Result, brief: bool) -> str:
     if "trace" in result and (failure := result["trace"]["first_failure"]):
         return failure["op"] if failure["layer"] is None else f"layer {failure['layer']} {failure['op']}"
-    if "tokens" not in result["gates"]:
+    if "tokens" not in checks_of(result):
         return MISSING
     found = result["gates"]["tokens"]["first_divergence"]
     if found is None:
@@ -130,14 +131,22 @@ def _worst(jobs: Sequence[NamedResult]) -> Span:
 
 
 def _notes(jobs: Sequence[NamedResult], labels: list[str], brief: bool) -> list[str]:
-    holders: dict[str, list[str]] = {}
-    for job, label in zip(jobs, labels, strict=True):
+    sentences = []
+    for job in jobs:
         result = job.result
         throughput = result["gates"].get("throughput")
         notes = [] if brief else list(result["notes"])
         if outcome.has_random_weights(result) and not any("random" in note for note in notes):
             notes.append("The weights are random, so the verdict says nothing about a trained model.")
-        for note in dict.fromkeys(notes + (throughput["notes"] if throughput else [])):
+        sentences.append(notes + (throughput["notes"] if throughput else []))
+    return _with_holders(sentences, jobs, labels)
+
+
+def _with_holders(sentences: list[list[str]], jobs: Sequence[NamedResult], labels: list[str]) -> list[str]:
+    """Each sentence once, with the jobs that have it unless all do."""
+    holders: dict[str, list[str]] = {}
+    for own, label in zip(sentences, labels, strict=True):
+        for note in dict.fromkeys(own):
             holders.setdefault(note, []).append(label)
     finished = sum(job.result["verdict"] != "error" for job in jobs)
     return [
@@ -148,7 +157,7 @@ def _notes(jobs: Sequence[NamedResult], labels: list[str], brief: bool) -> list[
 def _chart(jobs: Sequence[NamedResult], labels: list[str]) -> list[Block]:
     points = []
     for job, label in zip(jobs, labels, strict=True):
-        quality, throughput = quality_of(job.result), job.result["gates"].get("throughput")
+        quality, throughput = quality_of(job.result), throughput_of(job.result)
         if quality and quality["mean_kl"] is not None and throughput and throughput["speedup"] is not None:
             style = outcome.STYLES[job.result["verdict"]]
             points.append(Point(float(quality["mean_kl"]), throughput["speedup"], label, style))
@@ -156,7 +165,7 @@ def _chart(jobs: Sequence[NamedResult], labels: list[str]) -> list[Block]:
     blocks: list[Block] = (
         [Chart(*axes, points=points, log_x=True, y_limit=("baseline", 1.0))] if points else []
     )
-    if unmeasured := sum("tokens" in job.result["gates"] and not quality_of(job.result) for job in jobs):
+    if unmeasured := sum("tokens" in checks_of(job.result) and not quality_of(job.result) for job in jobs):
         hint = "gate.measure_quality=true measures it under the strict gate too."
         blocks.append(Paragraph(Span(f"KL was not measured in {counted(unmeasured, 'job')}. {hint}", "dim")))
     return blocks

@@ -5,12 +5,12 @@ from typing import cast
 from gates.common.text import MISSING, number, percent, size, times
 from gates.report.document import Block, Line, Paragraph, Section, Span, Table
 from gates.results.check import SIDES
-from gates.results.result import Result
+from gates.results.result import Result, throughput_of
 from gates.results.throughput import Memory, ServedTiming, ThroughputCheck, Timing, format_bytes, held_wider
 
 
 def throughput_section(result: Result, brief: bool) -> Section:
-    check = result["gates"].get("throughput")
+    check = throughput_of(result)
     if check is None:
         return Section("Throughput and memory", [])
     notes = [note for note in check["notes"] if note not in result["notes"]]

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal, NotRequired, cast
 
 from typing_extensions import TypedDict  # pydantic refuses Python 3.11's own
 
-from gates.results.artifact import ArtifactCheck
+from gates.results.artifact import ArtifactCheck, BatchNotRun, ThroughputNotRun, TokensNotRun
 from gates.results.batch import BatchCheck
 from gates.results.check import Check, FlipKind
 from gates.results.quality import (
@@ -68,10 +68,10 @@ class Gates(TypedDict, total=False):
     """Empty for an error and for a trace. A gate run holds the first four."""
 
     artifact: ArtifactCheck
-    tokens: TokensCheck
-    batch: BatchCheck
+    tokens: TokensCheck | TokensNotRun
+    batch: BatchCheck | BatchNotRun
     quality: QualityCheck | QualityNotMeasured
-    throughput: ThroughputCheck
+    throughput: ThroughputCheck | ThroughputNotRun
     top_k: TopKCheck
     prefill: PrefillCheck
     release: ReleaseCheck
@@ -168,6 +168,8 @@ class Result(TypedDict):
     prompts: list[PromptResult]
     notes: list[str]
     """Sentences to stand beside the verdict."""
+    warnings: NotRequired[list[str]]
+    """Likewise, on risks that the verdict does not cover. Results of release 0.1 lack the key."""
     config: dict[str, Any]
     """The resolved settings. Empty where they could not be read."""
 
@@ -191,7 +193,7 @@ class Result(TypedDict):
     """The most tokens that any of those steps had before it."""
     versions: NotRequired[dict[str, str]]
     fingerprints: NotRequired[dict[str, str]]
-    """Hashes of `code`, `checkpoint` and `prompts`, and of `baseline_tokens` where that file is read."""
+    """Hashes of `code`, `checkpoint` and `prompts`, and of `tokenizers` and `baseline_tokens` where read."""
     seconds: NotRequired[float]
     noise_floor: NotRequired[NoiseFloor]
     explanation: NotRequired[Explanation]
@@ -219,6 +221,7 @@ def error_result(error: Error, mode: str = "gate", config: dict[str, Any] | None
         "gates": {},
         "prompts": [],
         "notes": [],
+        "warnings": [],
         "config": config or {},
         "error": error,
     }
@@ -255,6 +258,10 @@ def checks_of(result: Result) -> dict[str, Check]:
     """The checks that ran, by name."""
     checks = cast(dict[str, Check], result["gates"])
     return {name: check for name, check in checks.items() if check["passed"] is not None}
+
+
+def throughput_of(result: Result) -> ThroughputCheck | None:
+    return cast(ThroughputCheck | None, checks_of(result).get("throughput"))
 
 
 def quality_of(result: Result) -> QualityCheck | None:

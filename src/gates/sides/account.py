@@ -7,7 +7,9 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any, cast
 
+from gates.checkpoint import Model
 from gates.common.hashing import digest, file_digest
+from gates.engines.devices import describe_device
 from gates.engines.protocols import Description, Placement, Runner
 from gates.formats.registry import source_digest
 from gates.results.result import (
@@ -30,6 +32,8 @@ def fingerprints(job: Job) -> dict[str, str]:
         "checkpoint": digest([job.model.fingerprint(), *(side.arithmetic.weights for side in job.sides)]),
         "prompts": digest(job.prompt_tokens or settings.trace.tokens),
     }
+    if any(tokenizers := [model.tokenizer_fingerprint() for model in _models(job)]):
+        found["tokenizers"] = digest(tokenizers)
     if (stored := settings.gate.baseline_tokens) is not None:
         found["baseline_tokens"] = file_digest(Path(stored).expanduser())
     searched = {name: source for name in settings.search.formats if (source := source_digest(name))}
@@ -38,8 +42,15 @@ def fingerprints(job: Job) -> dict[str, str]:
     return found
 
 
-def account(job: Job, runners: Sequence[Runner], verdict: Verdict, summary: str) -> Result:
-    baseline, candidate = described = [runner.describe() for runner in runners]
+def account(job: Job, runners: Sequence[Runner] | None, verdict: Verdict, summary: str) -> Result:
+    """`runners` is None where no side was loaded."""
+    baseline, candidate = described = (
+        [runner.describe() for runner in runners]
+        if runners
+        else [Description(describe_device(side.device), [], []) for side in job.sides]
+    )
+    warnings = [warning for model in _models(job) for warning in model.warnings]
+    warnings += job.prompts[0].warnings if job.prompts else ()
     notes = [note for side in job.sides for note in side.model.notes]
     notes += job.prompts[0].notes if job.prompts else ()
     for side, description in zip(job.sides, described, strict=True):
@@ -53,6 +64,7 @@ def account(job: Job, runners: Sequence[Runner], verdict: Verdict, summary: str)
         "control": job.control,
         "device": " against ".join(reversed(devices.values())),
         "notes": list(dict.fromkeys(notes)),
+        "warnings": list(dict.fromkeys(warnings)),
         "gates": {},
         "model": {
             "name": job.model.name,
@@ -67,6 +79,10 @@ def account(job: Job, runners: Sequence[Runner], verdict: Verdict, summary: str)
         "fingerprints": fingerprints(job),
         "seconds": round(time.perf_counter() - job.started, 3),
     }
+
+
+def _models(job: Job) -> list[Model]:
+    return list(dict.fromkeys([job.model, *(side.model for side in job.sides)]))
 
 
 def _side_result(side: Side, description: Description) -> SideResult:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from gates.checkpoint import Model, require_same_model
+from gates.checkpoint.release_0_1 import keep_as_in_0_1
 from gates.engines.devices import resolve_device
 from gates.engines.registry import make_backend
 from gates.formats.registry import require_formats
@@ -88,6 +89,8 @@ def open_job(settings: Settings, folder: Path, arguments: Sequence[str] = ()) ->
     sides = side("baseline", "baseline", settings.baseline), side("candidate", "policy", settings.policy)
     if as_0_1:
         keep_arithmetic_of_0_1(*(each.model for each in sides))
+    encoder = keep_as_in_0_1(model) if as_0_1 else model
     raw = settings.mode == "trace" and settings.trace.tokens is not None
-    prompts = [] if raw else encode_prompts(settings.prompts, model, settings.generation.max_new_tokens)
+    new_tokens = settings.generation.max_new_tokens
+    prompts = [] if raw else encode_prompts(settings.prompts, encoder, new_tokens, as_0_1)
     return Job(settings, folder, model, *sides, prompts, arguments, started, as_0_1)

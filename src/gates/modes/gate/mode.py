@@ -7,10 +7,12 @@ from gates.common.progress import progress
 from gates.engines.engine import Engine, slot_lengths
 from gates.engines.protocols import Ability
 from gates.modes.gate.checks import batch
-from gates.modes.gate.checks.artifact import artifact_check
+from gates.modes.gate.checks.artifact import add_artifact, artifact_check, known_differences
+from gates.modes.gate.checks.float16 import float16_differences
 from gates.modes.gate.checks.prefill import prefill_check, require_long_prompt
 from gates.modes.gate.checks.throughput import throughput_check
 from gates.modes.gate.checks.timing import Schedule, time_sides, timing_schedule
+from gates.modes.gate.early import early_rejection
 from gates.modes.gate.judging import judge_outputs
 from gates.modes.gate.recording import Record, record_sides
 from gates.modes.gate.verdict import gate_result
@@ -29,6 +31,9 @@ def run_gate(job: Job) -> Result:
     gate = job.settings.gate
     require_checkable(job)
     stored = None if gate.baseline_tokens is None else baseline_tokens.load_tokens(job, gate.baseline_tokens)
+    differences = known_differences(job)
+    if rejection := early_rejection(job, differences):
+        return rejection
 
     engines, reference = _load(job)
     coverage.require_applied(job, engines)
@@ -38,7 +43,8 @@ def run_gate(job: Job) -> Result:
     gates: Gates = {"tokens": judged["tokens"], "batch": _check_batch(job, engines), **judged}
     if gate.prefill.enabled:
         gates["prefill"] = _check_prefill(job, engines.candidate)
-    gates["artifact"] = artifact_check(job.candidate.model.hazards, gate)
+    differences += float16_differences(job, engines, record.outputs.texts.sequences)
+    gates["artifact"] = artifact_check(differences, gate)
     if promotes(gates):
         coverage.require_decode_compared(job, record.steps)
         baseline_ran = not record.recalled or gate.logits_decide
@@ -46,6 +52,7 @@ def run_gate(job: Job) -> Result:
     gates["throughput"] = _check_throughput(job, engines, record)
 
     result = gate_result(job, engines, record, gates)
+    add_artifact(result, gates["artifact"])
     if stored:
         result["notes"].append(stored.note)
     if gate.save_baseline_tokens is not None:

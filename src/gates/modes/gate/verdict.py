@@ -17,7 +17,8 @@ def gate_result(job: Job, engines: Engines, record: Record, gates: Gates) -> Res
     release = gates.get("release")
     main = release or (gates["quality"] if gate.logits_decide else gates["tokens"])
     if promotes(gates):
-        label = "Control run: the candidate is the baseline. " if job.control else ""
+        control = job.control and not gates["artifact"]["differences"]
+        label = "Control run: the candidate is the baseline. " if control else ""
         result = account(job, engines, "promote", label + main["summary"])
     else:
         result = account(job, engines, "reject", " ".join(failures(gates)))

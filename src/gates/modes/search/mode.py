@@ -12,7 +12,9 @@ from gates.common.text import counted
 from gates.engines.engine import Engine, slot_lengths
 from gates.engines.protocols import Ability
 from gates.formats.registry import HEAD_ONLY
+from gates.modes.gate.checks.artifact import known_differences
 from gates.modes.gate.checks.release import LEAST_PROMPTS, LEAST_STEPS
+from gates.modes.gate.early import early_rejection
 from gates.modes.gate.mode import require_checkable, run_gate
 from gates.modes.search.margin import Split, split_prompts
 from gates.modes.search.ranking import descend, rank_moves
@@ -46,6 +48,8 @@ def run_search(job: Job) -> Result:
     # Any changed policy will do for the checks of input, which excuse a control.
     changed = mixed_policy(job, uniform_changes(job, job.settings.search.formats[0]))
     require_checkable(_narrowed(job, split.held_out, changed))
+    if rejection := early_rejection(job, known_differences(job)):
+        return rejection
 
     result, winner = _search(job, _narrowed(job, split.searched, changed), split)
     if winner is not None:
@@ -196,6 +200,7 @@ def _confirm(result: Result, held_out: Job) -> None:
     result["verdict"], result["seconds"] = gate["verdict"], gate["seconds"]
     result["candidate"], result["tokens_compared"] = gate["candidate"], gate["tokens_compared"]
     result["notes"], result["longest_context"] = gate["notes"], gate["longest_context"]
+    result["warnings"] = gate["warnings"]
 
     size, before = (bytes_of(each, search["minimize"]) for each in (winner, search["baseline"]))
     subject = f"A policy with {size / before:.1%} of the baseline's bytes {search['minimize']}"
