@@ -65,7 +65,9 @@ def reached_experts(
         with ExitStack() as stack:
             for index, layer in enumerate(layers):
                 # What the last layer makes of a prompt's earlier tokens is never read.
-                first = len(prompt) if not whole_prompts else len(prompt) - 1 if index == len(layers) - 1 else 0
+                first = (
+                    len(prompt) if not whole_prompts else len(prompt) - 1 if index == len(layers) - 1 else 0
+                )
                 for module in filter(_is_stack, layer.modules()):
                     hook = partial(count, index, first, len(ids))
                     stack.enter_context(module.register_forward_pre_hook(hook, with_kwargs=True))

@@ -8,6 +8,7 @@ from gates.engines.engine import Engine, slot_lengths
 from gates.engines.protocols import Ability
 from gates.modes.gate.checks import batch
 from gates.modes.gate.checks.artifact import add_artifact, artifact_check, known_differences
+from gates.modes.gate.checks.experts import compare_experts
 from gates.modes.gate.checks.float16 import float16_differences
 from gates.modes.gate.checks.prefill import prefill_check, require_long_prompt
 from gates.modes.gate.checks.throughput import throughput_check
@@ -43,7 +44,10 @@ def run_gate(job: Job) -> Result:
     gates: Gates = {"tokens": judged["tokens"], "batch": _check_batch(job, engines), **judged}
     if gate.prefill.enabled:
         gates["prefill"] = _check_prefill(job, engines.candidate)
-    differences += float16_differences(job, engines, record.outputs.texts.sequences)
+    sequences = record.outputs.texts.sequences
+    compared = [tokens[:steps] for tokens, steps in zip(sequences, record.steps, strict=True)]
+    experts = compare_experts(*engines, job.prompt_tokens, compared)
+    differences += [*float16_differences(job, engines, sequences), *experts.differences]
     gates["artifact"] = artifact_check(differences, gate)
     if promotes(gates):
         coverage.require_decode_compared(job, record.steps)
@@ -53,6 +57,7 @@ def run_gate(job: Job) -> Result:
 
     result = gate_result(job, engines, record, gates)
     add_artifact(result, gates["artifact"])
+    result["notes"] += experts.notes
     if stored:
         result["notes"].append(stored.note)
     if gate.save_baseline_tokens is not None:
@@ -93,7 +98,12 @@ def _load(job: Job) -> tuple[Engines, Engine | None]:
     lengths = max(sessions, key=sum)
     if not job.settings.gate.noise_floor:
         return load_engines(job, lengths), None
-    reference = dataclasses.replace(job.baseline.in_transformers(Policy()), name="fp32 reference")
+    # It rounds what the checkpoint declares, unless the baseline is told not to.
+    inputs, cache = job.baseline.policy.activations, job.baseline.policy.kv_cache
+    stored = Policy(
+        activations=inputs if inputs == "bf16" else "stored", kv_cache=cache if cache == "bf16" else "stored"
+    )
+    reference = dataclasses.replace(job.baseline.in_transformers(stored), name="fp32 reference")
     return load_engines(job, lengths, [reference]), reference.engine()
 
 
