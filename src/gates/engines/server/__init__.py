@@ -1,0 +1,1 @@
+"""A running server, or a recording of one, as a side."""

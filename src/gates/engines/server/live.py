@@ -1,0 +1,226 @@
+"""A running server as a runner: it is kept busy, and every answer is checked before it counts."""
+
+import math
+import threading
+from collections.abc import Callable, Collection, Iterator, Sequence
+from multiprocessing.pool import ThreadPool
+from typing import TypeVar
+
+import numpy as np
+import torch
+
+from gates.checkpoint import Model
+from gates.common.errors import InputError
+from gates.common.hashing import digest
+from gates.engines.protocols import ABSENT, Advance, Generated, Tokens, Top
+from gates.engines.server.api import Api, Completion, Request, Row, Stream
+from gates.engines.server.client import Body
+from gates.engines.server.recording import conditions_of, write_recording
+from gates.engines.server.remote import Findings, Remote
+from gates.results.server import ServerResult
+from gates.settings.generation import GenerationSettings
+
+TIE = 1e-3
+"""Logprobs that are closer may have been rounded apart."""
+MAX_MASS = 1.02
+"""Of one step's probabilities. Logprobs in bf16 can pass 1."""
+_PENALTY_STEPS = 48
+
+T = TypeVar("T")
+
+
+class LiveServer(Remote):
+    live = True
+
+    def __init__(self, api: Api, model: Model, server: ServerResult) -> None:
+        self._api, self._client, self._model = api, api.client, model
+        self.server, self.settings, self.notes = server, api.client.settings, []
+        self.findings = Findings(penalties=api.identity.penalties)
+        self._lock = threading.Lock()
+        self._first: tuple[Body, list[Generated]] | None = None
+        """The run's own generation, for the recording. Later ones are the checks'."""
+
+    def generate(
+        self,
+        prompts: Tokens,
+        settings: GenerationSettings,
+        end_tokens: Collection[int],
+        on_progress: Advance | None = None,
+    ) -> list[Generated]:
+        self._require_room(max(map(len, prompts), default=0), settings.max_new_tokens)
+        results = [Generated()] * len(prompts)
+        for index, result in _concurrently(
+            lambda index: self._generate(prompts[index], settings, end_tokens),
+            len(prompts),
+            settings.batch_size,
+        ):
+            results[index] = result
+            if on_progress:
+                on_progress(settings.max_new_tokens)
+        self._first = self._first or (conditions_of(prompts, settings, end_tokens), results)
+        return results
+
+    def score_top(
+        self,
+        prompts: Tokens,
+        sequences: Tokens,
+        batch_size: int,
+        wanted: Sequence[Top],
+        on_progress: Advance | None = None,
+    ) -> list[Top]:
+        def score(index: int) -> Top:
+            sequence, top_k = sequences[index], self.server["top_k"]
+            if not sequence:
+                return _top([], top_k)
+            self._require_room(len(prompts[index]), len(sequence))
+            given = wanted[index].ids[: len(sequence)].tolist() if wanted else []
+            ids = [[token for token in row if token != ABSENT] for row in given]
+            rows = self._api.score(prompts[index], sequence, top_k, ids + [[]] * (len(sequence) - len(ids)))
+            if len(rows) != len(sequence) or not all(map(_finite, rows)):
+                raise self._client.fault("did not give finite logprobs for each token that it was to score")
+            self._require_logprobs(rows)
+            return _top(rows, max(top_k, *map(len, rows)))
+
+        workers = min(batch_size, self._api.scorers or batch_size)
+        tops = {}
+        for index, top in _concurrently(score, len(prompts), workers):
+            tops[index] = top
+            if on_progress:
+                on_progress(len(sequences[index]))
+        return [tops[index] for index in range(len(prompts))]
+
+    def stream(self, prompts: Tokens, count: int) -> list[Stream]:
+        """All at once, for timing."""
+        together = _concurrently(lambda i: self._api.stream(prompts[i], count), len(prompts), len(prompts))
+        streams = [stream for _, stream in together]
+        if not all(each.seconds and each.tokens == count for each in streams):
+            raise self._client.fault(
+                f"did not stream the {count} tokens that were to be timed",
+                "Lower gate.throughput.steps, or set gate.throughput.enabled=false.",
+            )
+        return streams
+
+    def try_defaults(self, prompt: Sequence[int]) -> None:
+        """Find out by their effect whether it has default penalties."""
+        room = min(self.server["context"] or self._model.context, self._model.context) - len(prompt)
+        request = Request(prompt, min(_PENALTY_STEPS, room), self.server["top_k"], True, neutral=False)
+        answer = self._api.complete(request)
+        self.findings.penalized = any(map(_passed_over, answer.tokens, answer.rows))
+
+    def tokenize(self, text: str, special: bool = False) -> list[int] | None:
+        return self._kept([text, special], self._api.tokenize(text, special))
+
+    def chat_tokens(self, request: Body) -> list[int] | None:
+        return self._kept(request, self._api.chat_tokens(request))
+
+    def finish(self) -> None:
+        self._client.close()
+        if self.settings.record is not None:
+            assert self._first is not None, "a server is recorded once it has generated"
+            write_recording(self.settings.record, self, *self._first)
+            self.notes.append(f"The server at {self._client.url} was recorded in {self.settings.record}.")
+
+    def _kept(self, question: object, ids: list[int] | None) -> list[int] | None:
+        self._require_known(ids or ())
+        self.findings.tokenized[digest(question)] = ids
+        return ids
+
+    def _generate(
+        self, prompt: Sequence[int], settings: GenerationSettings, ends: Collection[int]
+    ) -> Generated:
+        """Where the server ends a sequence that we would not, a new request goes on from there."""
+        tokens: list[int] = []
+        rows: list[Row] = []
+        top_k, limit, found = self.server["top_k"], settings.max_new_tokens, self.findings
+        while True:
+            request = Request([*prompt, *tokens], limit - len(tokens), top_k, not settings.stop_at_eos)
+            answer = self._complete(request)
+            for step, (token, given) in enumerate(zip(answer.tokens, answer.rows, strict=True), 1):
+                row = given or self._api.next_row([*prompt, *tokens], top_k)
+                if not _finite(row):
+                    return Generated(tokens, False, _top(rows, top_k))
+                self._require_logprobs([row])
+                tokens.append(token)
+                rows.append({token: row[token], **row} if token in row else row)  # it wins its ties
+                with self._lock:
+                    found.refetched += not given
+                    found.not_greedy += _passed_over(token, given)
+                if settings.stop_at_eos and token in ends:
+                    if step < len(answer.tokens):
+                        found.missed_ends.add(token)
+                    return Generated(tokens, True, _top(rows, top_k))
+            if answer.ended and tokens[-1] not in ends:
+                found.extra_ends.add(tokens[-1])
+            if len(tokens) == limit:
+                return Generated(tokens, True, _top(rows, top_k))
+
+    def _complete(self, request: Request) -> Completion:
+        answer = self._api.complete(request)
+        count = len(answer.tokens)
+        if answer.prompt_length != len(request.prompt):
+            raise InputError(
+                f"The server at {self._client.url} read {answer.prompt_length:,} tokens of a prompt that has "
+                f"{len(request.prompt):,}. Start it so that it neither cuts prompts nor adds to them."
+            )
+        if not 0 < count <= request.count or (count < request.count and not answer.ended):
+            raise self._client.fault(
+                f"gave {count} tokens where {request.count} were asked for, and no end token",
+                "If it caps its answers, lift the cap or lower generation.max_new_tokens.",
+            )
+        if len(answer.rows) != count:
+            raise self._client.fault(f"gave logprobs for {len(answer.rows)} of its {count} tokens")
+        self._require_known(answer.tokens)
+        with self._lock:
+            self.findings.cached += answer.cached
+        return answer
+
+    def _require_logprobs(self, rows: Sequence[Row]) -> None:
+        for row in rows:
+            self._require_known(row)
+            if not are_logprobs(row):
+                raise self._client.fault("gave probabilities that add up to more than 1")
+
+    def _require_known(self, ids: Collection[int]) -> None:
+        if ids and not 0 <= min(ids) <= max(ids) < self._model.vocab_size:
+            raise InputError(
+                f"The server at {self._client.url} serves another model: it gave an id that is none of the "
+                f"{self._model.vocab_size:,} of {self._model.name}. Check model.path and server.model."
+            )
+
+    def _require_room(self, length: int, count: int) -> None:
+        if (context := self.server["context"]) and length + count > context:
+            raise InputError(
+                f"A prompt has {length:,} tokens, and with {count:,} new ones that is past the context of "
+                f"{context:,} of the server at {self._client.url}. Shorten the prompt, lower "
+                "generation.max_new_tokens, or give the server more."
+            )
+
+
+def are_logprobs(row: Row) -> bool:
+    return sum(math.exp(min(each, 1)) for each in row.values() if each is not None) <= MAX_MASS
+
+
+def _finite(row: Row) -> bool:
+    """A token that is masked has a logprob of minus infinity, which is no fault."""
+    return all(each is not None and each < math.inf for each in row.values())
+
+
+def _passed_over(token: int, row: Row) -> bool:
+    known = {each: logprob for each, logprob in row.items() if logprob is not None}
+    return bool(known) and known.get(token, -math.inf) < max(known.values()) - TIE
+
+
+def _top(rows: Sequence[Row], width: int) -> Top:
+    ids = np.full((len(rows), width), ABSENT, np.int64)
+    logprobs = np.full((len(rows), width), -np.inf, np.float32)
+    for step, row in enumerate(rows):
+        values = np.array(list(row.values()), np.float64).clip(min=np.finfo(np.float32).min)
+        order = np.argsort(-values, kind="stable")[:width]
+        ids[step, : len(order)], logprobs[step, : len(order)] = np.array(list(row))[order], values[order]
+    return Top(torch.from_numpy(ids), torch.from_numpy(logprobs))
+
+
+def _concurrently(work: Callable[[int], T], count: int, workers: int) -> Iterator[tuple[int, T]]:
+    """In the order that they end. An error or an interrupt does not wait for the requests under way."""
+    with ThreadPool(max(1, min(workers, count))) as pool:
+        yield from pool.imap_unordered(lambda index: (index, work(index)), range(count))

@@ -1,0 +1,170 @@
+"""llama-server's /completion, which gives the logprobs of generated tokens alone."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+from urllib.parse import quote
+
+from gates.common.errors import InputError
+from gates.engines.server.api import (
+    Api,
+    Completion,
+    Identity,
+    Request,
+    Row,
+    Stream,
+    Tokenized,
+    active,
+)
+from gates.engines.server.client import Body
+from gates.engines.server.openai import Entry
+
+PATH = "/completion"
+_PENALTIES = {
+    "repeat_penalty": 1,
+    "presence_penalty": 0,
+    "frequency_penalty": 0,
+    "dry_multiplier": 0,
+    "xtc_probability": 0,
+    "mirostat": 0,
+    "ignore_eos": False,
+}
+_WIDER = 4
+"""It cannot be asked for chosen ids, so they are looked for in a top that is this many times as long."""
+
+
+@dataclass
+class _Defaults:
+    n_ctx: int
+    params: dict[str, Any]
+
+
+@dataclass
+class _Props:
+    default_generation_settings: _Defaults
+    total_slots: int
+    build_info: str | None = None
+    model_path: str | None = None
+    model_ftype: str | None = None
+
+
+@dataclass
+class _Timings:
+    cache_n: int = 0
+
+
+@dataclass
+class _Reply:
+    tokens: list[int]
+    tokens_evaluated: int
+    stop_type: str
+    truncated: bool
+    timings: _Timings
+    completion_probabilities: list[Entry] = field(default_factory=list)
+
+
+@dataclass
+class _Chunk:
+    stop: bool
+    tokens_predicted: int
+
+
+@dataclass
+class _Templated:
+    prompt: str
+
+
+class LlamaCpp(Api):
+    kind = "llama_cpp"
+
+    def identify(self) -> Identity:
+        props = self.client.ask(f"/props?model={quote(self.card.id, safe='')}", _Props)
+        defaults, meta = props.default_generation_settings, self.card.meta or {}
+        self.scorers = max(1, props.total_slots)  # more would evict each other's caches at every step
+        return Identity(
+            version=props.build_info,
+            source=props.model_path,
+            context=defaults.n_ctx,
+            width=meta.get("n_embd"),
+            penalties=active(defaults.params, _PENALTIES),
+            settings={"total_slots": props.total_slots, "model_ftype": props.model_ftype}
+            | {name: meta.get(name) for name in ("n_params", "size")}
+            | {"speculative.types": defaults.params.get("speculative.types")},
+        )
+
+    def complete(self, request: Request) -> Completion:
+        reply = self._ask(self._body(request))
+        rows = _aligned(reply.tokens, reply.completion_probabilities)
+        ended = reply.stop_type == "eos"
+        return Completion(reply.tokens, rows, ended, reply.tokens_evaluated, reply.timings.cache_n)
+
+    def stream(self, prompt: Sequence[int], count: int) -> Stream:
+        body = self._body(Request(prompt, count, 0)) | {"stream": True, "ignore_eos": True}
+        events = list(self.client.events(PATH, _Chunk, body))
+        tokens = max((chunk.tokens_predicted for _, chunk in events), default=0)
+        return Stream([seconds for seconds, _ in events], tokens)
+
+    def score(
+        self, prompt: Sequence[int], sequence: Sequence[int], top_k: int, wanted: Sequence[Sequence[int]]
+    ) -> list[Row]:
+        """A request for each step, which finds the steps before it in the cache."""
+        rows = []
+        for step, ids in enumerate(wanted):
+            row = self.next_row([*prompt, *sequence[:step]], _WIDER * top_k, cached=step > 0)
+            kept = {*list(row)[:top_k], *ids, sequence[step]}
+            rows.append({token: logprob for token, logprob in row.items() if token in kept})
+        return rows
+
+    def next_row(self, tokens: Sequence[int], top_k: int, cached: bool = False) -> Row:
+        """A bias makes it choose a whole character, so that it has an entry. Logprobs come before biases."""
+        body = self._body(Request(tokens, 1, top_k)) | {"logit_bias": [["a", 1e4]], "cache_prompt": cached}
+        return next((entry.row for entry in self._ask(body).completion_probabilities), {})
+
+    def tokenize(self, text: str, special: bool) -> list[int] | None:
+        body = {"model": self.card.id, "content": text, "add_special": special}
+        answer = self.client.offered("/tokenize", Tokenized, body)
+        return answer.tokens if answer else None
+
+    def chat_tokens(self, request: Body) -> list[int] | None:
+        """As its chat endpoint does: it drops a template's start token, and the tokenizer adds one."""
+        body = {"model": self.card.id, **request}
+        answer = self.client.offered("/apply-template", _Templated, body)
+        return self.tokenize(answer.prompt, special=True) if answer else None
+
+    def _body(self, request: Request) -> Body:
+        """Its `ignore_eos` bans the end tokens, so `past_end` is left to the caller."""
+        neutral = _PENALTIES | {"samplers": ["temperature"], "dynatemp_range": 0, "logit_bias": []}
+        return {
+            "model": self.card.id,
+            "prompt": list(request.prompt),
+            "n_predict": request.count,
+            "temperature": 0,
+            "n_probs": request.top_k,
+            "post_sampling_probs": False,
+            "return_tokens": True,
+            "cache_prompt": False,
+            **(neutral if request.neutral else {}),
+        }
+
+    def _ask(self, body: Body) -> _Reply:
+        reply = self.client.ask(PATH, _Reply, body)
+        # It also says so where the last token asked for fills the context.
+        if reply.truncated and len(body["prompt"]) + body["n_predict"] != self.identity.context:
+            raise InputError(
+                f"The server at {self.client.url} ran out of context on a prompt of {len(body['prompt']):,} "
+                "tokens. Raise its --ctx-size, shorten the prompt, or lower generation.max_new_tokens."
+            )
+        return reply
+
+
+def _aligned(tokens: list[int], entries: list[Entry]) -> list[Row]:
+    """A token that ends inside a character has no entry. Where it is unclear whose one is, it is no one's."""
+
+    def places(ids: list[int], order: range) -> list[int | None]:
+        rest = iter(order)
+        return [next((step for step in rest if tokens[step] == token), None) for token in ids]
+
+    ids, steps = [entry.id for entry in entries], range(len(tokens))
+    earliest, latest = places(ids, steps), places(ids[::-1], steps[::-1])[::-1]
+    sure = {at: entry.row for at, last, entry in zip(earliest, latest, entries, strict=True) if at == last}
+    return [sure.get(step, {}) for step in steps]

@@ -1,0 +1,67 @@
+"""A model's tokenizer and config with no weights: all that a run between two servers needs."""
+
+from collections.abc import Mapping
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+from gates.checkpoint.base import Checkpoint, Model
+from gates.checkpoint.files import read_json
+from gates.checkpoint.gguf.header import read_header
+from gates.checkpoint.gguf.tokenizer import gguf_tokenizer
+from gates.checkpoint.serving import Serving, folder_serving
+from gates.checkpoint.tokenizer import load_tokenizer, read_end_tokens, token_ids
+from gates.common.errors import InputError
+from gates.common.hashing import digest
+
+_UNLIMITED = 1 << 30
+
+
+class BareModel(Model):
+    """Of any family: the config is read as plain JSON, so transformers need not know it."""
+
+    width: int | None
+    _folder: Path | None = None
+
+    def __init__(self, name: str, path: Path) -> None:
+        self.name = name
+        config = self._from_folder(path) if path.is_dir() else self._from_gguf(path)
+        if (vocab_size := _first(config, "vocab_size", "padded_vocab_size")) is None:
+            raise InputError(f"{name} does not give its vocab_size. Set model.path to the original model.")
+        self.vocab_size = vocab_size
+        self.layer_count = _first(config, "num_hidden_layers", "n_layer", "num_layers", "block_count") or 0
+        lengths = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "context_length")
+        self.context = _first(config, *lengths) or _UNLIMITED
+        self.width = _first(config, "hidden_size", "n_embd", "d_model", "embedding_length")
+        self.fingerprint = cache(partial(digest, config))
+
+    def serving(self) -> Serving | None:
+        return folder_serving(self._folder, self.end_tokens) if self._folder else None
+
+    def _from_folder(self, folder: Path) -> dict[str, Any]:
+        self._folder, config = folder, read_json(folder / "config.json")
+        if isinstance(text := config.get("text_config"), dict):
+            config |= text
+        self.tokenizer = cache(partial(load_tokenizer, folder))
+        self.end_tokens = read_end_tokens(folder) or token_ids(config.get("eos_token_id"), self.name)
+        return config
+
+    def _from_gguf(self, path: Path) -> dict[str, Any]:
+        metadata, _ = read_header(path)
+        self.tokenizer = cache(partial(gguf_tokenizer, metadata, self.name))
+        ends = (f"tokenizer.ggml.{role}_token_id" for role in ("eos", "eot", "eom"))
+        self.end_tokens = token_ids([metadata[key] for key in ends if key in metadata], self.name)
+        prefix = f"{metadata.get('general.architecture')}."
+        config = {key.removeprefix(prefix): each for key, each in metadata.items() if key.startswith(prefix)}
+        return {"vocab_size": len(metadata.get("tokenizer.ggml.tokens", ()))} | config
+
+
+def width_of(model: Model) -> int | None:
+    """Its hidden size, where that is known."""
+    if isinstance(model, Checkpoint):
+        return model.spec.hidden_size
+    return model.width if isinstance(model, BareModel) else None
+
+
+def _first(config: Mapping[str, Any], *keys: str) -> int | None:
+    return next((config[key] for key in keys if type(config.get(key)) is int and config[key] > 0), None)

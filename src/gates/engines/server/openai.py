@@ -1,0 +1,135 @@
+"""OpenAI's /v1/completions, on a server or gateway that takes token ids and gives them back."""
+
+import re
+import uuid
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Annotated
+
+from pydantic import Field
+
+from gates.common.errors import InputError
+from gates.engines.server.api import PENALTIES, Api, Completion, Identity, Request, Row, Stream
+from gates.engines.server.client import Body
+
+PATH = "/v1/completions"
+_ID = re.compile(r"token_id:([0-9]{1,9})")
+
+
+@dataclass
+class Logprob:
+    logprob: float | None
+
+
+@dataclass
+class Entry(Logprob):
+    """One step as llama.cpp writes it."""
+
+    id: int
+    top_logprobs: list["Entry"] = field(default_factory=list)
+
+    @property
+    def row(self) -> Row:
+        return {each.id: each.logprob for each in self.top_logprobs}
+
+
+@dataclass
+class Logprobs:
+    tokens: list[str] = field(default_factory=list)
+    top_logprobs: list[dict[str, float | None] | None] = field(default_factory=list)
+    content: list[Entry] | None = None
+
+
+@dataclass
+class Choice:
+    finish_reason: str | None = None
+    logprobs: Logprobs | None = None
+    prompt_logprobs: list[dict[int, Logprob] | None] | None = None
+
+
+@dataclass
+class Cached:
+    cached_tokens: int | None = None
+
+
+@dataclass
+class Usage:
+    prompt_tokens: int
+    completion_tokens: int
+    prompt_tokens_details: Cached | None = None
+
+
+@dataclass
+class Reply:
+    choices: Annotated[list[Choice], Field(min_length=1, max_length=1)]
+    usage: Usage
+    system_fingerprint: str | None = None
+
+
+@dataclass
+class Chunk:
+    choices: list[Choice]
+    usage: Usage | None = None
+
+
+class OpenAi(Api):
+    kind = "openai"
+
+    def identify(self) -> Identity:
+        return Identity(source=self.card.root, context=self.card.max_model_len)
+
+    def complete(self, request: Request) -> Completion:
+        return self.completion(self.client.ask(PATH, Reply, self.body(request)))
+
+    def stream(self, prompt: Sequence[int], count: int) -> Stream:
+        body = self.body(Request(prompt, count, 0)) | {"logprobs": None, "ignore_eos": True}
+        body |= {"stream": True, "stream_options": {"include_usage": True}}
+        events = list(self.client.events(PATH, Chunk, body))
+        counts = [chunk.usage.completion_tokens for _, chunk in events if chunk.usage]
+        return Stream([seconds for seconds, chunk in events if chunk.choices], max(counts, default=0))
+
+    def body(self, request: Request) -> Body:
+        """Without `ignore_eos`, which on some servers bans the end tokens."""
+        return {
+            "model": self.card.id,
+            "prompt": list(request.prompt),
+            "max_tokens": request.count,
+            "temperature": 0,
+            "logprobs": request.top_k,
+            "return_tokens_as_token_ids": True,
+            "cache_salt": uuid.uuid4().hex,
+            **(PENALTIES if request.neutral else {}),
+            **self.extras(request),
+        }
+
+    def extras(self, request: Request) -> Body:
+        """llama.cpp's words for the same, since it too may stand behind a gateway."""
+        return {"cache_prompt": False} | ({"repeat_penalty": 1} if request.neutral else {})
+
+    def completion(self, reply: Reply) -> Completion:
+        choice, usage = reply.choices[0], reply.usage
+        if choice.finish_reason not in ("stop", "length"):
+            raise self.client.fault(f"gave up on a request ({self.client.quote(str(choice.finish_reason))})")
+        logprobs = choice.logprobs or Logprobs()
+        if logprobs.content is not None:
+            tokens, rows = [each.id for each in logprobs.content], [each.row for each in logprobs.content]
+        else:
+            tokens = [self._id(name) for name in logprobs.tokens]
+            rows = [{self._id(name): p for name, p in (top or {}).items()} for top in logprobs.top_logprobs]
+        if len(tokens) != usage.completion_tokens:
+            raise self.client.fault(
+                f"gave ids and logprobs for {len(tokens)} of its {usage.completion_tokens} tokens",
+                "Give the address of the engine itself, with server.kind=auto.",
+            )
+        if reply.system_fingerprint:
+            self.identity.settings["system_fingerprint"] = reply.system_fingerprint
+        cached = (usage.prompt_tokens_details or Cached()).cached_tokens or 0
+        return Completion(tokens, rows, choice.finish_reason == "stop", usage.prompt_tokens, cached)
+
+    def _id(self, name: str) -> int:
+        if found := _ID.fullmatch(name):
+            return int(found[1])
+        raise InputError(
+            f"The server at {self.client.url} names tokens by their text, which several ids can share. "
+            "Gate a server that gives ids: vLLM, SGLang or llama-server, at its own address."
+        )

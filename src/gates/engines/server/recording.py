@@ -1,0 +1,177 @@
+"""A server's generations and logprobs as a file, to stand in for it when it no longer runs."""
+
+import base64
+import json
+import os
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from pydantic import TypeAdapter
+
+from gates.checkpoint import Model
+from gates.common.errors import InputError
+from gates.common.files import write_atomically
+from gates.common.hashing import digest
+from gates.engines.protocols import ABSENT, Advance, Generated, Tokens, Top
+from gates.engines.server.client import Body
+from gates.engines.server.remote import Findings, Remote
+from gates.results.server import ServerResult
+from gates.settings.generation import GenerationSettings
+
+KIND, VERSION = "gates server recording", 1
+_MAX_BYTES = 2 << 30
+
+
+@dataclass
+class _Sequence:
+    tokens: list[int]
+    finite: bool
+    ids: str
+    """[steps, k] little-endian int32, in base64."""
+    logprobs: str
+    """Likewise, in fp32."""
+
+
+@dataclass
+class _Content:
+    server: ServerResult
+    conditions: dict[str, Any]
+    findings: Findings
+    sequences: list[_Sequence]
+
+
+_CONTENT = TypeAdapter(_Content)
+
+
+def conditions_of(prompts: Tokens, settings: GenerationSettings, end_tokens: Collection[int]) -> Body:
+    """What must be the same for the generations to mean the same."""
+    return {
+        "prompts": digest([list(prompt) for prompt in prompts]),
+        "end tokens": sorted(end_tokens),
+        "generation.max_new_tokens": settings.max_new_tokens,
+        "generation.stop_at_eos": settings.stop_at_eos,
+    }
+
+
+def require_writable(name: str) -> None:
+    path = Path(name).expanduser()
+    folder = next(parent for parent in path.absolute().parents if parent.exists())
+    if path.is_dir() or not folder.is_dir() or not os.access(folder, os.W_OK):
+        raise InputError(f"server.record={name} cannot be written. Name a file in a writable folder.")
+    if path.exists() and path.stat().st_size:
+        with path.open("rb") as file:
+            if KIND.encode() not in file.read(256):
+                raise InputError(f"server.record={name} would replace another kind of file. Name a new one.")
+
+
+def write_recording(name: str, remote: Remote, conditions: Body, generated: Sequence[Generated]) -> None:
+    def packed(values: torch.Tensor, dtype: str) -> str:
+        return base64.b64encode(values.numpy().astype(dtype).tobytes()).decode()
+
+    sequences = [
+        _Sequence(each.tokens, each.finite, packed(each.top.ids, "<i4"), packed(each.top.logprobs, "<f4"))
+        for each in generated
+        if each.top is not None
+    ]
+    content = _Content(remote.server, conditions, remote.findings, sequences)
+    plain = _CONTENT.dump_python(content, mode="json")
+    stored = {"kind": KIND, "version": VERSION, "checksum": digest(plain), "content": plain}
+    write_atomically(Path(name).expanduser(), json.dumps(stored) + "\n")
+
+
+class Recording(Remote):
+    live = False
+
+    def __init__(self, name: str, model: Model) -> None:
+        self._name = name
+        try:
+            content = _CONTENT.validate_python(self._read())
+            self._generated = [_unpacked(each, content.server["top_k"]) for each in content.sequences]
+        except ValueError:
+            raise self._damaged() from None
+        for each in self._generated:
+            ids = [*each.tokens, *(each.top.ids.unique().tolist() if each.top else ())]
+            if not all(ABSENT <= token < model.vocab_size for token in ids):
+                raise InputError(f"recording={name} is of another model than {model.name}. Set model.path.")
+        self.server, self.findings, self._conditions = content.server, content.findings, content.conditions
+        self.server["recording"] = name
+        self.notes = [f"{name} is a recording of the server at {self.server['url']}."]
+
+    def generate(
+        self,
+        prompts: Tokens,
+        settings: GenerationSettings,
+        end_tokens: Collection[int],
+        on_progress: Advance | None = None,
+    ) -> list[Generated]:
+        for condition, value in conditions_of(prompts, settings, end_tokens).items():
+            if (written := self._conditions.get(condition)) != value:
+                detail = f"{condition}={json.dumps(written)}" if "." in condition else f"other {condition}"
+                raise InputError(
+                    f"recording={self._name} was made with {detail}. "
+                    "Run with the model and settings that it was made with, or record the server again."
+                )
+        if len(self._generated) != len(prompts):
+            raise self._damaged()
+        if on_progress:
+            on_progress(len(prompts) * settings.max_new_tokens)
+        return self._generated
+
+    def score_top(
+        self,
+        prompts: Tokens,
+        sequences: Tokens,
+        batch_size: int,
+        wanted: Sequence[Top],
+        on_progress: Advance | None = None,
+    ) -> list[Top]:
+        raise InputError(f"recording={self._name} cannot score other tokens. Make the other side a live one.")
+
+    def tokenize(self, text: str, special: bool = False) -> list[int] | None:
+        return self.findings.tokenized.get(digest([text, special]))
+
+    def chat_tokens(self, request: Body) -> list[int] | None:
+        return self.findings.tokenized.get(digest(request))
+
+    def finish(self) -> None:
+        pass
+
+    def _read(self) -> object:
+        path = Path(self._name).expanduser()
+        try:
+            stored = json.loads(path.read_bytes()) if path.stat().st_size <= _MAX_BYTES else None
+        except OSError as error:
+            raise InputError(
+                f"Cannot read recording={self._name}: {error.strerror}. "
+                "Check the path, or write the file with server.record."
+            ) from error
+        except RecursionError:
+            stored = None
+        if not isinstance(stored, dict) or stored.get("kind") != KIND:
+            raise self._damaged()
+        if stored.get("version") != VERSION:
+            raise InputError(
+                f"recording={self._name} has version {stored.get('version')}, but this release reads "
+                f"version {VERSION}. Upgrade gates, or record the server again."
+            )
+        if stored.get("checksum") != digest(stored.get("content")):
+            raise self._damaged()
+        return stored["content"]
+
+    def _damaged(self) -> InputError:
+        return InputError(
+            f"recording={self._name} is not a whole recording. Restore it, or write one with server.record."
+        )
+
+
+def _unpacked(stored: _Sequence, top_k: int) -> Generated:
+    def values(text: str, dtype: str, wide: type) -> torch.Tensor:
+        flat = np.frombuffer(base64.b64decode(text), dtype)
+        return torch.from_numpy(flat.reshape(len(stored.tokens), top_k).astype(wide))
+
+    top = Top(values(stored.ids, "<i4", np.int64), values(stored.logprobs, "<f4", np.float32))
+    return Generated(stored.tokens, stored.finite, top)

@@ -1,0 +1,92 @@
+"""A side whose weights are not ours: a live server, or a recording of one."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from datetime import datetime
+
+from gates.engines.protocols import Advance, Description, Generated, Tokens, Top
+from gates.engines.server.client import Body
+from gates.results.batch import BatchSide
+from gates.results.server import ServerResult, Setting
+from gates.settings.generation import GenerationSettings
+
+
+@dataclass
+class Findings:
+    """What a run learns of a server besides its generations. A recording keeps it."""
+
+    penalties: dict[str, Setting] | None = None
+    """Its defaults that change greedy decoding. None where it does not tell."""
+    penalized: bool = False
+    """It does not tell, but left to its defaults it passes over its likeliest token."""
+    extra_ends: set[int] = field(default_factory=set)
+    """The tokens that it ended at, and the model does not."""
+    missed_ends: set[int] = field(default_factory=set)
+    """The model's end tokens that it went on after."""
+    not_greedy: int = 0
+    """The steps at which it chose another token than its likeliest."""
+    refetched: int = 0
+    """The steps that came without logprobs."""
+    cached: int = 0
+    """The prompts' tokens that it read from a prefix cache."""
+    tokenized: dict[str, list[int] | None] = field(default_factory=dict)
+    """The digest of a text or a conversation -> its ids."""
+    day: datetime = field(default_factory=datetime.now)
+    """When it was asked, since a chat template may print the date."""
+    batch: BatchSide | None = None
+
+
+class Remote(ABC):
+    live: bool
+    server: ServerResult
+    findings: Findings
+    notes: list[str]
+
+    @abstractmethod
+    def generate(
+        self,
+        prompts: Tokens,
+        settings: GenerationSettings,
+        end_tokens: Collection[int],
+        on_progress: Advance | None = None,
+    ) -> list[Generated]:
+        """Each with its `top`. `settings.batch_size` requests are under way at a time."""
+
+    @abstractmethod
+    def score_top(
+        self,
+        prompts: Tokens,
+        sequences: Tokens,
+        batch_size: int,
+        wanted: Sequence[Top],
+        on_progress: Advance | None = None,
+    ) -> list[Top]:
+        """Before each token of `sequences`: its own top k, then the ids of `wanted` that it can give."""
+
+    @abstractmethod
+    def tokenize(self, text: str, special: bool = False) -> list[int] | None:
+        """`special` adds the start token, as for a user's plain prompt. None where it cannot be asked."""
+
+    @abstractmethod
+    def chat_tokens(self, request: Body) -> list[int] | None:
+        """The prompt of an OpenAI-style chat request. None where it cannot be asked."""
+
+    @abstractmethod
+    def finish(self) -> None:
+        """Call it after the last check."""
+
+    def describe(self) -> Description:
+        server, found, notes = self.server, self.findings, list(self.notes)
+        if found.refetched:
+            notes.append(
+                f"The server at {server['url']} gave no logprobs at {found.refetched:,} of its steps, so "
+                "those were asked for again, each after a prefill."
+            )
+        if found.cached:
+            notes.append(
+                f"The server at {server['url']} read {found.cached:,} prompt tokens from its prefix cache, "
+                "though it was asked not to."
+            )
+        name = " ".join(filter(None, (server["kind"], server["version"])))
+        return Description(name if self.live else f"{name} (recorded)", [], notes, server=server)

@@ -1,0 +1,148 @@
+"""SGLang's /generate. Its /v1/completions names the top tokens by their text."""
+
+import uuid
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from gates.engines.server.api import (
+    PENALTIES,
+    Api,
+    Completion,
+    Identity,
+    Request,
+    Row,
+    Stream,
+    Tokenized,
+    active,
+)
+from gates.engines.server.client import Body
+
+PATH = "/generate"
+# By name, since its account of itself also holds its keys.
+_SETTINGS = (
+    "dtype",
+    "quantization",
+    "kv_cache_dtype",
+    "attention_backend",
+    "tp_size",
+    "pp_size",
+    "dp_size",
+    "ep_size",
+    "speculative_algorithm",
+    "enable_deterministic_inference",
+    "disable_radix_cache",
+    "weight_version",
+)
+
+_Item = tuple[float | None, int, str | None]
+"""A logprob, an id and a text."""
+
+
+@dataclass
+class _Finish:
+    type: str
+
+
+@dataclass
+class _Meta:
+    prompt_tokens: int
+    completion_tokens: int = 0
+    cached_tokens: int = 0
+    finish_reason: _Finish | None = None
+    output_token_logprobs: list[_Item] = field(default_factory=list)
+    output_top_logprobs: list[list[_Item] | None] = field(default_factory=list)
+    input_token_logprobs: list[_Item] = field(default_factory=list)
+    input_top_logprobs: list[list[_Item] | None] = field(default_factory=list)
+    input_token_ids_logprobs: list[list[_Item] | None] | None = None
+
+
+@dataclass
+class _Reply:
+    meta_info: _Meta
+
+
+class Sglang(Api):
+    kind = "sglang"
+
+    def identify(self) -> Identity:
+        told = self._about("server_info") | self._about("model_info")
+        preferred = told.get("preferred_sampling_params")
+        return Identity(
+            version=told.get("version"),
+            source=told.get("model_path"),
+            context=self.card.max_model_len,
+            penalties=active(preferred, PENALTIES) if isinstance(preferred, dict) else None,
+            settings={name: told.get(name) for name in _SETTINGS},
+        )
+
+    def complete(self, request: Request) -> Completion:
+        meta = self._generate(self._body(request))
+        tokens = [token for _, token, _ in meta.output_token_logprobs]
+        if len(tokens) != meta.completion_tokens:
+            raise self.client.fault(f"gave logprobs for {len(tokens)} of its {meta.completion_tokens} tokens")
+        rows = [_row(items) for items in meta.output_top_logprobs]
+        return Completion(
+            tokens, rows, meta.finish_reason == _Finish("stop"), meta.prompt_tokens, meta.cached_tokens
+        )
+
+    def stream(self, prompt: Sequence[int], count: int) -> Stream:
+        body = self._body(Request(prompt, count, 0, past_end=True)) | {"stream": True}
+        events = list(self.client.events(PATH, _Reply, body))
+        tokens = max((event.meta_info.completion_tokens for _, event in events), default=0)
+        return Stream([seconds for seconds, _ in events], tokens)
+
+    def score(
+        self, prompt: Sequence[int], sequence: Sequence[int], top_k: int, wanted: Sequence[Sequence[int]]
+    ) -> list[Row]:
+        """One prefill. Its lists start at the prompt's last token, which has no logprob."""
+        body = self._body(Request([*prompt, *sequence], 0, top_k)) | {"logprob_start_len": len(prompt) - 1}
+        body["token_ids_logprob_rows"] = [ids or [own] for own, ids in zip(sequence, wanted, strict=True)]
+        meta = self._generate(body)
+        chosen = meta.input_token_ids_logprobs or [None] * (1 + len(sequence))  # older ones ignore the rows
+        lists = (meta.input_token_logprobs, meta.input_top_logprobs, chosen)
+        if any(len(each) != 1 + len(sequence) for each in lists):
+            raise self.client.fault(f"did not give logprobs for each of a sequence's {len(sequence)} tokens")
+        return [
+            {token: meta.input_token_logprobs[at][0]} | _row(chosen[at]) | _row(meta.input_top_logprobs[at])
+            for at, token in enumerate(sequence, 1)
+        ]
+
+    def tokenize(self, text: str, special: bool) -> list[int] | None:
+        return self._tokens({"prompt": text, "add_special_tokens": special})
+
+    def chat_tokens(self, request: Body) -> list[int] | None:
+        """Without `add_generation_prompt`, which would take another path than a user's chat."""
+        return self._tokens(
+            request | {"add_generation_prompt": None} if request.get("add_generation_prompt") else request
+        )
+
+    def _about(self, name: str) -> dict[str, Any]:
+        told = (self.client.offered(path, dict[str, Any]) for path in (f"/{name}", f"/get_{name}"))
+        return next(filter(None, told), {})
+
+    def _body(self, request: Request) -> Body:
+        sampling = {"temperature": 0, "max_new_tokens": request.count, "ignore_eos": request.past_end}
+        return {
+            "input_ids": list(request.prompt),
+            "sampling_params": sampling | (PENALTIES if request.neutral else {}),
+            "return_logprob": request.top_k > 0,
+            "top_logprobs_num": request.top_k,
+            "extra_key": uuid.uuid4().hex,
+            **({"lora_path": self.card.id} if self.card.parent else {}),
+        }
+
+    def _generate(self, body: Body) -> _Meta:
+        meta = self.client.ask(PATH, _Reply, body).meta_info
+        if meta.finish_reason not in (_Finish("stop"), _Finish("length")):
+            reason = self.client.quote(meta.finish_reason.type if meta.finish_reason else "no reason given")
+            raise self.client.fault(f"gave up on a request ({reason})")
+        return meta
+
+    def _tokens(self, body: Body) -> list[int] | None:
+        answer = self.client.offered("/tokenize", Tokenized, {"model": self.card.id, **body})
+        return answer.tokens if answer else None
+
+
+def _row(items: list[_Item] | None) -> Row:
+    return {token: logprob for logprob, token, _ in items or ()}

@@ -1,0 +1,39 @@
+import pytest
+import torch
+from stand_in import Vllm
+from tiny import write_checkpoint
+
+from gates.engines.server.backend import ServerBackend
+from gates.settings.model import ModelSettings
+from gates.settings.policy import Policy
+from gates.settings.server import ServerSettings
+
+
+@pytest.fixture(scope="session")
+def served_model(tmp_path_factory):
+    return write_checkpoint(tmp_path_factory.mktemp("served"), num_hidden_layers=1)
+
+
+@pytest.fixture
+def serve(served_model):
+    started = []
+
+    def start(kind=Vllm, folder=served_model, **changes):
+        started.append(kind(folder, **changes))
+        return started[-1]
+
+    yield start
+    for each in started:
+        each.stop()
+
+
+@pytest.fixture(scope="session")
+def connect(served_model):
+    backend = ServerBackend()
+    model = backend.open(ModelSettings(path=str(served_model)))
+
+    def build(url=None, recording=None, **settings):
+        policy = Policy(server=ServerSettings(url=url, **settings), recording=recording)
+        return backend.build(model, policy, torch.device("cpu"))
+
+    return build
