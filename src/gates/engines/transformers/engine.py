@@ -25,7 +25,8 @@ from gates.engines.transformers.model import as_transformers, open_transformers
 from gates.engines.transformers.roles import Roles, RoleWeight, require_matrices
 from gates.engines.transformers.rounded import round_cache, round_inputs
 from gates.engines.transformers.schemes import input_schemes
-from gates.engines.transformers.session import CachedSession, Phase, RecomputingSession
+from gates.engines.transformers.session import CachedSession, Phase, RecomputingSession, SeparateRows
+from gates.formats.inputs import UNROUNDED
 from gates.formats.registry import HEAD_ONLY, find_format
 from gates.settings.policy import ROLES, Policy
 
@@ -40,6 +41,8 @@ class TransformersEngine(Engine):
         _check(policy, self._roles, model.name)
         self._policy, self._rounding = policy, Rounding(policy, self._model.declared)
         self._schemes = {phase: input_schemes(self._model, policy, phase) for phase in ("prefill", "decode")}
+        schemes = {scheme for each in self._schemes["decode"].values() for scheme in each}
+        self._rounds = self._rounding.kv_cache == "fp8" or bool(schemes - {UNROUNDED})
         # Held so that another engine of this model finds it loaded, and shares what neither changes.
         self.original = self._model.load(device)
         self._round_to_bf16()
@@ -85,6 +88,9 @@ class TransformersEngine(Engine):
         return 0 if self._cache_argument is None else kv.bytes_read(self._sample_cache, length)
 
     def open(self, lengths: Sequence[int], chunk: int | None = None) -> Session:
+        return SeparateRows(self._session) if self._rounds else self._session()
+
+    def _session(self) -> Session:
         if self._cache_argument is None:
             return RecomputingSession(self.prefiller, self.decoder, self.device)
         return CachedSession(self.prefiller, self.decoder, self.device, self._cache_argument)
@@ -171,6 +177,8 @@ class TransformersEngine(Engine):
             )
         if any(matrix.values(self.original).ndim == 3 for matrix in changed):
             notes.append("Each expert is quantized by itself.")
+        if self._rounds:
+            notes.append("With rounded inputs or an fp8 cache, transformers decodes each row by itself.")
         if self._rounding.kv_cache == "fp8":
             notes.append("The fp8 cache's values are held in fp32, so its size here says nothing of fp8's.")
         if self._cache_argument is None:

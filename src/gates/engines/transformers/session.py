@@ -1,8 +1,8 @@
 """Prefill and batched decode through a transformers model."""
 
 import inspect
-from collections import Counter
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from gates.engines.protocols import NOT_FINITE, Placement, Step, Tap
+from gates.engines.protocols import NOT_FINITE, Placement, Session, Step, Tap
 from gates.engines.transformers import cache as kv
 from gates.engines.transformers.roles import Roles, RoleWeight
 from gates.engines.transformers.taps import find_breakpoints
@@ -132,3 +132,23 @@ class RecomputingSession:
         ends = torch.tensor([len(sequence) - 1 for sequence in sequences], device=self._device)
         ids = pad_sequence(sequences, batch_first=True)
         return self._decode.run(ids, tap, ends, only_ends=True, use_cache=False)[0]
+
+
+class SeparateRows:
+    """A session for each slot, where inputs or the cache are rounded.
+
+    torch's sums differ in their last bits with the batch. That flips a code now and then, and from there on
+    the row is rounded otherwise throughout: it would depend on its batch by the scheme's whole error.
+    """
+
+    def __init__(self, open_session: Callable[[], Session]) -> None:
+        self.graph_replays: Counter[int] = Counter()
+        self._sessions: dict[int, Session] = defaultdict(open_session)
+
+    def prefill(self, slot: int, tokens: Sequence[int], room: int, tap: Tap | None = None) -> Step:
+        return self._sessions[slot].prefill(0, tokens, room, tap)
+
+    def decode(self, slots: Sequence[int], tokens: Tensor, tap: Tap | None = None) -> Step:
+        rows = zip(slots, tokens.split(1), strict=True)
+        steps = [self._sessions[slot].decode([0], token, tap) for slot, token in rows]
+        return Step(*map(torch.cat, zip(*steps, strict=True)))
