@@ -129,6 +129,9 @@ class _Folder(FolderModel, TransformersModel):
         if self.text_config is not self.config:
             self.notes += (f"{name}: only its text decoder ran. The rest, such as vision, was not judged.",)
 
+    def rest_fingerprint(self) -> str | None:
+        return self._stored.rest_fingerprint()
+
     def _read(self, device: torch.device) -> Any:
         source: dict[str, Any] = {"use_safetensors": True, "local_files_only": True}
         if self._stored.labels:

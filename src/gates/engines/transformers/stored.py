@@ -1,5 +1,6 @@
 """A folder's tensors, of any family: the weight that each belongs to, and the values of quantized ones."""
 
+import hashlib
 import re
 from collections.abc import Iterable
 from dataclasses import replace
@@ -16,6 +17,7 @@ from gates.checkpoint.safetensors.scales import ScaleReader, is_scale
 from gates.checkpoint.safetensors.shards import Entry, Shards
 from gates.checkpoint.tensors import FLOATS, Expected, require_finite, require_tensors
 from gates.common.errors import InputError
+from gates.common.hashing import digest
 from gates.engines.transformers.roles import Roles
 from gates.formats.inputs import InputScheme
 from gates.results.artifact import ArtifactDifference
@@ -32,7 +34,7 @@ _OLD_BUFFER = re.compile(r"\.(inv_freq|position_ids|causal_mask|(attn|attention)
 # What drafts further tokens, which the model itself then verifies.
 _DRAFT = re.compile(r"(^|\.)mtp(_\w+)?\.")
 _DRAFT_LAYERS = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers")
-_NOT_TEXT = re.compile(r"(^|\.)(vision\w*|visual|audio\w*|embed_(vision|audio)|multi_modal_projector)\.")
+_NOT_TEXT = re.compile(r"(^|\.)(vision\w*|visual|audio\w*|embed_(vision|audio)|\w*projector|connector)\.")
 
 
 class StoredWeight(NamedTuple):
@@ -122,6 +124,14 @@ class StoredTensors:
             and not any(layer in name for layer in draft_layers)
         ]
         require_tensors({}, dict.fromkeys(stray, Entry(Path(), "", ())), (), self._source)
+
+    def rest_fingerprint(self) -> str | None:
+        """Of their values in bf16 and not of their names, which differ by version."""
+        hashes = []
+        for name in filter(_NOT_TEXT.search, self._shards.entries):
+            values = self._shards.read(name, _CPU).bfloat16().flatten()
+            hashes.append(hashlib.sha256(values.view(torch.uint8).numpy().data).hexdigest())
+        return digest(sorted(hashes)) if hashes else None
 
     def _by_either_name(self, quantization: Quantization) -> Quantization:
         """A config names a module as it is on disk, or as transformers has it. In wrappers they differ."""
