@@ -4,12 +4,14 @@ The splitting, the start token and the template are each compared by themselves,
 never stands in for another.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from itertools import zip_longest
+from pathlib import Path
 from typing import NamedTuple, Protocol
 
+from tokenizers import Tokenizer
 from transformers import PreTrainedTokenizerBase
 
 from gates.common.errors import InputError
@@ -47,6 +49,7 @@ class _Mismatch(NamedTuple):
     where: str
     expected: list[int]
     found: list[int] | InputError
+    text: str = ""
 
 
 def id_differences(
@@ -74,10 +77,15 @@ def id_differences(
         if entry.chat:
             chats += _chat_mismatch(entry, other, [other.text_ids(form, add_special) for form in forms])
     splits = [
-        _Mismatch(where, expected, found)
+        _Mismatch(where, expected, found, text)
         for text, where in texts.items()
         if (expected := own.text_ids(text, False)) != (found := other.text_ids(text, False))
     ]
+    if portable and splits:
+        ours, theirs = _as_written(own), _as_written(other)
+        splits = [
+            each for each in splits if ours(each.text) != each.found and theirs(each.text) != each.expected
+        ]
     differences = [
         *_difference("tokenizer", "tokenizer", splits, tokenizer),
         *_difference("chat_template", "chat template", chats, tokenizer),
@@ -93,6 +101,17 @@ def _hard_texts(tokenizer: PreTrainedTokenizerBase, portable: bool) -> list[str]
     added = [token.content for _, token in sorted(tokenizer.added_tokens_decoder.items())]
     unportable = [*UNPORTABLE_TEXTS, *(f"a {token} b{token}c" for token in added[:3])]
     return [*HARD_TEXTS, *filter(None, ["".join(added)]), *([] if portable else unportable)]
+
+
+def _as_written(source: IdSource) -> Callable[[str], list[int] | None]:
+    """Its tokenizer.json's own splitting. llama.cpp follows that, where a class of transformers may not."""
+    folder = source.tokenizer.name_or_path if isinstance(source, TokenizerIds) else ""
+    if not folder or not (file := Path(folder, "tokenizer.json")).exists():
+        return lambda text: None
+    written = Tokenizer.from_file(str(file))
+    written.no_truncation()
+    written.no_padding()
+    return lambda text: written.encode(text, add_special_tokens=False).ids
 
 
 def _forms(entry: Entry, tokenizer: PreTrainedTokenizerBase, dates: Sequence[datetime]) -> list[str]:
@@ -130,7 +149,7 @@ def _difference(
 ) -> Iterator[ArtifactDifference]:
     if not mismatches:
         return
-    where, expected, found = mismatches[0]
+    where, expected, found, _ = mismatches[0]
 
     def shown(ids: list[int], start: int) -> str:
         ids = ids[start : start + SHOWN]
