@@ -52,6 +52,10 @@ class Model(ABC):
         """A hash of the files that `fingerprint` leaves out, where there are such."""
         return None
 
+    def rest_fingerprint(self) -> str | None:
+        """A hash of the weights that no text runs, such as a vision tower's, where there are such."""
+        return None
+
     def config_differences(self, other: "Model") -> Iterator[str]:
         """What its config computes otherwise than that of `other`, where the engine alone can tell."""
         return iter(())

@@ -1,5 +1,7 @@
 """One run's result -> its document."""
 
+import json
+
 from gates.common.text import ranges
 from gates.report import outcome
 from gates.report.document import Document, Line, Section, Span, Table
@@ -88,6 +90,12 @@ def _origin_section(result: Result) -> Section:
             rows += [[side, place], [f"{side}'s fingerprint", Span(ran["fingerprint"], "code")]]
     if "versions" in result:
         rows.append(["versions", ", ".join(f"{name} {each}" for name, each in result["versions"].items())])
+    if "date" in result:
+        rows.append(["date", result["date"]])
+    if "commit" in result:
+        rows.append(["commit", Span(result["commit"], "code")])
+    if labels := result["config"].get("labels"):
+        rows.append(["labels", json.dumps(labels, ensure_ascii=False)])
     if "seconds" in result:
         rows.append(["time", f"{result['seconds']:,.1f} s"])
     return Section("This run", [Table([], rows, "ll")] if rows else [])

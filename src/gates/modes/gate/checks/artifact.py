@@ -1,6 +1,6 @@
 """The artifact check: the candidate differs from the baseline in nothing that the user has not accepted."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from gates.common.errors import require_one_of
 from gates.results.artifact import NAMES, UNCHECKED, ArtifactCheck, ArtifactDifference
@@ -14,7 +14,18 @@ def known_differences(job: Job) -> list[ArtifactDifference]:
     """Those that show before any weights load."""
     for name in job.settings.gate.allow:
         require_one_of("gate.allow", name, NAMES)
-    return [*file_differences(job), *job.candidate.model.hazards]
+    return [*file_differences(job), *job.candidate.model.hazards, *_rest_differences(job)]
+
+
+def _rest_differences(job: Job) -> Iterator[ArtifactDifference]:
+    baseline, candidate = (side.model for side in job.sides)
+    if baseline is candidate or any(side.policy.remote for side in job.sides):
+        return
+    if baseline.rest_fingerprint() != candidate.rest_fingerprint():
+        summary = (
+            f"{candidate.name} differs from the baseline outside its text decoder, which no prompt runs."
+        )
+        yield {"name": UNCHECKED, "summary": summary}
 
 
 def artifact_check(differences: Sequence[ArtifactDifference], gate: GateSettings) -> ArtifactCheck:
