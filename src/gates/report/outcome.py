@@ -1,8 +1,10 @@
 """The words for a result's outcome, which every report shares. Only a gate reads as promoted."""
 
+import re
+
 from gates.common.text import counted
 from gates.report.document import Span, Style
-from gates.results.result import Result, checks_of, exit_code
+from gates.results.result import Result, SideResult, checks_of, exit_code
 
 STYLES: dict[str, Style] = {
     "promote": "good",
@@ -96,10 +98,24 @@ def has_random_weights(result: Result) -> bool:
     return "model" in result and result["model"]["random"]
 
 
+def _side_title(side: SideResult) -> str:
+    """Its policy's name, and what ran wherever the name alone would hide it."""
+    name, ran = side["policy"], side.get("arithmetic")
+    if ran is None:
+        return name
+    as_stored = any(placed["requested"] == "bf16" != placed["format"] for placed in side["placements"])
+    if not (as_stored or "+checkpoint=" in name or {ran["activations"], ran["kv_cache"]} != {"bf16"}):
+        return name
+    name = "as stored" if name == "bf16" else name.removeprefix("bf16+checkpoint=")
+    return f"{name} ({ran['weights']} weights, {ran['activations']} activations, {ran['kv_cache']} cache)"
+
+
 def title(result: Result) -> str:
     policy, baseline, model = policy_name(result), baseline_name(result), model_name(result)
     if not (policy and baseline and model):
         return "gates"
+    if result["mode"] != "search" and "candidate" in result:
+        policy, baseline = _side_title(result["candidate"]), _side_title(result["baseline"])
     return f"{policy} against {baseline} on {model}" + (" (random weights)" * has_random_weights(result))
 
 

@@ -49,6 +49,8 @@ class FoundPolicy(TypedDict):
     head: str
     kernels: str
     prefill: str
+    activations: NotRequired[str]
+    kv_cache: NotRequired[str]
     checkpoint: str | None
     device: str | None
 
