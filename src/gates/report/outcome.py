@@ -1,6 +1,5 @@
 """The words for a result's outcome, which every report shares. Only a gate reads as promoted."""
 
-import re
 
 from gates.common.text import counted
 from gates.report.document import Span, Style
