@@ -35,13 +35,13 @@ def recall_or_run(task: Task) -> Result:
         kept["notes"].append("Resumed: this result, timings included, is that of an earlier run.")
         return kept
     forget(task.folder)
-    notes = (
+    warnings = (
         [f"{cause} So device=auto took the CPU."] if "auto" in devices and (cause := unusable_gpu()) else []
     )
-    for note in notes:
-        say(note)
+    for warning in warnings:
+        say(f"Warning: {warning}")
     result = stamped(modes.run(settings, task.folder, task.arguments))
-    result["notes"] += notes
+    result["warnings"] = [*result.get("warnings", []), *warnings]
     if _can_be_kept(settings):
         write_sealed(path, digest([surroundings, result["fingerprints"]]), result)
     return result

@@ -3,15 +3,17 @@
 import json
 import re
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 from gates.common.text import one_line
 from gates.report import outcome
 from gates.results.result import NamedResult, Result, quality_of, throughput_of
-from gates.results.throughput import Timing
+from gates.results.throughput import Memory, Timing, format_bytes
 
 # Where a spreadsheet would start a formula. In many countries it splits cells at semicolons.
 _FORMULA = re.compile(r"""(^|;)(?=[\s"]*[-+=@])""")
+# Programs may read 0.1's columns by position, so later ones come last.
+_LATER_COLUMNS = ("weight_bytes_in_format", "latency_seconds", "latency_spread")
 
 
 def throughput_csv(result: Result) -> str:
@@ -41,6 +43,7 @@ def throughput_csv(result: Result) -> str:
                 "versions": ", ".join(f"{name} {each}" for name, each in result["versions"].items()),
             }
         )
+        rows[-1] |= {key: rows[-1].pop(key, None) for key in _LATER_COLUMNS}
     return _to_csv(rows)
 
 
@@ -78,7 +81,16 @@ def _summary_row(job: NamedResult) -> dict[str, Any]:
         "date": result.get("date"),
         "commit": result.get("commit"),
         "labels": _labels(result),
+        "weight_bytes_in_format": weight_bytes(result),
+        "kl_top_k": quality.get("top_k") if quality else None,
+        "prompts_needed": release["prompts_needed"] if (release := result["gates"].get("release")) else None,
     }
+
+
+def weight_bytes(result: Result) -> int | None:
+    """The candidate's weights in their formats. None where they were not loaded here."""
+    memory = throughput["candidate"] if (throughput := throughput_of(result)) else None
+    return format_bytes(cast(Memory, memory)) if memory else None
 
 
 def _labels(result: Result) -> str | None:

@@ -8,6 +8,7 @@ from urllib.parse import quote
 
 from gates.common.text import MISSING, counted, number, size, times
 from gates.report import outcome
+from gates.report.csv_files import weight_bytes
 from gates.report.document import Block, Chart, Document, Line, Paragraph, Point, Section, Span, Table
 from gates.results.result import NamedResult, Result, checks_of, quality_of, throughput_of
 
@@ -100,10 +101,10 @@ def _cells(result: Result, brief: bool) -> list[Line]:
     return [
         outcome.outcome(result),
         _first_divergence(result, brief),
-        number(quality["mean_kl"] if quality else None),
+        ("≥ " if quality and quality.get("top_k") else "") + number(quality["mean_kl"] if quality else None),
         times(throughput["speedup"] if throughput else None),
         size(throughput["candidate"]["peak_bytes"] if throughput else None),
-        *([] if brief else [size(throughput["candidate"]["weight_bytes_held"] if throughput else None)]),
+        *([] if brief else [size(weight_bytes(result))]),
     ]
 
 
@@ -121,7 +122,14 @@ def _first_divergence(result: Result, brief: bool) -> str:
 def _worst(jobs: Sequence[NamedResult]) -> Span:
     """The outcome behind the exit code. It is a promotion only if every job is a promoted gate."""
     results = [job.result for job in jobs]
-    worst = max(results, key=lambda each: (outcome.job_exit_code(each), each["mode"] != "gate"))
+    worst = max(
+        results,
+        key=lambda each: (
+            outcome.job_exit_code(each),
+            not outcome.is_inconclusive(each),
+            each["mode"] != "gate",
+        ),
+    )
     if outcome.job_exit_code(worst) == 0 and any(map(outcome.expects_rejection, results)):
         return Span("AS EXPECTED", "info")
     label = outcome.outcome(worst)
@@ -138,6 +146,8 @@ def _notes(jobs: Sequence[NamedResult], labels: list[str], brief: bool) -> list[
         notes = [] if brief else list(result["notes"])
         if outcome.has_random_weights(result) and not any("random" in note for note in notes):
             notes.append("The weights are random, so the verdict says nothing about a trained model.")
+        if (quality := quality_of(result)) and (top_k := quality.get("top_k")):
+            notes.append(f"Mean KL is a lower bound, from the top {top_k} logprobs.")
         sentences.append(notes + (throughput["notes"] if throughput else []))
     return _with_holders(sentences, jobs, labels)
 
@@ -159,7 +169,7 @@ def _chart(jobs: Sequence[NamedResult], labels: list[str]) -> list[Block]:
     for job, label in zip(jobs, labels, strict=True):
         quality, throughput = quality_of(job.result), throughput_of(job.result)
         if quality and quality["mean_kl"] is not None and throughput and throughput["speedup"] is not None:
-            style = outcome.STYLES[job.result["verdict"]]
+            style = outcome.STYLES[outcome.verdict_word(job.result)]
             points.append(Point(float(quality["mean_kl"]), throughput["speedup"], label, style))
     axes = ("mean KL (nats)", "decode speed-up at batch 1")
     blocks: list[Block] = (
