@@ -62,7 +62,7 @@ def test_logits_equal_transformers_on_the_dequantized_weights(layout, skip, orig
             module.weight.copy_(checkpoint.matrix(name, torch.device("cpu")).dequantize())
     tokens = list(range(40, 60))
     expected = reference(torch.tensor([tokens])).logits[0, -2:]
-    session = NativeEngine(WeightStore(checkpoint, device), Policy()).open([len(tokens)])
+    session = NativeEngine(WeightStore(checkpoint, device), Policy(activations="bf16")).open([len(tokens)])
     prefilled = session.prefill(0, tokens[:-1], 1).logits.clone()
     decoded = session.decode([0], torch.tensor(tokens[-1:], device=device)).logits
     logits = torch.cat((prefilled, decoded)).cpu()
@@ -74,7 +74,8 @@ def test_a_policy_on_an_nvfp4_model_quantizes_only_its_role_again(original, tmp_
     result = gate(quantized, Policy(weights=RoleFormats(gate_up="fp8_int4")), device, tmp_path)
     assert (formats(result, "gate_up"), formats(result, "down")) == ({"fp8_int4"}, {"nvfp4"})
     assert "quantized again" in " ".join(result["notes"])
-    assert "its activations" in " ".join(result["notes"])
+    rounded = {each["role"] for each in result["candidate"]["placements"] if each["activations"] == "nvfp4"}
+    assert rounded == {"qkv", "attn_out", "down"}
 
 
 @pytest.mark.parametrize(("kind", "verdict"), [("BF16", "promote"), ("Q4_0", "reject")])
@@ -84,3 +85,19 @@ def test_a_gguf_file_is_gated_against_its_original(kind, verdict, original, tmp_
     assert result["verdict"] == verdict
     assert result["gates"]["quality"]["bit_identical"] == (kind == "BF16")
     assert result["candidate"]["dequantized"] == (kind != "BF16")
+
+
+def test_a_dequantized_file_counts_its_own_bytes(original, tmp_path):
+    path = pytest.importorskip("gguf_writer").write_gguf(original, tmp_path / "a.gguf", "Q4_0")
+    tensors = pytest.importorskip("gguf").GGUFReader(path).tensors
+    engine = NativeEngine(WeightStore(open_path(path), torch.device("cpu")), Policy())
+    assert engine.format_bytes == sum(each.n_bytes for each in tensors) < engine.bytes_held / 3
+
+
+def test_a_named_scheme_reaches_the_quantized_matrices_of_a_gguf_file(original, tmp_path):
+    path = pytest.importorskip("gguf_writer").write_gguf(original, tmp_path / "a.gguf", "Q4_0")
+    result = gate(path, Policy(activations="int8_token"), "cpu", tmp_path)
+    assert {each["activations"] for each in result["candidate"]["placements"] if each["layers"]} == {
+        "int8_token"
+    }
+    assert result["gates"]["quality"]["mean_kl"] > 0

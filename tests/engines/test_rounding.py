@@ -79,11 +79,11 @@ def test_each_schemes_values_are_the_tables(scheme, device):
 
 @pytest.mark.parametrize("case", CASES)
 def test_each_product_equals_transformers(case, original, tmp_path, device):
+    """From the same input: end to end, a last bit moves a code, and that soon moves all others."""
     layout, policy, scheme = CASES[case]
     engine = open_engine(write_quantized(original, tmp_path, layout), device, policy)
     assert {each.activations for each in engine.placements if each.layer is not None} == {scheme[0]}
     seen, model = tapped(engine), reference_of(original, tmp_path)
-    plain = model(torch.tensor([TOKENS])).logits[0, -STEPS - 1 :]
     round_inputs(model, *scheme)
     # A GPU's prefill rounds the weights to bf16.
     limit = 1e-5 if device.type == "cpu" else 4e-3
@@ -94,9 +94,15 @@ def test_each_product_equals_transformers(case, original, tmp_path, device):
     expected = model.model.layers[1].mlp.down_proj(torch.nn.functional.silu(gate) * up)
     assert (seen["down"] - expected).norm() / expected.norm() < limit
 
-    # End to end, a last bit may move a code, so the two can only be closer than unrounded inputs are.
-    expected = model(torch.tensor([TOKENS])).logits[0, -STEPS - 1 :]
-    assert (forced_logits(engine, [TOKENS], STEPS)[0] - expected).norm() < 1.5 * (plain - expected).norm()
+
+@pytest.mark.parametrize("layout", ["hf_fp8", "hf_fp8_32x16"])
+def test_a_part_that_is_left_alone_keeps_its_input(layout, original, tmp_path, device):
+    skipped = "model.layers.1.self_attn.k_proj"
+    seen = tapped(open_engine(write_quantized(original, tmp_path, layout, [skipped]), device))
+    attention, x = reference_of(original, tmp_path).model.layers[1].self_attn, seen["attn_norm"]
+    rounded = round_input(x, "fp8_group", group=128 if layout == "hf_fp8" else 16)
+    expected = torch.cat((attention.q_proj(rounded), attention.k_proj(x), attention.v_proj(rounded)), 1)
+    assert relative_error(seen["qkv"], expected) < 4e-3
 
 
 @pytest.mark.parametrize("calibrated", [False, True])

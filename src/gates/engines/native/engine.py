@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from gates.checkpoint.spec import FINAL_NORM, LAYER_NORMS, layer_module, role_modules
-from gates.common.errors import InputError
 from gates.engines.devices import activate
 from gates.engines.engine import ProbedEngine
 from gates.engines.native.decoder import Decoder, Layer
@@ -121,12 +120,8 @@ class NativeEngine(ProbedEngine):
         placement.kv_cache = self._rounding.kv_cache if role == "qkv" else None
         if set(schemes) == {UNROUNDED}:
             return Linear(stored.pieces, own, placement)
-        if len(stored.pieces) == 1 and len(set(schemes)) > 1:
-            raise InputError(
-                f"The parts of {role} in layer {layer} run as one matrix, but their inputs are declared in "
-                f"different schemes ({placement.activations}). Name one scheme with policy.activations."
-            )
-        return RoundedLinear(stored.pieces, own, placement, schemes[: len(stored.pieces)])
+        sizes = [self.spec.vocab_size] if layer is None else [out for out, _ in self.spec.part_shapes(role)]
+        return RoundedLinear(stored.pieces, own, placement, list(zip(schemes, sizes, strict=True)))
 
     def _head(self, phase: str, format: str) -> Head:
         if format not in HEAD_ONLY:

@@ -20,10 +20,15 @@ class RoundedLinear(Linear):
     """It multiplies the exact codes, and applies their scales in fp32."""
 
     def __init__(
-        self, pieces: list[Matrix], invariant: bool, placement: Placement, schemes: Sequence[InputScheme]
+        self,
+        pieces: list[Matrix],
+        invariant: bool,
+        placement: Placement,
+        parts: Sequence[tuple[InputScheme, int]],
     ) -> None:
+        """`parts` has the scheme and the `out` of each module, such as q, k and v."""
         super().__init__(pieces, invariant, placement)
-        self._schemes = schemes
+        self._parts = parts
         self._block_scales = invariant and set(placement.format.split("+")) <= _TAKE_BLOCK_SCALES
         self._unbiased = [copy.copy(piece) for piece in pieces]  # they share the weights
         for piece in self._unbiased:
@@ -31,15 +36,24 @@ class RoundedLinear(Linear):
 
     def __call__(self, x: Tensor) -> Tensor:
         self.placement.calls += 1
-        products = []
-        for piece, unbiased, scheme in zip(self.pieces, self._unbiased, self._schemes, strict=True):
-            product = self._product(unbiased, scheme, x)
-            products.append(product if piece.bias is None else product + piece.bias)
-        return products[0] if len(products) == 1 else torch.cat(products, dim=1)
+        products = {scheme: self._whole(scheme, x) for scheme in dict(self._parts)}
+        if len(products) == 1:
+            return products.popitem()[1]
+        sizes = [size for _, size in self._parts]
+        return torch.cat(
+            [products[scheme].split(sizes, 1)[i] for i, (scheme, _) in enumerate(self._parts)], 1
+        )
 
     def gated(self, x: Tensor, ops: Ops, keep_halves: bool) -> tuple[Tensor, Tensor | None]:
         halves = self(x)
         return ops.swiglu(halves), halves
+
+    def _whole(self, scheme: InputScheme, x: Tensor) -> Tensor:
+        products = []
+        for piece, unbiased in zip(self.pieces, self._unbiased, strict=True):
+            product = self._product(unbiased, scheme, x)
+            products.append(product if piece.bias is None else product + piece.bias)
+        return products[0] if len(products) == 1 else torch.cat(products, dim=1)
 
     def _product(self, matrix: Matrix, scheme: InputScheme, x: Tensor) -> Tensor:
         multiply = matrix.multiply if self.invariant else matrix.vendor
