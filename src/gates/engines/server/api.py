@@ -59,6 +59,8 @@ class Completion(NamedTuple):
     prompt_length: int
     cached: int
     """Tokens of the prompt that came from a prefix cache."""
+    partial: bool = False
+    """Fewer tokens were asked of the server than the request's, so the rest takes another."""
 
 
 class Stream(NamedTuple):

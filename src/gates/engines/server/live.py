@@ -162,7 +162,7 @@ class LiveServer(Remote):
                 f"The server at {self._client.url} read {answer.prompt_length:,} tokens of a prompt that has "
                 f"{len(request.prompt):,}. Start it so that it neither cuts prompts nor adds to them."
             )
-        if not 0 < count <= request.count or (count < request.count and not answer.ended):
+        if not 0 < count <= request.count or (count < request.count and not (answer.ended or answer.partial)):
             raise self._client.fault(
                 f"gave {count} tokens where {request.count} were asked for, and no end token",
                 "If it caps its answers, lift the cap or lower generation.max_new_tokens.",

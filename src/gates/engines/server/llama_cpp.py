@@ -1,11 +1,11 @@
 """llama-server's /completion, which gives the logprobs of generated tokens alone."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 from urllib.parse import quote
 
-from gates.common.errors import InputError
+from gates.common.errors import InputError, ServerError
 from gates.engines.server.api import (
     Api,
     Completion,
@@ -29,6 +29,9 @@ _PENALTIES = {
     "mirostat": 0,
     "ignore_eos": False,
 }
+_ONE_LETTER = [["a", 1e4]]
+"""A bias that makes every token a whole character, which has an entry and ends nothing."""
+_NOT_TEXT = "Failed to parse input"
 _WIDER = 4
 """It cannot be asked for chosen ids, so they are looked for in a top that is this many times as long."""
 
@@ -93,13 +96,22 @@ class LlamaCpp(Api):
         )
 
     def complete(self, request: Request) -> Completion:
-        reply = self._ask(self._body(request))
+        """It withholds an answer that is not valid UTF-8, so that one is fetched in shorter pieces."""
+        try:
+            reply = self._ask(self._body(request))
+        except ServerError as error:
+            if _NOT_TEXT not in str(error):
+                raise
+            if request.count > 1:
+                return self.complete(replace(request, count=request.count // 2))._replace(partial=True)
+            row = self.next_row(request.prompt, request.top_k)
+            return Completion(list(row)[:1], [row], False, len(request.prompt), 0)
         rows = _aligned(reply.tokens, reply.completion_probabilities)
         ended = reply.stop_type == "eos"
         return Completion(reply.tokens, rows, ended, reply.tokens_evaluated, reply.timings.cache_n)
 
     def stream(self, prompt: Sequence[int], count: int) -> Stream:
-        body = self._body(Request(prompt, count, 0)) | {"stream": True, "ignore_eos": True}
+        body = self._body(Request(prompt, count, 0)) | {"stream": True, "logit_bias": _ONE_LETTER}
         events = list(self.client.events(PATH, _Chunk, body))
         tokens = max((chunk.tokens_predicted for _, chunk in events), default=0)
         return Stream([seconds for seconds, _ in events], tokens)
@@ -116,8 +128,8 @@ class LlamaCpp(Api):
         return rows
 
     def next_row(self, tokens: Sequence[int], top_k: int, cached: bool = False) -> Row:
-        """A bias makes it choose a whole character, so that it has an entry. Logprobs come before biases."""
-        body = self._body(Request(tokens, 1, top_k)) | {"logit_bias": [["a", 1e4]], "cache_prompt": cached}
+        """The logprobs are those before the bias."""
+        body = self._body(Request(tokens, 1, top_k)) | {"logit_bias": _ONE_LETTER, "cache_prompt": cached}
         return next((entry.row for entry in self._ask(body).completion_probabilities), {})
 
     def tokenize(self, text: str, special: bool) -> list[int] | None:
