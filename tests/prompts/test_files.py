@@ -128,6 +128,8 @@ def test_any_text_survives_a_round_trip(read):
         ("a.json", '{"prompt": [1, 2]}', [[1, 2]]),
         ("a.yaml", "- [1, 2]\n- token_ids: [3]\n- 4\n- '5'", [[1, 2], [3], "4", "5"]),
         ("a.csv", 'input_ids,id\n"[1, 2]",0\n3 4,1\n', [[1, 2], [3, 4]]),
+        ("a.csv", "instruction,input\nSpell.,text\nAdd.,\n", ["Spell.\n\ntext", "Add."]),
+        ("a.json", '{"turns": ["a"], "data": [{"body": {"text": "Hi"}}]}', ["Hi"]),
         ("a.csv", "prompt,tokens\nHi,12\n", ["Hi"]),
         ("a.csv", 'prompt\r\n"def f():\r\n    "\r\n', ["def f():\n    "]),
         ("a.json", '[" kept as it is\\r\\n"]', [" kept as it is\r\n"]),

@@ -324,11 +324,11 @@ def test_a_limit_leaves_later_groups_of_rows_packed(prompts_of):
     ],
 )
 def test_the_ids_of_release_0_1(prompts_of, ids, record, column, earlier):
-    (today,), (kept,) = (prompts_of([record], column=column, as_in_0_1=flag) for flag in (False, True))
+    (today,), (kept,) = (prompts_of([record], column=column, as_0_1=flag) for flag in (False, True))
     assert kept.tokens == ids(earlier) != today.tokens
     assert (today.warnings, ["release 0.1" in each for each in kept.warnings]) == ((), [True])
 
 
 def test_no_warning_where_release_0_1_gave_the_same_ids(prompts_of, ids):
-    (prompt,) = prompts_of([{"messages": [says("user", PARTS)]}], as_in_0_1=True)
+    (prompt,) = prompts_of([{"messages": [says("user", PARTS)]}], as_0_1=True)
     assert (prompt.tokens, prompt.warnings) == (ids("One\nTwo"), ())

@@ -16,7 +16,7 @@ from gates.prompts.keys import (
     prompt_key,
     wanted_keys,
 )
-from gates.prompts.logs import nested_requests
+from gates.prompts.logs import batch_body, nested_requests
 from gates.prompts.source import MAX_PROMPTS, Source
 from gates.prompts.values import Bare, is_token_id
 
@@ -103,4 +103,6 @@ def _key_of_items(mapping: dict[str, Any], source: Source) -> str | None:
 
 
 def _holds_prompt(record: dict[str, Any], source: Source) -> bool:
-    return bool(candidates(record, source) or any(nested_requests(record, source)))
+    return bool(
+        candidates(batch_body(record, source) or record, source) or any(nested_requests(record, source))
+    )

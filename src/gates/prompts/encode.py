@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import zlib
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
@@ -37,11 +36,11 @@ class Prompt:
 
 
 def encode_prompts(
-    settings: PromptSettings, model: Model, max_new_tokens: int, as_in_0_1: bool = False
+    settings: PromptSettings, model: Model, max_new_tokens: int, as_0_1: bool = False
 ) -> list[Prompt]:
     """The prompts in their input's order, each checked against the model's vocabulary and context.
 
-    `as_in_0_1` gives the ids that release 0.1 gave, on which its files of baseline tokens rest.
+    `as_0_1` gives the ids that release 0.1 gave, on which its files of baseline tokens rest.
     """
     notes: list[str] = []
     if settings.file is not None:
@@ -58,21 +57,17 @@ def encode_prompts(
 
     prompts, outdated, errors = [], [], []
     for entry in entries:
-        if as_in_0_1 and entry.in_0_1:
-            prompts.append(encode(entry.in_0_1))
-            outdated.append(entry.where)
-            with suppress(InputError):
-                if encode(entry).tokens == prompts[-1].tokens:
-                    prompts[-1] = encode(entry)
-                    outdated.pop()
-            continue
         try:
-            prompts.append(encode(entry))
+            prompt = encode(entry)
         except InputError as error:
             if entry.in_0_1 is None:
                 raise
-            prompts.append(encode(entry.in_0_1))
+            prompt = encode(entry.in_0_1)
             errors.append(error)
+        if as_0_1 and entry.in_0_1 and (earlier := encode(entry.in_0_1)).tokens != prompt.tokens:
+            prompt = earlier
+            outdated.append(entry.where)
+        prompts.append(prompt)
     notes += [only_text_note(errors)] if errors else []
     notes += _unread([prompt.entry for prompt in prompts], settings, model)
     warnings = (_outdated_warning(outdated),) if outdated else ()

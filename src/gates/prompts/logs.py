@@ -16,8 +16,8 @@ _REPLY = re.compile(r"resp|reply|output|result|choices|usage|error")
 
 def request_in(record: dict[str, Any], where: str, source: Source) -> dict[str, Any]:
     """The record itself, if it holds the prompt or nothing inside it does."""
-    if isinstance(record.get("body"), dict) and candidates(record["body"], source):  # OpenAI's batch format
-        return record["body"]
+    if body := batch_body(record, source):
+        return body
     found = dict(nested_requests(record, source))
     if own := [name for name in candidates(record, source) if _may_be_prompt(name, record[name])]:
         if found and source.settings.column is None:
@@ -32,6 +32,12 @@ def request_in(record: dict[str, Any], where: str, source: Source) -> dict[str, 
             f"Choose one, as in prompts.column={next(iter(found))}."
         )
     return requests[0] if requests else record
+
+
+def batch_body(record: dict[str, Any], source: Source) -> dict[str, Any] | None:
+    """The request of a record in OpenAI's batch format."""
+    body = record.get("body")
+    return body if isinstance(body, dict) and candidates(body, source) else None
 
 
 def at_column(record: dict[str, Any], column: str) -> tuple[dict[str, Any], str | None] | None:

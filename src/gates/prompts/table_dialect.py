@@ -7,7 +7,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from gates.common.errors import InputError
-from gates.prompts.keys import key_of, prompt_names, wanted_keys
+from gates.prompts.keys import INPUT_KEYS, key_of, prompt_names, wanted_keys
 from gates.prompts.source import Source, excerpt
 from gates.settings.prompts import DELIMITERS
 
@@ -54,7 +54,10 @@ def find_dialect(text: str, source: Source) -> Dialect:
 
     dialects = [_split(number, line, delimiters, source) for number, line in top]
     found = [dialect for dialect in dialects if set(dialect.filled()) & set(wanted_keys(source))]
-    found = found or [dialect for dialect in dialects if prompt_names(dialect.filled(), source)]
+    datasets = [dialect for dialect in dialects if prompt_names(dialect.filled(), source)]
+    # Under Alpaca's header, a cell that reads `text` is an input or an answer.
+    if not found or (set(datasets[0].filled()) & set(INPUT_KEYS) and datasets[0] not in found):
+        found = datasets[:1]
     if not found:
         raise _no_header(top, source)
     header = _below_titles(found, dialects, source)
