@@ -1,0 +1,42 @@
+"""The prompts' settings, from the command line to result.json."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from gates.cli import main
+
+HERE = Path(__file__).parent
+
+
+@pytest.fixture
+def gates(tmp_path, monkeypatch):
+    shutil.copytree(HERE.parent / "release_0_1" / "model", tmp_path / "model")
+    monkeypatch.chdir(tmp_path)
+
+    def gates(*arguments):
+        shared = "model.path=model device=cpu generation.max_new_tokens=4 gate.throughput.enabled=false"
+        assert main([*shared.split(), "hydra.run.dir=run", *arguments]) == 0
+        return json.loads(Path("run/result.json").read_text())
+
+    return gates
+
+
+def test_an_option_reaches_the_template_with_its_type(gates):
+    Path("model/chat_template.jinja").write_text("{{ 'a' if enable_thinking is false else 'b c d' }}")
+    thinking, quick = (
+        gates("prompts.limit=1", *option)["prompts"][0]["prompt_tokens"]
+        for option in ([], ["prompts.template_options.enable_thinking=false"])
+    )
+    assert len(quick) == 1 < len(thinking)
+
+
+def test_tokens_that_release_0_1_wrote_keep_their_prompts(gates):
+    """Release 0.1 wrote the file with these arguments, and left the input out."""
+    Path("a.jsonl").write_text('{"instruction": "Translate.", "input": "Hello"}')
+    stored = f"gate.baseline_tokens={HERE / 'instruction.tokens.json'}"
+    result = gates("prompts.file=a.jsonl", "prompts.column=instruction", stored)
+    assert result["prompts"][0]["text"] == "Translate."
+    assert any("1 of the prompts keep the ids" in warning for warning in result["warnings"])
