@@ -299,3 +299,19 @@ def test_a_fault_that_does_not_repeat_is_called_so(model):
     trace = gates.align(gates.engine_side(model, device="cpu"), candidate, TOKENS)
     assert not trace["aligned"]
     assert [cause["kind"] for cause in trace["causes"]] == ["nondeterminism"]
+
+
+@pytest.mark.parametrize(("fault", "kind"), [(lambda _: None, "noise"), (attention_scale, "attention_scale")])
+def test_an_fp8_cache_is_noise_and_hides_no_fault(model, fault, kind):
+    reference = gates.engine_side(model, device="cpu")
+    candidate = faulty_side(model, fault, Policy(kv_cache="fp8"))
+    trace = gates.align(reference, candidate, TOKENS, position=PREFILLED, isolate=True, keep_going=True)
+    assert [(cause["op"], cause["kind"]) for cause in trace["causes"]] == [("attention", kind)]
+
+
+def test_rounded_inputs_are_named_as_the_source_of_noise(model):
+    weights = {"weights": {"gate_up": "row_fp8"}, "device": "cpu"}
+    sides = gates.engine_side(model, **weights), gates.engine_side(model, activations="nvfp4", **weights)
+    (cause,) = gates.align(*sides, TOKENS, position=PREFILLED)["causes"]
+    assert (cause["op"], cause["layer"], cause["kind"]) == ("gate_up", 0, "noise")
+    assert "nvfp4 inputs" in cause["sentence"]

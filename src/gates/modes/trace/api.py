@@ -18,7 +18,7 @@ from gates.settings.trace import LIMIT_NAMES, TraceSettings
 from gates.sides.side import Side
 
 _OPTIONS = ("position", "limits", *LIMIT_NAMES, "keep_going", "isolate")
-_POLICY_KEYS = ("name", "weights", "layers", "head", "kernels", "prefill")
+_POLICY_KEYS = ("name", "weights", "layers", "head", "kernels", "prefill", "activations", "kv_cache")
 
 
 def align(reference: Traceable, candidate: Traceable, tokens: Sequence[int], **options: Any) -> Trace:

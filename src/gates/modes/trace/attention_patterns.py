@@ -57,8 +57,11 @@ class _Attention:
         return len(self.keys) if misfits[-1] <= 2 * misfits.min() else int(misfits.argmin()) + 1
 
 
-def attention_fault(wrong: Pair, qkv: Pair, rope: Pair, attention: Pair) -> Finding | None:
-    """`wrong` holds the rows in error, and the others every position. `noise` means an inherited error."""
+def attention_fault(wrong: Pair, qkv: Pair, rope: Pair, attention: Pair, rounding: float) -> Finding | None:
+    """`wrong` holds the rows in error, and the others every position. `noise` means an inherited error.
+
+    `rounding` is the relative L2 that the candidate's cache may add.
+    """
     rows = wrong.positions[wrong.errors.topk(min(_SAMPLED_ROWS, len(wrong.positions))).indices].tolist()
     shape = _reference_shape(qkv, rope, attention, rows)
     if shape is None:
@@ -67,7 +70,7 @@ def attention_fault(wrong: Pair, qkv: Pair, rope: Pair, attention: Pair) -> Find
     candidate = _Attention.of(qkv.candidate, rope.candidate, attention.candidate, size)
     misfit = candidate.misfit(rows, window)
     error = float(attention.errors[rows].square().mean())
-    if misfit < max((1 - EXPLAINS) * min(error, 1.0), (_REPRODUCED / 2) ** 2):
+    if misfit < max((1 - EXPLAINS) * min(error, 1.0), (_REPRODUCED / 2) ** 2, rounding**2):
         return Finding("noise", "attention is right for its inputs")
     enough = (1 - EXPLAINS) * misfit
     found = "its queries, keys and values do not give its output"

@@ -14,6 +14,7 @@ from gates.modes.trace.evidence import Evidence, NotFinite, Pair
 from gates.modes.trace.metrics import WORST_ROW_FACTOR, first_true
 from gates.modes.trace.patterns import Finding
 from gates.modes.trace.rope_patterns import rope_fault
+from gates.modes.trace.sides import FP8_CACHE
 from gates.results.trace import Breakpoint, Cause, Place, place_name
 
 JUMP = 3
@@ -120,13 +121,13 @@ def _examine(pairing: Pairing, suspect: Breakpoint, inherited: float, evidence: 
     finite = (whole.reference + whole.candidate).isfinite().all(1)
     later = whole.positions >= script.span(suspect["step"]).start
     wrong = whole.rows(finite & later & (whole.errors >= again[0] / 10))
-    finding = _pattern(suspect, wrong, evidence)
+    finding = _pattern(pairing, suspect, wrong, evidence)
     if finding is None and error > JUMP * inherited:
         return _by_size(pairing, suspect, wrong, whole)
     return finding
 
 
-def _pattern(suspect: Breakpoint, wrong: Pair, evidence: Evidence) -> Finding | None:
+def _pattern(pairing: Pairing, suspect: Breakpoint, wrong: Pair, evidence: Evidence) -> Finding | None:
     op, layer = suspect["op"], suspect["layer"]
     if finding := patterns.few_elements(wrong):
         return finding
@@ -139,7 +140,8 @@ def _pattern(suspect: Breakpoint, wrong: Pair, evidence: Evidence) -> Finding | 
         or (rope_fault(wrong) if op == "rope" else None)
     )
     if finding is None and op == "attention" and qkv and rope and attention:
-        return attention_fault(wrong, qkv, rope, attention)
+        rounding = expected_error(FP8_CACHE) if _formats(pairing, suspect)[1] == FP8_CACHE else 0.0
+        return attention_fault(wrong, qkv, rope, attention, rounding)
     if finding is None and (op in _PRODUCTS or op.endswith("norm")):
         return patterns.scaled_columns(wrong, op) or patterns.shifted_columns(wrong)
     return finding
@@ -161,8 +163,9 @@ def _by_size(pairing: Pairing, suspect: Breakpoint, wrong: Pair, whole: Pair) ->
     """For an op that stands out with an error of no known shape. None where rounding can explain it."""
     op, size = suspect["op"], float(wrong.errors.median())
     formats = _formats(pairing, suspect)
-    product = op in _PRODUCTS or any(formats)
-    if (product and size <= max(map(_format_error, formats))) or _error(suspect) <= ROUNDING:
+    product = op in _PRODUCTS or bool(set(formats) - {None, FP8_CACHE})
+    explained = (product or any(formats)) and size <= max(map(_format_error, formats))
+    if explained or _error(suspect) <= ROUNDING:
         return None
     first = int(wrong.positions[0])
     sees_attention = "attention" in pairing.ops and op not in ("rope", "attention")
@@ -194,19 +197,23 @@ def _formats(pairing: Pairing, place: Place) -> list[str | None]:
     return [side.formats.get(key) for side in (pairing.reference, pairing.candidate)]
 
 
+def _rounds_otherwise(formats: Sequence[str | None]) -> bool:
+    return len(set(formats) - {None}) > 1 or formats.count(FP8_CACHE) == 1
+
+
 def _format_error(name: str | None) -> float:
     return _UNKNOWN_FORMAT_ERROR if name is None else expected_error(name)
 
 
 def _noise(pairing: Pairing, breakpoints: Sequence[Breakpoint]) -> Cause:
     differing = [point for point in breakpoints if _error(point) > 0]
-    quantized = [point for point in differing if len(set(_formats(pairing, point)) - {None}) > 1]
+    quantized = [point for point in differing if _rounds_otherwise(_formats(pairing, point))]
     large = [point for point in _jumps(breakpoints) if point["op"] in _PRODUCTS and _error(point) > ROUNDING]
     origin, largest = (quantized or large or differing)[0], max(breakpoints, key=_error)
     text, source = f"an error of {_error(origin):.2g} enters with no pattern", "rounding"
     if quantized:
         source = "quantization"
-        text += " ({1} against {0})".format(*_formats(pairing, origin))
+        text += " ({1} against {0})".format(*(name or "none" for name in _formats(pairing, origin)))
     elif large:
         source = "quantization or rounding"
     if (largest["op"], largest["layer"]) != (origin["op"], origin["layer"]):

@@ -20,6 +20,8 @@ from gates.results.trace import LAYER_OPS, OPS
 
 Forward = Callable[[list[int], int, Tap], object]
 """Runs (new tokens, the position of the first, tap). Position 0 starts a sequence."""
+FP8_CACHE = "fp8 cache"
+"""The format of `attention` over such a cache."""
 
 
 class Script(NamedTuple):
@@ -96,7 +98,10 @@ def _formats(
             op = {"qkv": "attention", "gate_up": "down"}.get(op, op)
         # A lossless format has the stored values, so it is no source of error.
         values = {AS_STORED if is_lossless(name) else name for name in each.format.split("+")}
+        values |= {f"{name} inputs" for name in each.activations.split("+") if name != "bf16"}
         found.setdefault((op, each.layer, each.phase), set()).update(values)
+        if each.kv_cache == "fp8":
+            found.setdefault(("attention", each.layer, each.phase), set()).add(FP8_CACHE)
     return {place: "+".join(sorted(names)) for place, names in found.items()}
 
 
