@@ -8,7 +8,7 @@ import pytest
 import torch
 from gguf_writer import write_gguf
 from planted import run_gate, settings_for
-from tiny import CHAT_TEMPLATE, edit_json, open_path
+from tiny import CHAT_TEMPLATE, edit_json, open_path, write_checkpoint
 
 from gates.common.errors import InputError
 from gates.sides.job import open_job
@@ -87,6 +87,13 @@ def test_a_separate_scale_multiplies_its_matrix(original, tmp_path):
         ("model.embed_tokens", 1),
     ):
         assert torch.equal(scaled.matrix(module, CPU).values, source.matrix(module, CPU).values * factor)
+
+
+@pytest.mark.parametrize(("family", "hazards"), [("qwen2", ["unchecked"]), ("qwen3", [])])
+def test_a_scale_that_llama_cpp_may_ignore_is_a_warning(family, hazards, tmp_path):
+    write_checkpoint(tmp_path, family, num_hidden_layers=1)
+    path = write_gguf(tmp_path, tmp_path / "a", tensors={"blk.0.ffn_down.scale": torch.tensor([2.0])})
+    assert [each["name"] for each in open_path(path).hazards] == hazards
 
 
 @pytest.mark.parametrize("part", ["scale", "input_scale"])

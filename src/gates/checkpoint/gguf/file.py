@@ -25,6 +25,7 @@ from gates.checkpoint.tensors import FLOATS, Expected, require_finite, require_t
 from gates.common.errors import InputError
 from gates.formats.base import Weight
 from gates.formats.bf16 import Bf16, Dequantized
+from gates.results.artifact import UNCHECKED
 
 _ROPE_DIVISORS = "rope_freqs.weight"
 _ARCHITECTURES = {name: kind for kind, name in gguf.MODEL_ARCH_NAMES.items()}
@@ -108,6 +109,12 @@ class GgufCheckpoint(Checkpoint):
                     f"{name} in {self.name} is {value}, but a scale must be positive and finite. "
                     "Convert the model again."
                 )
+        if self.spec.family == "qwen2" and any(".ffn_" in n and n.endswith(".scale") for n in scales):
+            summary = (
+                f"{self.name} has separate scales in its MLP. They are applied here, but llama.cpp's "
+                "build 9222 ignores them for qwen2: gate the server that will run it."
+            )
+            self.hazards = ({"name": UNCHECKED, "summary": summary},)
 
     def _scale_rope(self) -> None:
         """llama3's rope scaling is stored as one divisor for each frequency."""
