@@ -71,6 +71,8 @@ def _placements_section(result: Result) -> Section:
 
 def _format(placed: PlacementResult) -> str:
     remarks = ["dequantized"] if placed["dequantized"] else []
+    if (activations := placed.get("activations", "bf16")) != "bf16":
+        remarks.append(f"inputs in {activations}")
     if placed["requested"] != placed["format"]:
         remarks.append(f"the policy names {placed['requested']}")
     if placed["note"]:
