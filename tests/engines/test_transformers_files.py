@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 import shutil
 
 import pytest
@@ -239,6 +240,19 @@ def test_a_wrapper_runs_its_text_decoder_and_says_so(wrapper, tmp_path):
     )
     assert result["verdict"] == "promote"
     assert any("was not judged" in note for note in result["notes"])
+
+
+def test_a_wrapper_that_differs_outside_its_decoder_is_unchecked(wrapper, tmp_path):
+    def differences(ending):
+        name = next(name for name in load_file(wrapper / "model.safetensors") if re.search(ending, name))
+        folder = edit_tensors(
+            shutil.copytree(wrapper, tmp_path, dirs_exist_ok=True), {name: torch.zeros_like}
+        )
+        result = run_gate(wrapper, model__engine="transformers", policy__checkpoint=str(folder))
+        return [each["name"] for each in result["gates"]["artifact"]["differences"]]
+
+    assert differences("vision_tower.*q_proj") == ["unchecked"]
+    assert differences("language_model.*q_proj") == []
 
 
 @pytest.mark.parametrize("layout", [None, "ct_fp8_row"])
