@@ -190,7 +190,7 @@ def test_damaged_stored_tokens_are_refused(model, stored):
     whole = json.loads(text)
     first, *rest = whole["tokens"]
     cases = [[], rest, [[], *rest], [first[:-1], *rest], [[*first[:-1], 301], *rest], [None, *rest]]
-    edits = [*({"tokens": each} for each in cases), {"version": 2}, {"conditions": None}]
+    edits = [*({"tokens": each} for each in cases), {"version": 3}, {"conditions": None}]
     for damaged in ("", text[:-5], "[]", *(json.dumps(whole | each) for each in edits)):
         stored.write_text(damaged)
         with pytest.raises(InputError, match=r"gate\.baseline_tokens"):
