@@ -103,8 +103,9 @@ def test_no_error_quotes_it(arguments, leaks):
     assert leaks() == []
 
 
-def test_a_printed_command_asks_for_the_password(capfd):
-    (task,) = App().plan([f"policy.server.url={URL}"], multirun=False).tasks
+@pytest.mark.parametrize("multirun", [False, True])
+def test_a_printed_command_asks_for_the_password(capfd, multirun):
+    (task,) = App().plan([f"policy.server.url={URL}"], multirun).tasks
     assert task.arguments == ["policy.server.url=http://me:***@127.0.0.1:9"]
     assert main([f"baseline.server.url={URL}", *task.arguments]) == 2
     assert "${oc.env:NAME}" in capfd.readouterr().err

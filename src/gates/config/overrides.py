@@ -115,6 +115,8 @@ def _parse(override: str) -> Override:
 def as_typed(override: str) -> str:
     """The reverse of `for_hydra`."""
     override = unescape(override) if _HOLDS_PROMPTS.match(override) else override
+    if key_of(override).endswith("server.url"):
+        override = override.replace("\\:", ":")  # a sweep escapes colons, which need none
     return override.removeprefix("++") if key_of(override).partition(".")[0] in SECTIONS else override
 
 
