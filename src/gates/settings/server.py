@@ -18,7 +18,7 @@ class ServerSettings:
     kind: str = "auto"
     record: str | None = None
     """A file to save its generations and logprobs in."""
-    top_k: int = 64
+    top_k: int = 100
     """The logprobs to ask for at each step. A server with a lower cap gives that many."""
     alone_prompts: int | None = None
     """The prompts that the batch check repeats alone: by default all, or 16 under `gate=release`."""

@@ -44,7 +44,7 @@ def assert_top(top, logprobs, k):
 def test_it_generates_greedily_and_scores_whatever_its_defaults(kind, serve, connect, expected):
     remote = connect(serve(KINDS[kind], penalty=50.0).url + "/v1/")
     server = remote.describe().server
-    assert (server["kind"], server["top_k"]) == (kind, 64 if kind == "sglang" else 20)
+    assert (server["kind"], server["top_k"]) == (kind, 100 if kind == "sglang" else 20)
     generated = remote.generate(PROMPTS, SIX, {2})
     sequences = [tokens for tokens, _ in expected]
     assert [each.tokens for each in generated] == sequences
