@@ -1,4 +1,4 @@
-"""Every kernel compiles for sm_90, and for sm_80, with no GPU."""
+"""Every kernel compiles for every supported GPU and fits its shared memory, with no GPU at hand."""
 
 import pytest
 import torch
@@ -14,7 +14,10 @@ from triton.backends.compiler import GPUTarget  # noqa: E402
 from triton.compiler import ASTSource  # noqa: E402
 from triton.runtime.jit import mangle_type  # noqa: E402
 
-from gates.kernels import linear, nvrtc, ops, overlap  # noqa: E402
+from gates.kernels import attention, linear, nvrtc, ops, overlap  # noqa: E402
+
+# Bytes for one block, from the CUDA programming guide's table of compute capabilities.
+SHARED_LIMITS = {80: 166_912, 86: 101_376, 89: 101_376, 90: 232_448, 100: 232_448, 120: 101_376}
 
 
 def cubin(kernel, format, out, columns, *, rows=1, gated=False, x_scaled=False, arch=90):
@@ -30,17 +33,21 @@ def test_each_format_compiles(format):
     assert b"unpack" in cubin("unpack", format, 960, 576)
 
 
-def test_the_heads_and_the_bandwidth_probe_compile():
-    assert b"gather" in cubin("gather", "bf16", 49152, 576)
-    assert b"rescore" in cubin("rescore", "bf16", 128256, 4096)
-    assert b"linear" in cubin("linear", "row_fp8", 49152, 576, rows=16, x_scaled=True)
-    assert b"read_all" in bytes(nvrtc.compile_files(("bandwidth.cu",), (("LOADS", 8),), 90).code)
+@pytest.mark.parametrize("arch", SHARED_LIMITS)
+def test_each_cuda_kernel_compiles(arch):
+    """Their shared memory is static, and the assembler refuses more than the 48 KB that every GPU has."""
+    assert b"gather" in cubin("gather", "lossless12", 49152, 576, arch=arch)
+    assert b"rescore" in cubin("rescore", "bf16", 128256, 4096, arch=arch)
+    most_shared = cubin("linear", "row_fp8", 2048, 2048, rows=32, x_scaled=True, arch=arch)
+    assert b"linear" in most_shared
+    assert b"read_all" in bytes(nvrtc.compile_files(("bandwidth.cu",), (("LOADS", 8),), arch).code)
 
 
 @pytest.mark.parametrize(
-    ("arch", "dim", "window", "fp8"), [(90, 128, None, False), (80, 30, 8, False), (80, 64, None, True)]
+    ("arch", "dim", "window", "fp8"),
+    [*((arch, 256, None, False) for arch in SHARED_LIMITS), (80, 30, 8, False), (86, 64, None, True)],
 )
-def test_each_triton_launch_compiles(arch, dim, window, fp8, monkeypatch):
+def test_each_triton_launch_compiles_and_fits(arch, dim, window, fp8, monkeypatch):
     compiled = {}
 
     def compile_instead(kernel, *values, grid, warmup, **keywords):
@@ -50,11 +57,22 @@ def test_each_triton_launch_compiles(arch, dim, window, fp8, monkeypatch):
             name: "constexpr" if name in fixed else mangle_type(given[name]) for name in kernel.arg_names
         }
         options = {name: value for name, value in keywords.items() if name not in kernel.arg_names}
-        binary = triton.compile(ASTSource(kernel, types, fixed), GPUTarget("cuda", arch, 32), options)
+        # As at a real launch: only aligned loads are staged in shared memory.
+        aligned = {
+            (p.num,): [["tt.divisibility", 16]] for p in kernel.params if torch.is_tensor(given[p.name])
+        }
+        binary = triton.compile(
+            ASTSource(kernel, types, fixed, aligned), GPUTarget("cuda", arch, 32), options
+        )
+        assert binary.metadata.shared <= SHARED_LIMITS[arch], kernel.__name__
+        assert options["enable_fp_fusion"] is True
+        if kernel.__name__ == "_attend_prefill" and arch in (80, 90):
+            assert given["KEYS"] == 64  # another number would change the bits of stored tokens
         compiled[kernel.__name__] = binary.asm["ptx"]
 
     monkeypatch.setattr(triton.JITFunction, "run", compile_instead)
     monkeypatch.setattr(overlap, "can_overlap", lambda device: arch >= 90)
+    monkeypatch.setattr(attention, "shared_limit", lambda device: SHARED_LIMITS[arch])
     x, pages = torch.zeros(2, 10 * dim), torch.zeros(1, 2, PAGE, dim).bfloat16()
     tokens, norm = torch.zeros(2, dtype=torch.int64), torch.ones(dim) if window else None
     ops.add_norm(x, x, x[0], 1e-5)

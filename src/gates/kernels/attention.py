@@ -14,13 +14,15 @@ from torch import Tensor
 
 from gates.kernels import e4m3
 from gates.kernels.contract import PAGE, Batch, LayerCache
-from gates.kernels.overlap import let_next_start, overlapped, wait
+from gates.kernels.nvrtc import shared_limit
+from gates.kernels.overlap import FUSED, let_next_start, overlapped, wait
 
 # At the 8B shape and 4,096 tokens on an H100, splits of 64 are up to 3% slower, and splits of 256 15%.
 SPLIT = 128
 MERGED_AT_ONCE = 8
 PREFILL_QUERIES = 64
 PREFILL_KEYS = 64
+WIDE_HEAD_BYTES = 106_496  # of shared memory, for that many keys of a head wider than 128
 NO_WINDOW = 1 << 30
 SMALLEST_DOT = 16
 
@@ -206,7 +208,9 @@ def attend(rotated: Tensor, batch: Batch, cache: LayerCache, window: int | None)
     out = rotated.new_empty(rows, heads * dim)
     if batch.prefill:
         grid = (heads, triton.cdiv(rows, PREFILL_QUERIES))
-        _attend_prefill[grid](*inputs, rows, out, *shape, PREFILL_QUERIES, PREFILL_KEYS, num_stages=2)
+        fits = span <= 128 or shared_limit(out.device) >= WIDE_HEAD_BYTES
+        keys = PREFILL_KEYS if fits else PREFILL_KEYS // 2
+        _attend_prefill[grid](*inputs, rows, out, *shape, PREFILL_QUERIES, keys, num_stages=2, **FUSED)
         return out
 
     width = batch.tables.shape[1]

@@ -22,6 +22,12 @@ def architecture(device: torch.device) -> int:
     return 10 * major + minor
 
 
+@functools.cache
+def shared_limit(device: torch.device) -> int:
+    """The most bytes of shared memory that one block can have."""
+    return torch.cuda.get_device_properties(device).shared_memory_per_block_optin
+
+
 def can_overlap(device: torch.device) -> bool:
     return device.type == "cuda" and architecture(device) >= FIRST_WITH_OVERLAP
 

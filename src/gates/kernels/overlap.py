@@ -11,6 +11,9 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from gates.kernels.nvrtc import can_overlap
 
+FUSED = {"enable_fp_fusion": True}
+"""For every launch. Whether a product and a sum round once decides bits, so it is not left to a default."""
+
 
 @triton.jit
 def let_next_start(OVERLAP: tl.constexpr) -> None:
@@ -26,4 +29,4 @@ def wait(OVERLAP: tl.constexpr) -> None:
 
 def overlapped(tensor: Tensor) -> dict[str, bool]:
     """Keyword arguments for a launch on this tensor's device."""
-    return dict.fromkeys(("OVERLAP", "launch_pdl"), can_overlap(tensor.device))
+    return FUSED | dict.fromkeys(("OVERLAP", "launch_pdl"), can_overlap(tensor.device))
