@@ -67,7 +67,7 @@ def main() -> None:
         if url := getattr(options, name):
             row["vLLM"] = mean_kl(f"policy.server.url={url}", f"policy.server.top_k={TOP}")
     table = pd.DataFrame.from_dict(rows, orient="index").reindex(columns=["policy", "checkpoint", "vLLM"])
-    text = markdown(table.round(5).fillna("").reset_index(names="scheme"))
+    text = markdown(table.round(5).astype(object).fillna("").reset_index(names="scheme"))
     print(f"Mean KL over the top {TOP}, in {sum(map(len, sequences))} steps\n{text}")
     save(text, Path(options.out, "served_kl.md"))
     differences = table[["policy", "checkpoint"]].div(table["vLLM"], axis=0) - 1
