@@ -1,6 +1,7 @@
 """The measurements behind `gate=release`. What follows the options is overrides, as for `python -m gates`.
 
 `steps` saves the KL of every step for several candidates, and prints the gate's verdict on each.
+`search` runs a search, and writes its reports.
 `fault` runs the gate on a candidate whose rotary positions stop advancing at some depth.
 """
 
@@ -14,6 +15,7 @@ import pandas as pd
 import torch
 
 from benchmarks.common import CONF, parser, read_yaml
+from gates import report
 from gates.compare.logits import compare_pairs
 from gates.config.app import App
 from gates.engines.engine import Engine
@@ -41,13 +43,10 @@ def overrides_of(candidate: str) -> list[str]:
     return ["policy=lossless", *(f"policy.weights.{role}={candidate}" for role in ROLES)]
 
 
-def save_steps(candidates: list[str], overrides: list[str], more: bool, path: Path) -> None:
+def save_steps(candidates: list[str], overrides: list[str], more: list[str], path: Path) -> None:
     settings = settings_of(*overrides)
-    in_suite = None
-    if more:
-        in_suite = len(settings.prompts.texts)
-        settings.prompts.texts += read_yaml(CONF / "prompts/default.yaml")["texts"]
-        settings.prompts.texts += MORE_PROMPTS.read_text(encoding="utf-8").splitlines()
+    in_suite = len(settings.prompts.texts) if more else None
+    settings.prompts.texts += more
     job = open_job(settings, path.parent)
     baseline, prompts, frames = job.baseline.engine(), job.prompt_tokens, []
     answers = [each.tokens for each in baseline.generate(prompts, settings.generation, job.model.end_tokens)]
@@ -68,6 +67,15 @@ def save_steps(candidates: list[str], overrides: list[str], more: bool, path: Pa
             )
         )
         pd.concat(frames).to_parquet(path)
+
+
+def search(overrides: list[str], more: list[str], folder: Path) -> None:
+    settings = settings_of("mode=search", *overrides)
+    settings.prompts.texts += more
+    folder.mkdir(exist_ok=True)
+    result = run(settings, folder)
+    report.write_run(result, folder)
+    print(f"{outcome.outcome(result).text}: {result['summary']}")
 
 
 def gate_with_fault(depth: int, overrides: list[str], path: Path) -> None:
@@ -97,16 +105,23 @@ def gate_with_fault(depth: int, overrides: list[str], path: Path) -> None:
 @torch.no_grad()
 def main() -> None:
     arguments: argparse.ArgumentParser = parser(__doc__)
-    arguments.add_argument("task", choices=["steps", "fault"])
+    arguments.add_argument("task", choices=["steps", "search", "fault"])
     arguments.add_argument("--name", required=True, help="of the file to write, without its extension")
     arguments.add_argument("--candidates", default="block_fp8,nvfp4", help="policies and formats")
     arguments.add_argument("--more-prompts", action="store_true", help="add 64 prompts to the suite")
     arguments.add_argument("--depth", type=int, default=2000, help="the last position that is right")
     given, overrides = arguments.parse_known_args()
     given.out.mkdir(parents=True, exist_ok=True)
-    if given.task == "steps":
+    more = []
+    if given.more_prompts:
+        more = (
+            read_yaml(CONF / "prompts/default.yaml")["texts"] + MORE_PROMPTS.read_text("utf-8").splitlines()
+        )
+    if given.task == "search":
+        search(overrides, more, given.out / given.name)
+    elif given.task == "steps":
         path = given.out / f"{given.name}.parquet"
-        save_steps(given.candidates.split(","), overrides, given.more_prompts, path)
+        save_steps(given.candidates.split(","), overrides, more, path)
     else:
         gate_with_fault(given.depth, overrides, given.out / f"{given.name}.json")
 

@@ -8,6 +8,9 @@ RESAMPLES = 2000
 # Where one prompt carries the whole mean, resamples without it have no spread, and lie at any distance. That
 # mean is a count of one, whose Poisson interval ends 4.6 standard errors above it.
 MOST_ERRORS = 5
+# No resampling shows a kind of prompt that the sample lacks. So the upper end makes room for one prompt of
+# this many times the mean. Without it, up to 8% of samples of 20 real prompts end below the true mean.
+UNSEEN_PROMPT = 3
 _MOST_DRAWS = 2**20
 
 
@@ -35,7 +38,8 @@ def estimate_mean(sums: np.ndarray, steps: np.ndarray) -> Estimate:
         means, errors = _mean_and_error(sums[draws], steps[draws])
         distances.append((mean - means) / np.maximum(errors, 1e-100))
     below, above = np.quantile(np.concatenate(distances), [0.025, 0.975]).clip(-MOST_ERRORS, MOST_ERRORS)
-    return Estimate(mean, max(0.0, float(mean + below * error)), float(mean + above * error), error)
+    unseen = (UNSEEN_PROMPT - 1) * mean / count
+    return Estimate(mean, max(0.0, float(mean + below * error)), float(mean + above * error + unseen), error)
 
 
 def _mean_and_error(sums: np.ndarray, steps: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
