@@ -1,5 +1,6 @@
 """What a sample of prompts shows about the mean KL over all prompts of their kind."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -21,6 +22,17 @@ class Estimate(NamedTuple):
     """With `low`, a 95% interval."""
     error: float
     """The standard error."""
+    unseen: float
+    """The part of `high` that is room for a prompt which the sample lacks."""
+
+    def growth_to_clear(self, limit: float) -> float:
+        """How many times the prompts would take the interval off `limit`, if the mean stayed as it is."""
+        gap = limit - self.mean
+        if gap <= 0:
+            return ((self.mean - self.low) / gap) ** 2 if gap else math.inf
+        # The arm narrows with the root of the count, and `unseen` with the count.
+        arm = self.high - self.mean - self.unseen
+        return ((arm + math.sqrt(arm**2 + 4 * self.unseen * gap)) / (2 * gap)) ** 2
 
 
 def estimate_mean(sums: np.ndarray, steps: np.ndarray) -> Estimate:
@@ -39,7 +51,8 @@ def estimate_mean(sums: np.ndarray, steps: np.ndarray) -> Estimate:
         distances.append((mean - means) / np.maximum(errors, 1e-100))
     below, above = np.quantile(np.concatenate(distances), [0.025, 0.975]).clip(-MOST_ERRORS, MOST_ERRORS)
     unseen = (UNSEEN_PROMPT - 1) * mean / count
-    return Estimate(mean, max(0.0, float(mean + below * error)), float(mean + above * error + unseen), error)
+    low, high = max(0.0, float(mean + below * error)), float(mean + above * error + unseen)
+    return Estimate(mean, low, high, error, unseen)
 
 
 def _mean_and_error(sums: np.ndarray, steps: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -92,13 +92,10 @@ def _doubts(check: ReleaseCheck, mean: Estimate, bands: list[Band]) -> Iterator[
     allowed = budget * (check["bound_ratio"] or 1)
     if mean.high > allowed:
         sentence = f"{_measured(check, mean)}, which is not clear of {_budget(check)}."
-        # The interval narrows with the root of the number of prompts.
-        if mean.mean < allowed:
-            yield Doubt(sentence, count * ((mean.high - mean.mean) / (allowed - mean.mean)) ** 2)
-        elif mean.mean > budget:
-            yield Doubt(sentence, count * ((mean.mean - mean.low) / (mean.mean - budget)) ** 2)
-        else:
-            yield Doubt(sentence)
+        growth = math.inf  # a lower bound that lies between the two stays there
+        if not allowed <= mean.mean <= budget:
+            growth = mean.growth_to_clear(allowed if mean.mean < allowed else budget)
+        yield Doubt(sentence, count * growth)
     if (check["worst_prompt_kl"] or 0) > PROMPT_FACTOR * allowed:
         yield Doubt(f"{_worst_prompt(check)}, beyond {PROMPT_FACTOR} times {_budget(check)}.")
     for band in bands:
