@@ -33,7 +33,7 @@ def open_with(options: argparse.Namespace, *overrides: str) -> Job:
 
 def likeliest(job: Job) -> tuple[list[list[int]], list[Top]]:
     """The baseline's sequences, and its top at each of their steps."""
-    baseline, prompts, settings = job.baseline.load(), job.prompt_tokens, job.settings.generation
+    baseline, prompts, settings = job.baseline.engine(), job.prompt_tokens, job.settings.generation
     sequences = [each.tokens for each in baseline.generate(prompts, settings, job.model.end_tokens)]
     tops = [Top(torch.empty(len(each), TOP).long(), torch.empty(len(each), TOP)) for each in sequences]
     for step, live, output in baseline.score(prompts, sequences, settings.batch_size):

@@ -14,7 +14,7 @@ from gates.compare.measures import OVERLAP, kl_divergence
 from gates.engines.protocols import ABSENT, Top
 
 # k -> the least share of the full KL that the bound has come to. docs/servers.md has the method.
-WORST_RATIOS = {1: 0.3, 5: 0.7, 20: 0.85}
+WORST_RATIOS = {1: 0.23, 5: 0.61, 20: 0.83, 100: 0.94}
 # What fp32 logprobs leave of a sum's distance from 1.
 _LEAST_REST = 1e-6
 
@@ -49,6 +49,7 @@ def _measure(baseline: Top, candidate: Top) -> dict[str, Tensor]:
         torch.cat((torch.where(shared, side, 0), (1 - mass).clamp(min=_LEAST_REST).log()), dim=1)
         for side, mass in zip((a, b_of_a), masses, strict=True)
     )
+    k = min(a.shape[1], b.shape[1])
     measured = {
         "baseline_token": baseline.ids[:, 0],
         "candidate_token": candidate.ids[:, 0],
@@ -58,11 +59,11 @@ def _measure(baseline: Top, candidate: Top) -> dict[str, Tensor]:
         "kl": kl_divergence(log_a, log_b),
         "covered": masses[0][:, 0].clamp(max=1),
         "probability_change": b_of_a[:, 0].exp() - a[:, 0].exp(),
-        # A token that a side did not list is at least as far behind as its last one.
-        "margin": a[:, 0] - torch.maximum(a_of_b[:, 0], _last(a)),
-        "candidate_margin": b[:, 0] - torch.maximum(b_of_a[:, 0], _last(b)),
+        # A token that a side did not list is at least as far behind as the last of its top k.
+        "margin": a[:, 0] - a_of_b[:, 0].where(a_of_b[:, 0].isfinite(), _last(a[:, :k])),
+        "candidate_margin": b[:, 0] - b_of_a[:, 0].where(b_of_a[:, 0].isfinite(), _last(b[:, :k])),
     }
-    if min(a.shape[1], b.shape[1]) >= OVERLAP:
+    if k >= OVERLAP:
         measured["top10_overlap"] = (a_of_b[:, :OVERLAP] >= _last(a[:, :OVERLAP])[:, None]).double().mean(1)
     return measured
 

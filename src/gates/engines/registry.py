@@ -9,8 +9,10 @@ BACKENDS = {
     "gates": "gates.engines.native.backend:NativeBackend",
     "transformers": "gates.engines.transformers.engine:TransformersBackend",
 }
+"""Those that `model.engine` chooses from."""
+REMOTE = "gates.engines.server.backend:ServerBackend"
 
 
-def make_backend(name: str) -> Backend:
+def make_backend(name: str, remote: bool = False) -> Backend:
     require_one_of("model.engine", name, BACKENDS)
-    return resolve_name(BACKENDS[name])()
+    return resolve_name(REMOTE if remote else BACKENDS[name])()

@@ -1,6 +1,5 @@
 """The words for a result's outcome, which every report shares. Only a gate reads as promoted."""
 
-
 from gates.common.text import counted
 from gates.report.document import Span, Style
 from gates.results.result import Result, SideResult, checks_of, exit_code

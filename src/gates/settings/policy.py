@@ -63,10 +63,22 @@ class Policy:
                         f"{side}.layers.{layer} names the role '{role}'. Choose from: {', '.join(ROLES)}."
                     )
         self.server.validate(f"{side}.server")
+        if self.remote:
+            self._validate_remote(side)
         require_one_of(f"{side}.kernels", self.kernels, ("invariant", "vendor"))
         require_one_of(f"{side}.prefill", self.prefill, ("same", "bf16"))
         require_one_of(f"{side}.activations", self.activations, ACTIVATIONS)
         require_one_of(f"{side}.kv_cache", self.kv_cache, KV_CACHES)
+
+    def _validate_remote(self, side: str) -> None:
+        if self.server.url is not None and self.recording is not None:
+            raise InputError(f"{side} has both server.url and recording. Remove one of the two.")
+        plain = Policy(self.name, server=self.server, recording=self.recording)
+        if changed := [name for name, value in vars(self).items() if value != getattr(plain, name)]:
+            raise InputError(
+                f"{side}.{changed[0]} cannot apply to a server, which runs as it was started. "
+                "Remove it, and set that on the server."
+            )
 
     def validate_layers(self, side: str, layer_count: int) -> None:
         for layer in self.layers:

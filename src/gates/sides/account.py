@@ -36,6 +36,8 @@ def fingerprints(job: Job) -> dict[str, str]:
         found["tokenizers"] = digest(tokenizers)
     if (stored := settings.gate.baseline_tokens) is not None:
         found["baseline_tokens"] = file_digest(Path(stored).expanduser())
+    if recordings := [side.policy.recording for side in job.sides if side.policy.recording]:
+        found["recordings"] = digest([file_digest(Path(name).expanduser()) for name in recordings])
     searched = {name: source for name in settings.search.formats if (source := source_digest(name))}
     if sources := searched | job.baseline.arithmetic.sources | job.candidate.arithmetic.sources:
         found["formats"] = digest(sources)
@@ -47,7 +49,10 @@ def account(job: Job, runners: Sequence[Runner] | None, verdict: Verdict, summar
     baseline, candidate = described = (
         [runner.describe() for runner in runners]
         if runners
-        else [Description(describe_device(side.device), [], []) for side in job.sides]
+        else [
+            Description("a server" if side.policy.remote else describe_device(side.device), [], [])
+            for side in job.sides
+        ]
     )
     warnings = [warning for model in _models(job) for warning in model.warnings]
     warnings += job.prompts[0].warnings if job.prompts else ()
@@ -55,7 +60,10 @@ def account(job: Job, runners: Sequence[Runner] | None, verdict: Verdict, summar
     notes += job.prompts[0].notes if job.prompts else ()
     for side, description in zip(job.sides, described, strict=True):
         notes += [*description.notes, *_placement_notes(side.name, description.placements)]
-    devices = {job.baseline.device: baseline.device_name, job.candidate.device: candidate.device_name}
+    devices = {
+        (side.device, each.device_name): each.device_name
+        for side, each in zip(job.sides, described, strict=True)
+    }
     return {
         "schema_version": SCHEMA_VERSION,
         "mode": job.settings.mode,
@@ -95,6 +103,11 @@ def _side_result(side: Side, description: Description) -> SideResult:
         "dequantized": description.dequantized,
         "placements": _grouped(description.placements),
     }
+    if side.policy.remote:
+        result["device"] = "server"
+    if server := description.server:
+        result["server"], result["checkpoint"] = server, server["source"] or server["model"]
+        result["fingerprint"] = digest({**server, "url": None, "recording": None})
     if description.placements:
         result["arithmetic"] = _arithmetic(description.placements)
     return result

@@ -78,6 +78,8 @@ def arithmetic_of(policy: Policy, model: Model, backend: str) -> Arithmetic:
         for name, value in asdict(policy).items()
         if name not in _NO_ARITHMETIC + _IN_FORMATS + _RESOLVED and value != defaults[name]
     }
+    if policy.remote:  # how it is asked changes nothing of what it computes
+        options = {"server": [policy.server.url, policy.server.model], "recording": policy.recording}
     declared = Declared() if policy.remote else model.declared
     rounding = Rounding(policy, declared)
     schemes = {place: rounding.site_inputs(*place) for place in formats}

@@ -19,7 +19,8 @@ def baseline_generation(
     job: Job, runner: Runner, on_progress: Advance | None = None
 ) -> tuple[list[Generated], bool]:
     """The baseline's sequences, and whether they came from the cache."""
-    key = _key(job) if job.settings.gate.cache_baseline else None
+    # A server can change behind its URL.
+    key = _key(job) if job.settings.gate.cache_baseline and not job.baseline.policy.remote else None
     if key and (sequences := read_entry(key)) is not None:
         return [Generated(tokens) for tokens in sequences], True
     generated = runner.generate(job.prompt_tokens, job.settings.generation, job.model.end_tokens, on_progress)

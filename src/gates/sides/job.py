@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import torch
+
 from gates.checkpoint import Model, require_same_model
 from gates.checkpoint.release_0_1 import keep_as_in_0_1
 from gates.engines.devices import resolve_device
@@ -54,6 +56,10 @@ class Job:
         return self.settings.mode == "gate" and self.settings.gate.baseline_tokens is not None
 
     @property
+    def served(self) -> bool:
+        return any(side.policy.remote for side in self.sides)
+
+    @property
     def control(self) -> bool:
         """Both sides ask for the same arithmetic on the same device, whatever their names."""
         baseline, candidate = ((side.arithmetic, side.device) for side in self.sides)
@@ -74,11 +80,14 @@ def open_job(settings: Settings, folder: Path, arguments: Sequence[str] = ()) ->
     require_formats(settings)
     provenance.code_fingerprint()  # now, while the files on disk are still those that were imported
     as_0_1 = written_by_0_1(settings)
-    backend = make_backend(settings.model.engine)
+    engine, policies = settings.model.engine, (settings.baseline, settings.policy)
+    backend = make_backend(engine, remote=all(policy.remote for policy in policies))
     model = backend.open(settings.model)
     models = {None: model, settings.model.path: model}
 
     def side(name: str, key: str, policy: Policy) -> Side:
+        if policy.remote:
+            return Side(name, key, policy, model, torch.device("cpu"), make_backend(engine, remote=True))
         device = resolve_device(policy.device or settings.device)
         policy.validate_layers(key, model.layer_count)
         if policy.checkpoint not in models:

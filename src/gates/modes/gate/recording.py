@@ -1,6 +1,8 @@
 """Lets both sides generate, and compares their logits where a check or a flip needs them."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import pandas as pd
 
@@ -15,12 +17,14 @@ from gates.compare.divergence import (
 )
 from gates.compare.logits import compare_pairs
 from gates.engines.engine import slot_lengths
-from gates.engines.protocols import Generated, Placement, Scorer
+from gates.engines.protocols import Generated, Placement, Runner, Scorer
 from gates.modes.gate.checks.peak import measuring_peak, rehearse, warm_up
 from gates.modes.gate.checks.quality import noise_floor
 from gates.modes.gate.judging import Outputs
 from gates.results.quality import NoiseFloor
+from gates.results.result import Gates, promotes
 from gates.results.throughput import Memory
+from gates.sides import coverage
 from gates.sides.baseline_cache import baseline_generation
 from gates.sides.baseline_tokens import StoredTokens
 from gates.sides.coverage import recording_calls
@@ -33,12 +37,30 @@ class Record:
     outputs: Outputs
     recalled: bool
     """An earlier run generated the baseline's tokens."""
-    memories: tuple[Memory, Memory]
+    memories: Sequence[Memory]
+    """Empty beside a server."""
     floor: NoiseFloor | None
     steps: list[int]
     """For each prompt, the steps that the deciding check compares."""
     ran: list[Placement]
     """The matrices that ran in the passes which that check is judged from."""
+
+
+class Checked(NamedTuple):
+    """All that a verdict is put together from."""
+
+    runners: Sequence[Runner]
+    record: Record
+    gates: Gates
+    notes: Sequence[str] = ()
+
+
+def require_covered(job: Job, runners: Sequence[Runner], record: Record, gates: Gates) -> None:
+    """Refuse a promotion that would vouch for something which never ran."""
+    if promotes(gates):
+        coverage.require_decode_compared(job, record.steps)
+        baseline_ran = not record.recalled or job.settings.gate.logits_decide
+        coverage.require_compared(job, runners, record.ran, baseline_ran=baseline_ran)
 
 
 def record_sides(job: Job, engines: Engines, reference: Scorer | None, stored: StoredTokens | None) -> Record:

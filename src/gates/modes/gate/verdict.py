@@ -1,6 +1,9 @@
 """Puts a gate run's result together from its record and its checks."""
 
+from collections.abc import Sequence
+
 from gates.compare.divergence import flipped, transcripts
+from gates.engines.protocols import Runner
 from gates.formats.registry import HEAD_ONLY
 from gates.modes.gate.explanation import explain
 from gates.modes.gate.judging import failures
@@ -9,19 +12,18 @@ from gates.results.result import Gates, Result, promotes, quality_of
 from gates.settings.gate import QualityLimits
 from gates.sides.account import account
 from gates.sides.job import Job
-from gates.sides.loading import Engines
 
 
-def gate_result(job: Job, engines: Engines, record: Record, gates: Gates) -> Result:
+def gate_result(job: Job, runners: Sequence[Runner], record: Record, gates: Gates) -> Result:
     gate, outputs = job.settings.gate, record.outputs
     release = gates.get("release")
     main = release or (gates["quality"] if gate.logits_decide else gates["tokens"])
     if promotes(gates):
         control = job.control and not gates["artifact"]["differences"]
         label = "Control run: the candidate is the baseline. " if control else ""
-        result = account(job, engines, "promote", label + main["summary"])
+        result = account(job, runners, "promote", label + main["summary"])
     else:
-        result = account(job, engines, "reject", " ".join(failures(gates)))
+        result = account(job, runners, "reject", " ".join(failures(gates)))
 
     result["gates"] = gates
     result["tokens_compared"] = sum(record.steps)

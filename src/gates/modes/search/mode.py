@@ -65,7 +65,11 @@ def run_search(job: Job) -> Result:
 def _require_searchable(job: Job) -> None:
     settings = job.settings
     for side in job.sides:
-        side.require(Ability.PROBES, "mode=search", "It has no bytes to save: use the native engine.")
+        side.require(
+            Ability.PROBES,
+            "mode=search",
+            "It has no bytes to save: search a checkpoint in model.engine=gates.",
+        )
     for name in ("baseline_tokens", "save_baseline_tokens"):
         if getattr(settings.gate, name) is not None:
             raise InputError(f"gate.{name} covers all prompts, but a search parts them. Remove it.")
