@@ -18,7 +18,7 @@ from gates.config.app import App
 from gates.engines.protocols import Top
 from gates.sides.job import open_job
 
-KS = (1, 5, 20, 64, 100)
+KS = (1, 5, 20, 100)
 POLICIES = ("fp8_int4_all", "block_fp8_all", "fp8_dynamic", "fp8_kv", "nvfp4_all")
 
 
