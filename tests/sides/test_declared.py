@@ -116,6 +116,7 @@ def test_unequal_global_scales_reject_unless_allowed(layout, scale, original, tm
     (difference,) = result["gates"]["artifact"]["differences"]
     assert (result["verdict"], difference["name"]) == ("reject", "fused_scales")
     assert f"{UP}.weight_{scale}" in difference["summary"]
+    assert result["gates"]["quality"]["passed"]
     assert run_gate(original, **loose, gate__allow=["fused_scales"])["verdict"] == "promote"
 
 

@@ -12,9 +12,11 @@ from gates.sides.job import Job
 
 def early_rejection(job: Job, differences: Sequence[ArtifactDifference]) -> Result | None:
     """None where the run may go on. It keeps the keys that programs read on any rejection."""
-    check = artifact_check(differences, job.settings.gate)
-    if check["passed"]:
+    # Unequal fused scales reject only after the run, whose figures show whether a new export is worthwhile.
+    at_once = [each for each in differences if each["name"] != "fused_scales"]
+    if artifact_check(at_once, job.settings.gate)["passed"]:
         return None
+    check = artifact_check(differences, job.settings.gate)
     skipped: NotRun = {
         "passed": None,
         "decides": False,
