@@ -21,6 +21,7 @@ from gates.results.quality import (
     QualityNotMeasured,
     TopKCheck,
 )
+from gates.results.rank import Rank
 from gates.results.release import ReleaseCheck
 from gates.results.server import ServerResult
 from gates.results.throughput import ThroughputCheck
@@ -31,7 +32,8 @@ if TYPE_CHECKING:
 
 SCHEMA_VERSION = 1
 
-Verdict = Literal["promote", "reject", "error"]
+Verdict = Literal["promote", "reject", "error", "ranked"]
+"""`ranked` is that of `mode=rank`, which judges nothing."""
 
 
 class Divergence(TypedDict):
@@ -84,7 +86,7 @@ class NextStep(TypedDict):
 
 
 class Explanation(TypedDict):
-    kind: Literal["near_tie", "damage", "not_finite", "unknown"]
+    kind: Literal["near_tie", "damage", "not_finite", "no_flip", "unknown"]
     sentence: str
     tie_margin: float
     """The margin up to which a flip was classed as a near-tie."""
@@ -197,9 +199,10 @@ class Result(TypedDict):
     seconds: NotRequired[float]
     noise_floor: NotRequired[NoiseFloor]
     explanation: NotRequired[Explanation]
-    """For a rejection in which tokens differ, or logits were not finite."""
+    """For a rejection by tokens or logits."""
     trace: NotRequired[Trace]
     search: NotRequired["Search"]
+    rank: NotRequired[Rank]
 
 
 @dataclass(frozen=True)
@@ -246,8 +249,8 @@ def promotes(gates: Gates) -> bool:
 
 
 def exit_code(result: Result) -> int:
-    """0 promote, 1 reject, 2 bad input, 3 a fault. What is none of the first three is a fault."""
-    if result["verdict"] == "promote":
+    """0 promote or ranked, 1 reject, 2 bad input, 3 a fault. What is none of the others is a fault."""
+    if result["verdict"] in ("promote", "ranked"):
         return 0
     if result["verdict"] == "reject":
         return 1

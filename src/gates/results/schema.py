@@ -39,6 +39,9 @@ def _contradictions(result: Result) -> Iterator[str]:
         yield from _gate_contradictions(result)
     if (trace := result.get("trace")) and trace["aligned"] != promoted:
         yield "its verdict is not that of its trace"
+    ranking = {result["mode"] == "rank", result["verdict"] == "ranked", "rank" in result}
+    if result["verdict"] != "error" and len(ranking) > 1:
+        yield "its mode and its verdict are not both those of a ranking"
     if search := result.get("search"):
         confirmation, winner = search["confirmation"], search["winner"]
         if promoted != bool(winner and confirmation and confirmation["verdict"] == "promote"):
