@@ -12,6 +12,7 @@ STYLES: dict[str, Style] = {
     "diverged": "bad",
     "found": "info",
     "not found": "bad",
+    "ranked": "info",
     "error": "warn",
 }
 MODE_WORDS = {
@@ -48,7 +49,7 @@ def outcome(result: Result) -> Span:
         label = f"TRACE {label}"
     elif result["mode"] == "search":
         label = f"POLICY {label}"
-    elif result.get("control"):
+    elif result.get("control") and word != "ranked":
         label += " (control)"
     if word != "error" and expects_rejection(result):
         met = meets_expectation(result)
@@ -61,8 +62,8 @@ def expects_rejection(result: Result) -> bool:
 
 
 def meets_expectation(result: Result) -> bool:
-    expected = "reject" if expects_rejection(result) else "promote"
-    return result["verdict"] == expected and not is_inconclusive(result)
+    expected = ["reject"] if expects_rejection(result) else ["promote", "ranked"]
+    return result["verdict"] in expected and not is_inconclusive(result)
 
 
 def job_exit_code(result: Result) -> int:
@@ -121,8 +122,8 @@ def headline(result: Result) -> str:
     if result["verdict"] == "error":
         return f"no verdict (exit {exit_code(result)})"
     device = result.get("device", "an unknown device")
-    if result["mode"] == "trace":
-        return f"on {device}; a trace is not a gate"
+    if result["mode"] in ("trace", "rank"):
+        return f"on {device}; a {result['mode']} is not a gate"
     if result["mode"] != "search":
         line = f"{counted(result.get('tokens_compared', 0), 'token')} compared on {device}"
     elif "tokens_compared" in result:
