@@ -1,0 +1,240 @@
+"""Whole runs in which a side is a server or a recording."""
+
+import csv
+import json
+import shutil
+import threading
+from datetime import datetime, timedelta
+
+import pytest
+import torch
+from planted import run_gate
+from stand_in import Dropped, Gateway, Sglang, Vllm
+from tiny import CHAT_TEMPLATE, edit_json
+
+from gates.cli import main
+from gates.common.errors import InputError
+from gates.engines.server.api import Stream
+from gates.engines.server.live import LiveServer
+from gates.results.schema import validate
+
+# The least evidence that gate=release takes. Sharp logits let the top 20 cover them.
+ENOUGH = {
+    "gate__name": "release",
+    "prompts__texts": [f"{number}?" for number in range(20)],
+    "generation__max_new_tokens": 50,
+    "generation__stop_at_eos": False,
+}
+CHAT = {"prompts__chat": True}
+
+
+def gate(folder, baseline, candidate, **overrides):
+    """Each side is a stand-in, a recording's path, or None for the weights."""
+    for key, side in (("baseline", baseline), ("policy", candidate)):
+        if side is not None:
+            name, value = ("server__url", side.url) if hasattr(side, "url") else ("recording", str(side))
+            overrides[f"{key}__{name}"] = value
+    return validate(run_gate(folder, **overrides))
+
+
+def differences(result):
+    return [each["name"] for each in result["gates"]["artifact"]["differences"]]
+
+
+def chain(noise=0.0):
+    """Logits that are sharp, quick, and set by the last token alone."""
+    random = torch.randn(2, 301, 301, generator=torch.Generator().manual_seed(0))
+    table = 8 * random[0] + noise * random[1]
+    return lambda tokens: table[list(tokens)]
+
+
+@pytest.mark.parametrize("kind", [Vllm, Sglang])
+@pytest.mark.parametrize(("noise", "verdict"), [(0.01, "promote"), (1.0, "reject")])
+def test_two_servers_are_judged_by_their_kl(kind, noise, verdict, serve, served_model):
+    sides = serve(kind, logits=chain()), serve(logits=chain(noise))
+    result = gate(served_model, *sides, **ENOUGH, gate__release__max_mean_kl=0.01)
+    assert (result["verdict"], result["gates"]["release"]["inconclusive"]) == (verdict, False)
+    assert (result["control"], result["gates"]["quality"]["top_k"]) == (False, 20)
+    assert result["candidate"]["server"]["url"] == sides[1].url
+
+
+def test_a_recording_stands_in_for_either_side(serve, served_model, tmp_path):
+    old, new, path = serve(logits=chain()), serve(logits=chain(1.0)), tmp_path / "new.json"
+    few = ENOUGH | CHAT | {"generation__max_new_tokens": 5}
+    new.tokenizer.chat_template = CHAT_TEMPLATE.replace("assistant", "bot")
+    live = gate(served_model, old, new, **few, policy__server__record=str(path))
+    new.stop()
+    replayed = gate(served_model, old, path, **few)
+    for check in ("tokens", "batch", "artifact", "release"):
+        assert replayed["gates"][check] == live["gates"][check]
+    assert differences(replayed) == ["chat_template"]
+    assert replayed["candidate"]["server"]["recording"] == str(path)
+    assert gate(served_model, path, old, **few)["gates"]["quality"]["mean_kl"] > 0.01
+
+
+def test_a_server_is_held_against_the_weights(serve, served_model):
+    one = {"model__engine": "transformers", "gate__measure_quality": True}
+    result = gate(served_model, None, serve(), **one, **CHAT)
+    assert (result["verdict"], differences(result)) == ("promote", [])
+    assert result["gates"]["quality"]["mean_kl"] < 1e-6
+    result = gate(served_model, None, serve(logits=chain()), **one)
+    assert (result["verdict"], result["gates"]["tokens"]["passed"]) == ("reject", False)
+
+
+@pytest.mark.parametrize("batch_size", [1, 3])
+def test_tokens_that_depend_on_the_load_fail_strict_and_are_reported_in_a_release(
+    batch_size, serve, served_model
+):
+    def fickle():
+        """It answers otherwise once it has seen a prompt."""
+        server, seen, lock = serve(logits=chain()), set(), threading.Lock()
+
+        def before(path, body):
+            with lock:
+                if path == "/v1/completions" and body["max_tokens"] > 1:
+                    server.logits = chain(9.0 * (tuple(body["prompt"]) in seen))
+                    seen.add(tuple(body["prompt"]))
+
+        server.before = before
+        return server
+
+    steady = serve(logits=chain())
+    result = gate(served_model, steady, fickle(), generation__batch_size=batch_size)
+    batch = result["gates"]["batch"]
+    assert (result["verdict"], result["gates"]["tokens"]["passed"]) == ("reject", True)
+    assert (batch["baseline"]["differing"], batch["candidate"]["differing"]) == (0, 3)
+    batch = gate(served_model, steady, fickle(), gate__name="release")["gates"]["batch"]
+    assert (batch["passed"], batch["decides"]) == (False, False)
+
+
+def other_template(server):
+    server.tokenizer.chat_template = "Be nice. " + CHAT_TEMPLATE
+
+
+def no_start_token(server):
+    server.tokenizer.add_bos_token = False
+
+
+def biased(server):
+    decode = server.decode
+    server.decode = lambda prompt, count, sampling: decode(
+        prompt, count, sampling | {"repetition_penalty": 0.1}
+    )
+
+
+@pytest.mark.parametrize(
+    ("change", "name"),
+    [
+        (other_template, "chat_template"),
+        (no_start_token, "start_token"),
+        (biased, "sampling"),
+        (lambda server: setattr(server, "context", 2048), "context"),
+        (lambda server: setattr(server, "ends", range(301)), "added_end_token"),
+    ],
+)
+def test_what_a_server_does_otherwise_is_named(change, name, serve, served_model):
+    change(server := serve())
+    result = gate(served_model, serve(), server)
+    assert (result["verdict"], differences(result)) == ("reject", [name])
+
+
+def test_a_server_of_another_size_is_named_as_another_model(serve, served_model, tmp_path):
+    folder = shutil.copytree(served_model, tmp_path / "Tiny-1.5B-Instruct")
+    for name, found in (
+        ("org/Tiny-7B-Instruct", ["model"]),
+        ("org/tiny-1_5b-4bit-W8A8-1M", []),
+        ("prod", []),
+    ):
+        assert differences(gate(folder, serve(), serve(name=name))) == found
+
+
+def test_a_template_may_print_the_date(serve, served_model, tmp_path):
+    folder = shutil.copytree(served_model, tmp_path / "dated")
+    (folder / "chat_template.jinja").write_text("{{ strftime_now('%d %b %Y') }}" + CHAT_TEMPLATE)
+    today, stale = serve(folder=folder), serve(folder=folder)
+    assert gate(folder, today, today, **CHAT)["verdict"] == "promote"
+    stale.tokenizer.chat_template = f"{datetime.now() - timedelta(40):%d %b %Y}" + CHAT_TEMPLATE
+    assert differences(gate(folder, today, stale, **CHAT)) == ["chat_template"]
+
+
+@pytest.mark.parametrize("hidden", [(), ("/v1/completions/render",)])
+def test_a_default_penalty_is_a_warning_that_stops_a_release(hidden, serve, served_model, tmp_path):
+    plain, penalized = serve(hidden=hidden), serve(hidden=hidden, penalty=0.1)
+    result = gate(served_model, plain, penalized)
+    assert (result["verdict"], differences(result)) == ("promote", ["unchecked"])
+    assert "by default" in result["warnings"][0]
+    assert differences(gate(served_model, plain, penalized, gate__name="release")) == ["penalties"]
+    own = shutil.copytree(served_model, tmp_path / "own")
+    edit_json(own / "generation_config.json", repetition_penalty=0.1)
+    assert differences(gate(own, penalized, penalized, gate__name="release")) == []
+
+
+def test_what_cannot_be_asked_is_unchecked(serve, served_model):
+    result = gate(served_model, serve(), serve(Gateway))
+    assert (result["verdict"], differences(result)) == ("promote", ["unchecked"])
+
+
+@pytest.mark.parametrize(("limit", "verdict"), [(1.9, "promote"), (2.1, "reject")])
+def test_speeds_are_tokens_over_time(limit, verdict, serve, served_model, monkeypatch):
+    slow, fast = serve(Sglang, logits=chain()), serve(logits=chain())
+    stream = LiveServer.stream
+
+    def clocked(self, prompts, count):
+        """The first token after 0.1 s, and the others 20 or 10 ms apart."""
+        pace = 0.02 if self.server["url"] == slow.url else 0.01
+        streams = stream(self, prompts, count)
+        return [Stream([0.1 + pace * n for n in range(each.tokens)], each.tokens) for each in streams]
+
+    monkeypatch.setattr(LiveServer, "stream", clocked)
+    timed = {"gate__throughput__enabled": True, "gate__throughput__min_speedup": limit}
+    result = gate(served_model, slow, fast, **timed, generation__batch_size=3)
+    assert result["verdict"] == verdict
+    rows = {(t["side"], t["phase"], t["batch"]): t for t in result["gates"]["throughput"]["timings"]}
+    for batch in (1, 3):
+        figures = [
+            rows[side, phase, batch][key]
+            for side, phase in (("baseline", "prefill"), ("baseline", "decode"), ("candidate", "decode"))
+            for key in ("tokens_per_second", "latency_seconds")
+        ]
+        assert figures == pytest.approx([640 * batch, 0.1, 50 * batch, 0.02, 100 * batch, 0.01])
+
+
+@pytest.mark.parametrize("limit", ["min_speedup", "max_memory_gib"])
+def test_a_limit_that_cannot_be_measured_is_refused_before_any_request(limit, serve, served_model):
+    server = serve()
+    with pytest.raises(InputError, match=limit):
+        gate(
+            served_model, None, server, gate__throughput__enabled=True, **{f"gate__throughput__{limit}": 1.0}
+        )
+    assert server.requests == []
+
+
+def test_a_sweep_and_a_merge_tell_each_fate_and_keep_no_secret(
+    serve, served_model, tmp_path, monkeypatch, capsys
+):
+    def dying(path, body):
+        if path == "/v1/completions" and body["max_tokens"] > 1:
+            raise Dropped
+
+    monkeypatch.setenv("PLANTED_KEY", "planted-key")
+    baseline = serve(key="Basic bWU6cGxhbnRlZC1wYXNzd29yZA==", logits=chain())
+    changes = [{}, {"logits": chain(9.0)}, {"key": "another"}, {"before": dying}]
+    servers = [serve(**{"key": "Bearer planted-key", "logits": chain()} | each) for each in changes]
+    sweep = tmp_path / "sweep"
+    arguments = [
+        f"model.path={served_model}",
+        "baseline.server.url=" + baseline.url.replace("//", "//me:planted-password@"),
+        "policy.server.url=" + ",".join(each.url for each in servers),
+        *("policy.server.api_key_env=PLANTED_KEY", "policy.server.retries=0", "prompts.limit=2"),
+        *("generation.max_new_tokens=4", "generation.batch_size=2", f"hydra.sweep.dir={sweep}"),
+    ]
+    assert main(["-m", *arguments]) == 3
+    with (sweep / "summary.csv").open(encoding="utf-8-sig") as file:
+        assert [row["exit_code"] for row in csv.DictReader(file)] == ["0", "1", "2", "3"]
+    assert "traceback" not in json.loads((sweep / "3/result.json").read_text())["error"]
+    for report in ("report.html", "summary.md"):
+        assert "ms to the first token" in (sweep / "0" / report).read_text()
+    assert "latency_seconds" in (sweep / "0/throughput.csv").read_text()
+    assert main(["merge", str(sweep / "0"), str(sweep / "1"), "--output", str(tmp_path / "merged")]) == 1
+    written = [path.read_text(errors="replace") for path in tmp_path.rglob("*") if path.is_file()]
+    assert not [text for text in (*written, *capsys.readouterr()) if "planted-" in text]
