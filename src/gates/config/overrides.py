@@ -15,6 +15,7 @@ from gates.common.passwords import masked
 from gates.config.concealing import conceal_given
 from gates.config.literal import escape, unescape
 from gates.config.schema import SECTIONS, check_names, type_of
+from gates.settings.policy import Policy
 from gates.settings.run import Settings
 
 _HOLDS_PROMPTS = re.compile(r"\+*prompts(\.texts)?=")
@@ -131,5 +132,9 @@ def labelled(settings: Settings, overrides: Sequence[str]) -> Settings:
         policy = getattr(settings, side)
         changes = [item.removeprefix(f"{side}.") for item in overrides if key_of(item).startswith(f"{side}.")]
         named = f"{side}.name" in keys
-        sides[side] = policy if named else replace(policy, name="+".join([policy.name, *changes]))
+        name = policy.name
+        if policy.remote:  # it runs as it was started, which no preset's name describes
+            changes = [each for each in changes if key_of(each) in ("server.model", "server.top_k")]
+            name = (policy.server.url or policy.recording) if name == Policy.name else name
+        sides[side] = policy if named else replace(policy, name="+".join([name, *changes]))
     return replace(settings, prompts=prompts, **sides)

@@ -100,6 +100,8 @@ def has_random_weights(result: Result) -> bool:
 def _side_title(side: SideResult) -> str:
     """Its policy's name, and what ran wherever the name alone would hide it."""
     name, ran = side["policy"], side.get("arithmetic")
+    if server := side.get("server"):
+        return f"{name} ({' '.join(filter(None, (server['kind'], server['version'])))})"
     if ran is None:
         return name
     as_stored = any(placed["requested"] == "bf16" != placed["format"] for placed in side["placements"])

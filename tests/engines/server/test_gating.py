@@ -72,6 +72,15 @@ def test_a_recording_stands_in_for_either_side(serve, served_model, tmp_path):
     assert gate(served_model, path, old, **few)["gates"]["quality"]["mean_kl"] > 0.01
 
 
+def test_a_fault_of_decode_alone_shows_against_a_recording(serve, served_model, tmp_path):
+    old, path = serve(logits=chain()), tmp_path / "old.json"
+    few = ENOUGH | {"generation__max_new_tokens": 5}
+    gate(served_model, old, old, **few, baseline__server__record=str(path))
+    broken = serve(logits=chain(9.0), logprobs=old.logprobs)
+    assert gate(served_model, path, broken, **few)["gates"]["quality"]["mean_kl"] > 0.1
+    assert gate(served_model, path, old, **few)["gates"]["quality"]["mean_kl"] < 1e-6
+
+
 def test_a_server_is_held_against_the_weights(serve, served_model):
     one = {"model__engine": "transformers", "gate__measure_quality": True}
     result = gate(served_model, None, serve(), **one, **CHAT)
@@ -199,6 +208,18 @@ def test_speeds_are_tokens_over_time(limit, verdict, serve, served_model, monkey
         assert figures == pytest.approx([640 * batch, 0.1, 50 * batch, 0.02, 100 * batch, 0.01])
 
 
+def test_an_answer_that_is_held_back_is_not_fast(serve, served_model, monkeypatch):
+    steady, held = serve(logits=chain()), serve(logits=chain())
+
+    def clocked(self, prompts, count):
+        seconds = [0.32, 0.32001] if self.server["url"] == held.url else [0.1, 0.26]
+        return [Stream(seconds, count)] * len(prompts)
+
+    monkeypatch.setattr(LiveServer, "stream", clocked)
+    check = gate(served_model, steady, held, gate__throughput__enabled=True)["gates"]["throughput"]
+    assert check["speedup"] == pytest.approx(0.5, rel=1e-3)
+
+
 @pytest.mark.parametrize("limit", ["min_speedup", "max_memory_gib"])
 def test_a_limit_that_cannot_be_measured_is_refused_before_any_request(limit, serve, served_model):
     server = serve()
@@ -234,6 +255,7 @@ def test_a_sweep_and_a_merge_tell_each_fate_and_keep_no_secret(
     assert "traceback" not in json.loads((sweep / "3/result.json").read_text())["error"]
     for report in ("report.html", "summary.md"):
         assert "ms to the first token" in (sweep / "0" / report).read_text()
+    assert f"{servers[0].url} (vllm 0.26.0) against" in (sweep / "0/report.html").read_text()
     assert "latency_seconds" in (sweep / "0/throughput.csv").read_text()
     assert main(["merge", str(sweep / "0"), str(sweep / "1"), "--output", str(tmp_path / "merged")]) == 1
     written = [path.read_text(errors="replace") for path in tmp_path.rglob("*") if path.is_file()]

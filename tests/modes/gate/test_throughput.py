@@ -2,9 +2,11 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from gguf_writer import write_gguf
 from planted import plant, run_gate, with_steps
 
 from gates.modes.gate.checks import timing
+from gates.report.throughput import throughput_section
 
 TIMED = {"gate__throughput__enabled": True, "policy__weights__gate_up": "lossless12"}
 
@@ -59,6 +61,22 @@ def test_dequantized_weights_claim_no_speedup_and_pass_no_speed_limit(model, clo
     assert (result["verdict"], check["speedup"]) == ("reject", None)
     assert {each["speedup"] for each in check["timings"]} == {None}
     assert f"{side}'s weights ran dequantized" in check["notes"][0]
+
+
+@pytest.mark.parametrize("activations", ["bf16", "fp8_token"])
+def test_rounded_activations_claim_no_speedup(model, clock, activations):
+    result = run_gate(model, **TIMED, policy__weights__down="row_fp8", policy__activations=activations)
+    assert result["gates"]["throughput"]["speedup"] == (pytest.approx(2) if activations == "bf16" else None)
+
+
+def test_dequantized_weights_are_sized_by_their_format(model, tmp_path):
+    path = write_gguf(model, tmp_path / "q8.gguf", "Q8_0")
+    result = run_gate(model, policy__checkpoint=str(path))
+    (table, *_) = throughput_section(result, brief=False).blocks
+    ratios = {row[0]: row[3] for row in table.rows}
+    assert float(ratios.pop("weights in their formats").rstrip("×")) == pytest.approx(8.5 / 16, abs=0.01)
+    assert set(ratios.values()) == {"-"}
+    assert "in their formats take 53%" in result["gates"]["throughput"]["summary"]
 
 
 def test_a_memory_limit_holds_for_the_candidate_alone(model):

@@ -1,5 +1,6 @@
 """A gate in which a side is a server or a recording, and so gives only its likeliest tokens."""
 
+import math
 from collections.abc import Sequence
 
 import pandas as pd
@@ -9,7 +10,7 @@ from gates.common.progress import progress
 from gates.compare.divergence import Texts, compared_steps, find_divergences, flipped, margins_from_comparison
 from gates.compare.top_k import compare_tops, worst_ratio
 from gates.engines.engine import Engine, slot_lengths
-from gates.engines.protocols import Generated, Runner, Tokens, Top
+from gates.engines.protocols import ABSENT, Generated, Runner, Tokens, Top
 from gates.engines.server.remote import Remote
 from gates.modes.gate.checks import batch
 from gates.modes.gate.checks.artifact import artifact_check
@@ -64,9 +65,14 @@ def check_served(job: Job, stored: StoredTokens | None, differences: list[Artifa
         if remote := remotes.get(side.name):
             held_against = remotes.get("baseline") if side is job.candidate else None
             differences = [*differences, *served_differences(job, side, remote, held_against)]
-    gates["artifact"] = artifact_check(differences, gate)
+    gates["artifact"] = artifact_check(differences, gate, served=True)
     require_covered(job, runners, record, gates)
     gates["throughput"] = served_throughput(job, runners)
+    if job.baseline.policy.recording and job.candidate.policy.server.url and gate.logits_decide:
+        remotes["candidate"].notes.append(
+            "Where the candidate's tokens part from the recording's, it scores the rest, mostly in prefill. "
+            "So KL sees less of a fault in its decode than it would if the candidate were the recording."
+        )
     for remote in remotes.values():
         remote.finish()
     return Checked(runners, record, gates)
@@ -155,9 +161,24 @@ def _compare(
         ids, batch_size = [led[prompt] for prompt in unknown], job.settings.generation.batch_size
         with progress(f"Scoring with the {job.sides[follower].name}", sum(map(len, asked))) as advance:
             scored = runners[follower].score_top(prompts, asked, batch_size, ids, advance)
+    if not leader and job.candidate.policy.remote:
+        scored = [
+            _with_decoded(top, generations[1][i], sequences[i])
+            for i, top in zip(unknown, scored, strict=True)
+        ]
     asked_for = iter(scored)
     followed = [top or next(asked_for) for top in known]
     return compare_tops(followed, led) if leader else compare_tops(led, followed)
+
+
+def _with_decoded(scored: Top, generated: Generated, tokens: Sequence[int]) -> Top:
+    """With what its own decode gave, for as long as that had the history of `tokens`."""
+    assert generated.top is not None
+    same = [own == led for own, led in zip(generated.tokens, tokens, strict=False)]
+    steps, width = len(same) if all(same) else same.index(False) + 1, generated.top.ids.shape[1]
+    for part, own, absent in zip(scored, generated.top, (ABSENT, -math.inf), strict=True):
+        part[:steps, :width], part[:steps, width:] = own[:steps], absent
+    return scored
 
 
 def _known(generated: Generated, tokens: Sequence[int]) -> Top | None:

@@ -28,7 +28,9 @@ def _rest_differences(job: Job) -> Iterator[ArtifactDifference]:
         yield {"name": UNCHECKED, "summary": summary}
 
 
-def artifact_check(differences: Sequence[ArtifactDifference], gate: GateSettings) -> ArtifactCheck:
+def artifact_check(
+    differences: Sequence[ArtifactDifference], gate: GateSettings, served: bool = False
+) -> ArtifactCheck:
     tolerated = {*gate.allow, *([] if gate.name == "release" else [UNCHECKED])}
     stopping = [each for each in differences if each["name"] not in tolerated]
     if stopping:
@@ -36,7 +38,10 @@ def artifact_check(differences: Sequence[ArtifactDifference], gate: GateSettings
         remedy = f"To accept that, set 'gate.allow=[{names}]'."
         summary = " ".join([*(each["summary"] for each in stopping), remedy])
     elif differences:
-        summary = f"The candidate's own files pass with warnings: {', '.join(_names(differences))}."
+        subject = "What is served passes" if served else "The candidate's own files pass"
+        summary = f"{subject} with warnings: {', '.join(_names(differences))}."
+    elif served:
+        summary = "Texts and chats get the model's own ids, and generation ends where the model does."
     else:
         summary = "The candidate's own files behave like the baseline's."
     return {

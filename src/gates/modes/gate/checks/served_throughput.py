@@ -17,6 +17,8 @@ from gates.sides.job import Job
 
 CONTEXT, STEPS, REPEATS = 64, 16, 3
 """Short, since a server may be on a CPU, or have users."""
+LEAST_STEP_SECONDS = 1e-4
+"""Faster than any server decodes."""
 
 
 def require_measurable(job: Job) -> None:
@@ -117,8 +119,9 @@ def _figures(streams: Sequence[Stream], phase: Phase, schedule: Schedule) -> tup
     firsts, lasts = [each.seconds[0] for each in streams], [each.seconds[-1] for each in streams]
     if phase == "prefill":
         return len(streams) * schedule.context / max(firsts), statistics.median(firsts)
-    # An answer that a proxy held back came in one piece, so that its tokens took its whole time.
-    starts = [first if last > first else 0 for first, last in zip(firsts, lasts, strict=True)]
+    # The tokens of an answer that a proxy held back come all at once, and took its whole time.
+    least = LEAST_STEP_SECONDS * schedule.steps
+    starts = [first if last - first > least else 0 for first, last in zip(firsts, lasts, strict=True)]
     each_token = [(last - start) / schedule.steps for start, last in zip(starts, lasts, strict=True)]
     return len(streams) * schedule.steps / (max(lasts) - min(starts)), statistics.median(each_token)
 
