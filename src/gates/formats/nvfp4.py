@@ -26,7 +26,7 @@ E2M1_VALUES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 E2M1_MAX = E2M1_VALUES[-1]
 
 
-def _to_e2m1(values: Tensor) -> Tensor:
+def to_e2m1(values: Tensor) -> Tensor:
     """Round to the nearest code, and to the even one on a tie."""
     size = values.abs()
     codes = (values < 0).to(torch.uint8) << 3
@@ -34,6 +34,11 @@ def _to_e2m1(values: Tensor) -> Tensor:
         middle = (E2M1_VALUES[below] + E2M1_VALUES[below + 1]) / 2
         codes += size >= middle if below % 2 else size > middle
     return codes
+
+
+def from_e2m1(packed: Tensor, columns: int) -> Tensor:
+    sizes = torch.tensor(E2M1_VALUES, device=packed.device)
+    return torch.cat((sizes, -sizes))[unpack_nibbles(packed, columns).int()]
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,11 +69,10 @@ class Nvfp4(Weight):
         scales = to_e4m3(amax / (E2M1_MAX * tensor_scale))
         scales = torch.where(scales.float() > 0, scales.float(), 1.0).to(scales.dtype)
         steps = spread(scales.float() * tensor_scale, columns, GROUP)
-        return cls(pack_nibbles(_to_e2m1(weight / steps)), scales, tensor_scale, columns)
+        return cls(pack_nibbles(to_e2m1(weight / steps)), scales, tensor_scale, columns)
 
     def dequantize(self) -> Tensor:
-        sizes = torch.tensor(E2M1_VALUES, device=self.codes.device)
-        values = torch.cat((sizes, -sizes))[unpack_nibbles(self.codes, self.columns).int()]
+        values = from_e2m1(self.codes, self.columns)
         return values * spread(self.scales.float() * self.tensor_scale, self.columns, GROUP)
 
     @property

@@ -31,7 +31,7 @@ ENTRY_POINTS = "gates.formats"
 REFINED_ROWS = 128
 
 # The most that rounding gives one product, in relative L2: about twice what it gives a real model's.
-BF16_ERROR, FP8_ERROR, FOUR_BIT_ERROR = 0.02, 0.08, 0.25
+BF16_ERROR, INT8_ERROR, FP8_ERROR, FOUR_BIT_ERROR = 0.02, 0.04, 0.08, 0.25
 
 
 class HeadFormat(NamedTuple):
