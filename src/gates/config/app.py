@@ -111,7 +111,7 @@ class App:
         with running(config):
             root = Path(config.hydra.sweep.dir).absolute()
         shared = set.intersection(*map(set, jobs))
-        tasks = []
+        tasks, passed_over = [], []
         for number, overrides in enumerate(jobs):
             job = loader.load_sweep_config(config, overrides)
             with open_dict(job):
@@ -119,13 +119,15 @@ class App:
             name = " ".join(as_typed(item) for item in overrides if item not in shared)
             with running(job):
                 tasks.append(self._task(job, overrides, root / str(job.hydra.sweep.subdir), name))
+                if named_folder.RUN in map(key_of, given):
+                    passed_over.append(Path(job.hydra.run.dir).absolute())
         if len({root, *(task.folder for task in tasks)}) <= len(tasks):
             raise InputError(
                 "The sweep's jobs would share a folder. Put ${hydra.job.num} in hydra.sweep.subdir."
             )
         workers = config.hydra.launcher.get("n_jobs", -1)
         launch = partial(launch_sweep, loader, config, tasks, jobs)
-        return Plan(root, tasks, launch, _launcher(config), workers if workers > 0 else None)
+        return Plan(root, tasks, launch, _launcher(config), workers if workers > 0 else None, passed_over)
 
     def _task(self, config: DictConfig, overrides: list[str], folder: Path, name: str = "") -> Task:
         typed = list(map(as_typed, overrides))

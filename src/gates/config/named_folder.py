@@ -29,8 +29,6 @@ def redirection(config: DictConfig, overrides: Sequence[str], sweep: bool) -> li
     if own in typed or not (other in typed or in_a_file):
         return []
     if sweep and _VARIES_BY_JOB.search(_written(config, RUN)):
-        if RUN in typed:
-            raise InputError(f"{RUN} names one run's folder. In a sweep, set {SWEEP} and hydra.sweep.subdir.")
         return []
     return [f"{own}=${{{other}}}"]
 

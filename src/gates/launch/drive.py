@@ -23,7 +23,8 @@ from gates.results.result import Error, NamedResult, Result
 
 def drive(plan: Plan) -> int:
     with folders.claimed(plan.folder):
-        folders.clear(plan.folder)
+        for folder in (plan.folder, *plan.passed_over):
+            folders.clear(folder)
         for task in plan.tasks:
             folders.clear(task.folder)
             if not task.settings.resume:

@@ -1,5 +1,6 @@
 """What one command line asks for."""
 
+from collections.abc import Sequence
 import json
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
@@ -52,6 +53,8 @@ class Plan:
     """None for a single run."""
     workers: int | None = None
     """How many jobs joblib may run at once, where the user chose."""
+    passed_over: Sequence[Path] = ()
+    """Folders that the user named for single runs, and that this sweep may not write to."""
 
     @property
     def is_sweep(self) -> bool:
