@@ -1,4 +1,4 @@
-"""Decides whether a cheaper way to store or multiply an LLM's weights may ship."""
+"""Decides whether a cheaper way to run an LLM may ship."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any

@@ -144,7 +144,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = _Parser(
         "gates",
         usage="gates [options] [KEY=VALUE ...]\n       gates merge FOLDER ... --output FOLDER",
-        description="Decides whether a cheaper way to store or multiply an LLM's weights may ship.",
+        description="Decides whether a cheaper way to run an LLM may ship.",
         add_help=False,
         allow_abbrev=False,
     )

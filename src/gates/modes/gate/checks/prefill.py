@@ -40,6 +40,12 @@ def prefill_check(
             f"On {counted(len(prompts), 'prompt')}, the candidate's prefill and decode differ by a "
             f"relative L2 of up to {worst:.3g} (limit {limit:g})."
         )
+        rounded = engine.describe().rounds_inputs or any(each.kv_cache == "fp8" for each in engine.placements)
+        if worst > limit and rounded:
+            summary += (
+                " Rounding to 8 bits magnifies such differences: to check the weights alone, set "
+                "policy.activations=bf16 policy.kv_cache=bf16."
+            )
     return {
         "passed": worst is not None and worst <= limit,
         "decides": True,
