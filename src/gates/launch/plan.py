@@ -1,8 +1,7 @@
 """What one command line asks for."""
 
-from collections.abc import Sequence
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Literal, Protocol
