@@ -57,6 +57,20 @@ def nvfp4(weight):
     return by_group(weight, 1, 16, fp4)
 
 
+def bf16(values):
+    return torch.tensor(values).bfloat16().float().numpy()
+
+
+def symmetric(group, middle):
+    scale = bf16(np.abs(group).max() / np.float32(middle - 0.5)) or np.float32(1)
+    return np.rint(bf16(group / scale)).clip(-middle, middle - 1) * scale
+
+
+def mxfp4(group):
+    scale = np.float32(2 ** np.floor(np.log2((float(np.abs(group).max()) or 1) / 3.5)))
+    return nearest(group / scale, E2M1) * scale
+
+
 DEFINITIONS = {
     "bf16": lambda weight: weight,
     "lossless12": lambda weight: weight,
@@ -65,6 +79,9 @@ DEFINITIONS = {
     "tile_fp8": lambda weight: by_group(weight, 128, 128, fp8),
     "fp8_int4": fp8_int4,
     "nvfp4": nvfp4,
+    "int8": lambda weight: by_group(weight, 1, weight.shape[1], lambda group: symmetric(group, 128)),
+    "int4": lambda weight: by_group(weight, 1, 32, lambda group: symmetric(group, 8)),
+    "mxfp4": lambda weight: by_group(weight, 1, 32, mxfp4),
 }
 
 
@@ -81,7 +98,8 @@ def test_it_equals_its_definition_with_short_blocks_zeros_and_outliers(format):
 def test_extreme_weights_stay_finite_and_close(format, size):
     weight = (normal(4, 150).clamp(-3, 3) * size).bfloat16().double()
     error = find_format(format).quantize(weight.bfloat16()).dequantize().double() - weight
-    assert error.norm() <= 0.15 * weight.norm()
+    vanishes = format == "mxfp4" and size < 2.0**-129  # half of its smallest value
+    assert error.norm() <= (1 if vanishes else 0.15) * weight.norm()
 
 
 @pytest.mark.parametrize("format", BUILT_IN)

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from weights import every_bf16, rough_weight
+from weights import INTEGER_VARIANTS, every_bf16, rough_weight, stored_integers
 
 from gates.formats.lossless12 import Lossless12
 from gates.formats.packing import can_fuse, pack
@@ -23,7 +23,7 @@ def nibbles(word):
     return np.array([word >> (4 * (column // 2) + 16 * (column % 2)) & 15 for column in range(8)])
 
 
-def operand(format, packed, tile, unit, lane, lower, half):
+def operand(format, packed, tile, unit, lane, lower, half, group):
     data, g = packed.data[tile, unit].numpy(), lane // 4
     row_value = None if packed.row_values is None else packed.row_values[tile, 0, g, lower].numpy()
     codes = data[512 * lower + 16 * lane + 8 * half :][:8]
@@ -43,6 +43,19 @@ def operand(format, packed, tile, unit, lane, lower, half):
     if format == "nvfp4":
         values = as_float(nibbles(word(data[16 * lane :])) * 0x1040 & 0x81C0) * np.float32(2.0**126)
         return values * (e4m3(data[512 + lane // 2 * 4 + 2 * lower + half :][:1]) * row_value)
+    if format == "mxfp4":
+        values = as_float(nibbles(word(data[16 * lane :])) * 0x1040 & 0x81C0)
+        return values * as_float(int(data[512 + 4 * g + 2 * half + lower]) << 7) * row_value
+    if format in ("int4", "int8"):
+        if format == "int4":
+            values, addend = as_float(nibbles(word(data[16 * lane :])) | 0x4300), -136
+        else:
+            codes = codes[[0, 2, 1, 3, 4, 6, 5, 7]].astype(np.uint32)
+            values, addend = as_float(codes & 0x7F | 0x4300) - as_float(codes & 0x80 | 0x4300), 0
+        place = (tile, (64 * unit + 32 * half) // group if group else 0, g, lower)
+        if packed.side is not None:
+            addend = packed.side[place].item()
+        return (values + addend) * (packed.block_values[place].item() if group else row_value)
     start, listed = divmod(packed.block_values[tile, unit].item(), 1 << 32)
     drops = word(packed.side[start + (listed % (1 << lane)).bit_count()].numpy()) if listed >> lane & 1 else 0
     signs, bases = word(data[1024 + 16 * lane :]), int(row_value) * 0x01010101
@@ -51,24 +64,35 @@ def operand(format, packed, tile, unit, lane, lower, half):
     return as_float(np.array([first, second], np.uint32).view(np.uint8).astype(np.uint32) << 8 | codes)
 
 
-def read_back(format, packed):
+def read_back(format, packed, group=None):
     """[tiles, 2, 8, columns]."""
     tiles, units = packed.data.shape[:2]
     values = np.empty((tiles, 2, 8, units, 2, 4, 8), np.float32)
     for tile, lower, g, unit, half, t in np.ndindex(values.shape[:-1]):
-        values[tile, lower, g, unit, half, t] = operand(format, packed, tile, unit, 4 * g + t, lower, half)
+        values[tile, lower, g, unit, half, t] = operand(
+            format, packed, tile, unit, 4 * g + t, lower, half, group
+        )
     return torch.from_numpy(values).flatten(3)
+
+
+def assert_lanes_find(parts, gated):
+    rows, group = parts[0].shape[0], getattr(parts[0], "group", None)
+    values = read_back(parts[0].name, pack([[part] for part in parts], gated), group)
+    halves = values.transpose(0, 1).flatten(1, 2) if gated else values.flatten(0, 2).unflatten(0, (2, rows))
+    assert torch.equal(halves[:, :rows, :150], torch.stack([part.dequantize() for part in parts]))
+    assert values.isfinite().all()  # padding meets zeros in x
 
 
 @pytest.mark.parametrize("gated", [False, True])
 @pytest.mark.parametrize("format", [name for name in BUILT_IN if name != "bf16"])
 def test_each_lane_finds_its_weights(format, gated):
-    rows = 21 if gated else 24
-    parts = [find_format(format).quantize(rough_weight(rows, 150, seed) * (1 + seed)) for seed in (0, 4)]
-    values = read_back(format, pack([[part] for part in parts], gated))
-    halves = values.transpose(0, 1).flatten(1, 2) if gated else values.flatten(0, 2).unflatten(0, (2, rows))
-    assert torch.equal(halves[:, :rows, :150], torch.stack([part.dequantize() for part in parts]))
-    assert values.isfinite().all()  # padding meets zeros in x
+    weights = [rough_weight(21 if gated else 24, 150, seed) * (1 + seed) for seed in (0, 4)]
+    assert_lanes_find([find_format(format).quantize(weight) for weight in weights], gated)
+
+
+@pytest.mark.parametrize("variant", INTEGER_VARIANTS, ids=str)
+def test_each_lane_finds_a_checkpoints_integers(variant):
+    assert_lanes_find([stored_integers(11, 150, *variant, seed=seed) for seed in (0, 1)], gated=True)
 
 
 def test_lossless_packs_every_bit_pattern():
@@ -85,3 +109,13 @@ def test_parts_that_one_launch_cannot_read_are_kept_apart():
     assert not can_fuse(parts("row_fp8", "bf16", rows=16))
     assert can_fuse(parts(TileFp8.name, TileFp8.name, rows=8))
     assert not can_fuse(parts(TileFp8.name, TileFp8.name, rows=12))
+
+
+def test_integers_are_fused_only_with_their_own_variant():
+    def parts(*variants):
+        return [[stored_integers(8, 256, *variant)] for variant in variants]
+
+    plain = (4, 128, torch.bfloat16, False)
+    assert can_fuse(parts(plain, plain))
+    for place, other in enumerate((8, 64, torch.float16, True)):
+        assert not can_fuse(parts(plain, (*plain[:place], other, *plain[place + 1 :])))

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from gates.formats.registry import BUILT_IN
+from gates.formats.registry import BUILT_IN, find_format
 from gates.kernels.contract import PAGE, Batch, LayerCache, Rotation
 from gates.kernels.tiling import tiling_for
 
@@ -22,7 +22,8 @@ SHARED_LIMITS = {80: 166_912, 86: 101_376, 89: 101_376, 90: 232_448, 100: 232_44
 
 def cubin(kernel, format, out, columns, *, rows=1, gated=False, x_scaled=False, arch=90):
     tiling = tiling_for(format, out, columns, rows)
-    constants = linear.constants(format, out, columns, gated, tiling, x_scaled)
+    reader = find_format(format).quantize(torch.zeros(1, columns)).reader
+    constants = linear.constants(reader, out, columns, gated, tiling, x_scaled)
     return bytes(nvrtc.compile_files(linear.SOURCES[kernel], constants, arch).code)
 
 

@@ -45,15 +45,19 @@ class Weight(ABC):
     def dequantize(self) -> Tensor:
         """[out, in] in fp32."""
 
-    @staticmethod
-    def pack(stack: "Stack") -> "Packed":
-        """The bytes that its reader in `operands.cuh` takes."""
+    def pack(self, stack: "Stack") -> "Packed":
+        """The bytes that its reader takes, of all the slabs in `stack`. They share this one's reader."""
         raise NotImplementedError
 
     @property
     def shape(self) -> tuple[int, int]:
         """By default that of its first field."""
         return matrix_shape(getattr(self, fields(self)[0].name))
+
+    @property
+    def reader(self) -> str:
+        """The type in `kernels/` that reads what `pack` gives."""
+        return type(self).__name__
 
     @property
     def label(self) -> str:

@@ -26,6 +26,10 @@ class Bf16(Weight):
     def dequantize(self) -> Tensor:
         return self.values.float()
 
+    @property
+    def reader(self) -> str:
+        return Bf16.__name__
+
 
 @dataclass(frozen=True, eq=False)
 class Dequantized(Bf16):

@@ -9,7 +9,18 @@ from typing import ClassVar, Self
 import torch
 from torch import Tensor
 
-from gates.formats.base import Weight, block_amax, pack_nibbles, scale_for, spread, unpack_nibbles
+from gates.formats.base import Weight, block_amax, pack_nibbles, pad, scale_for, spread, unpack_nibbles
+from gates.formats.packing import (
+    UNIT,
+    Packed,
+    Stack,
+    byte_chunks,
+    nibble_chunk,
+    paired,
+    row_pairs,
+    unit_bytes,
+    unit_words,
+)
 from gates.formats.registry import FOUR_BIT_ERROR, INT8_ERROR
 
 GROUPS = (128, 64, 32)
@@ -105,6 +116,30 @@ class Integers(Weight):
     @property
     def label(self) -> str:
         return self.source or self.label_of(self.group, self.columns, self.zeros is not None)
+
+    @property
+    def reader(self) -> str:
+        scales = SCALE_TYPES[self.scales.dtype if self.group else torch.float32]
+        return f"Integers<{self.width}, {self.group or 0}, {scales}, {int(self.zeros is not None)}>"
+
+    def pack(self, stack: Stack) -> Packed:
+        if self.width == 4:
+            data = nibble_chunk(stack(lambda w: paired(unit_words(w.codes, w))))
+        else:  # as signed bytes, with neighbouring columns 16 bits apart
+            data = byte_chunks(
+                stack(lambda w: (unit_bytes(w.codes) ^ 128).unflatten(1, (-1, 2, 2)).mT.flatten(1))
+            )
+        per_unit = 2 if self.group == UNIT // 2 else 1
+        addends = None
+        if self.zeros is not None:  # the kernel has 128 + code at 4 bits, and code - 128 at 8
+            bias = -128 if self.width == 4 else 128
+            addends = row_pairs(
+                bias - stack(lambda w: pad(w.zeros, columns=per_unit)).float(), torch.bfloat16
+            )
+        if self.group is None:
+            return Packed(data, row_pairs(stack(lambda w: w.scales.float())), None, addends)
+        scales = stack(lambda w: pad(w.scales, columns=per_unit))
+        return Packed(data, None, row_pairs(scales, scales.dtype), addends)
 
 
 class Int8(Integers):

@@ -6,8 +6,9 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from gates.formats.base import Weight, block_amax, pack_nibbles, spread
+from gates.formats.base import Weight, block_amax, pack_nibbles, pad, spread
 from gates.formats.nvfp4 import from_e2m1, to_e2m1
+from gates.formats.packing import Packed, Stack, nibble_chunk, paired, row_pairs, unit_words
 from gates.formats.registry import FOUR_BIT_ERROR
 
 GROUP = 32
@@ -39,6 +40,16 @@ class Mxfp4(Weight):
     @property
     def shape(self) -> tuple[int, int]:
         return len(self.codes), self.columns
+
+    @staticmethod
+    def pack(stack: Stack) -> Packed:
+        codes = nibble_chunk(stack(lambda w: paired(unit_words(w.codes, w))))
+        exponents = stack(lambda w: pad(w.exponents, columns=2))
+        largest = exponents.amax(1, keepdim=True)
+        relative = (127 + 126 + exponents.short() - largest).clamp(min=0).to(torch.uint8)
+        split = relative.view(len(codes), 2, 8, -1, 2)  # tile, row, g, unit, half
+        data = torch.cat((codes, split.permute(0, 3, 2, 4, 1).flatten(2)), dim=2)
+        return Packed(data, row_pairs(_scales(largest)))
 
 
 def _scales(exponents: Tensor) -> Tensor:

@@ -32,14 +32,14 @@ Stack = Callable[[Callable[[Any], Tensor]], Tensor]
 class Packed(NamedTuple):
     data: Tensor  # [tiles, units, bytes] uint8, or [out, in] bf16 padded to whole units
     row_values: Tensor | None = None  # [tiles, 8, 2] fp32: a scale or a base for each row
-    block_values: Tensor | None = None  # scales of 128 columns, or the headers of the side table
-    side: Tensor | None = None
+    block_values: Tensor | None = None  # scales of groups of columns, or the headers of the side table
+    side: Tensor | None = None  # drops, or what zero points add
 
 
 def can_fuse(parts: Parts) -> bool:
     """Whether one launch can multiply all parts."""
     straddles = any(row_count(part) % part[0].fused_rows for part in parts[:-1])
-    return len({part[0].name for part in parts}) == 1 and not straddles
+    return len({(part[0].name, part[0].reader) for part in parts}) == 1 and not straddles
 
 
 def row_count(part: Sequence[Weight]) -> int:
@@ -72,9 +72,9 @@ def nibble_chunk(plane: Tensor) -> Tensor:
     return split.permute(0, 3, 2, 5, 1, 4, 6).flatten(2)
 
 
-def row_pairs(plane: Tensor) -> Tensor:
-    """[rows, blocks] -> [tiles, blocks, 8, 2] fp32: the values of a lane's two rows side by side."""
-    return plane.float().view(len(plane) // TILE, 2, 8, -1).permute(0, 3, 2, 1).contiguous()
+def row_pairs(plane: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
+    """[rows, blocks] -> [tiles, blocks, 8, 2]: the values of a lane's two rows side by side."""
+    return plane.to(dtype).view(len(plane) // TILE, 2, 8, -1).permute(0, 3, 2, 1).contiguous()
 
 
 def pack(parts: Parts, gated: bool) -> Packed:

@@ -17,21 +17,24 @@ AS_STORED = "bf16"
 """The format that leaves a checkpoint's weights as they are, a quantized one's codes included."""
 
 BUILT_IN = {
-    "bf16": "Bf16",
-    "row_fp8": "RowFp8",
-    "block_fp8": "BlockFp8",
-    "fp8_int4": "Fp8Int4",
-    "lossless12": "Lossless12",
-    "tile_fp8": "TileFp8",
-    "nvfp4": "Nvfp4",
+    "bf16": "bf16:Bf16",
+    "row_fp8": "row_fp8:RowFp8",
+    "block_fp8": "block_fp8:BlockFp8",
+    "fp8_int4": "fp8_int4:Fp8Int4",
+    "lossless12": "lossless12:Lossless12",
+    "tile_fp8": "tile_fp8:TileFp8",
+    "nvfp4": "nvfp4:Nvfp4",
+    "int8": "integers:Int8",
+    "int4": "integers:Int4",
+    "mxfp4": "mxfp4:Mxfp4",
 }
-"""The class in `formats/NAME.py`. Its reader in `kernels/operands.cuh` has the same name."""
+"""Each one's module in this package, and its class."""
 
 ENTRY_POINTS = "gates.formats"
 REFINED_ROWS = 128
 
 # The most that rounding gives one product, in relative L2: about twice what it gives a real model's.
-BF16_ERROR, INT8_ERROR, FP8_ERROR, FOUR_BIT_ERROR = 0.02, 0.04, 0.08, 0.25
+BF16_ERROR, INT8_ERROR, FP8_ERROR, FOUR_BIT_ERROR = 0.02, 0.03, 0.08, 0.25
 
 
 class HeadFormat(NamedTuple):
@@ -59,7 +62,7 @@ def weight_formats() -> list[str]:
 def find_format(name: str) -> type["Weight"]:
     """It may import the user's code, so `name` must come from the config, and never from a checkpoint."""
     if name in BUILT_IN:
-        return pkgutil.resolve_name(f"gates.formats.{name}:{BUILT_IN[name]}")
+        return pkgutil.resolve_name(f"gates.formats.{BUILT_IN[name]}")
     if name not in _plugged:
         _require_names({"format": name})
     return _plugged[name]
@@ -76,6 +79,8 @@ def expected_error(label: str) -> float:
         return sum(map(expected_error, label.split("+")))
     if (name := head_matrices(label)[0]) in BUILT_IN or name in _plugged:
         return find_format(name).error
+    if variant := re.fullmatch(r"(int[48])_(row|g\d+)(_zp)?", label):
+        return find_format(variant[1]).error * (2 if label.startswith("int4_row") else 1)
     if integer := re.match(r"gguf_q([5-8])_", label):  # each further bit halves the step
         return max(BF16_ERROR, FOUR_BIT_ERROR / 2 ** (int(integer[1]) - 4))
     return FP8_ERROR if re.fullmatch(r"fp8_\w+(x\w+| inputs)", label) else FOUR_BIT_ERROR

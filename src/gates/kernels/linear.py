@@ -6,12 +6,11 @@ from torch import Tensor
 from gates.formats.base import pad
 from gates.formats.bf16 import Bf16
 from gates.formats.packing import HALF_TILE, TILE, UNIT, Parts, pack, row_count
-from gates.formats.registry import BUILT_IN
 from gates.kernels.contract import LARGEST_FACTOR, SMALLEST_FACTOR
 from gates.kernels.nvrtc import Constants, architecture, can_overlap, launch, load_kernel
 from gates.kernels.tiling import GROUP_ROWS, Tiling, tiling_for
 
-READERS = ("primitives.cuh", "operands.cuh")
+READERS = ("primitives.cuh", "operands.cuh", "integers.cuh")
 SOURCES = {
     "linear": (*READERS, "multiply.cuh", "linear.cu"),
     "score": (*READERS, "multiply.cuh", "rescore.cu"),
@@ -22,9 +21,9 @@ SOURCES = {
 NEVER_WAIT = ("unpack", "gather")  # so they must not start early
 
 
-def constants(format: str, out: int, columns: int, gated: bool, tiling: Tiling, x_scaled: bool) -> Constants:
+def constants(reader: str, out: int, columns: int, gated: bool, tiling: Tiling, x_scaled: bool) -> Constants:
     return (
-        ("FORMAT", BUILT_IN[format]),
+        ("FORMAT", reader),
         ("OUT", out),
         ("IN", columns),
         ("GATED", int(gated)),
@@ -42,6 +41,7 @@ class PackedMatrix:
 
     def __init__(self, parts: Parts, bias: Tensor | None = None, gated: bool = False) -> None:
         self.format, self.columns = parts[0][0].name, parts[0][0].shape[1]
+        self.reader = parts[0][0].reader
         self.out = sum(map(row_count, parts))
         self.packed, self.bias, self.gated = pack(parts, gated), bias, gated
         self.nbytes = sum(tensor.nbytes for tensor in self.packed if tensor is not None)
@@ -118,7 +118,7 @@ class PackedMatrix:
         *arguments: Tensor | int | None,
         x_scaled: bool = False,
     ) -> None:
-        defined = constants(self.format, self.out, self.columns, self.gated, tiling, x_scaled)
+        defined = constants(self.reader, self.out, self.columns, self.gated, tiling, x_scaled)
         kernel = load_kernel(name, SOURCES[name], defined, architecture(self.device))
         overlap = name not in NEVER_WAIT and can_overlap(self.device)
         launch(kernel, grid, 32 * tiling.warps, *self.packed, *arguments, overlap=overlap)
