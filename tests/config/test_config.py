@@ -27,7 +27,7 @@ POLICIES = {
     **{f"{name}_gate_up": Policy(weights=RoleFormats(gate_up=name)) for name in ("block_fp8", "fp8_int4")},
     **{
         f"{name}_all": Policy(weights=RoleFormats(*[name] * 4))
-        for name in ("block_fp8", "fp8_int4", "tile_fp8", "nvfp4")
+        for name in ("block_fp8", "fp8_int4", "tile_fp8", "nvfp4", "int8", "int4", "mxfp4")
     },
     **{f"{name}_head": Policy(head=name) for name in ("block_fp8", "fp8_int4", "w8a8_fp8", "refined_fp8")},
 }
