@@ -106,7 +106,7 @@ def cache_slot_off_by_one(engine):
         if batch.prefill:
             return torch_ops.rope_store(qkv, rotation, batch, cache)
         early = rotation._replace(cos=rotation.cos[1:], sin=rotation.sin[1:])
-        for part in cache:
+        for part in (cache.keys, cache.values):
             torch_ops.store(part, batch, torch.zeros(1, part.shape[1] * part.shape[3]))
         return torch_ops.rope_store(qkv, early, batch._replace(positions=batch.positions - 1), cache)
 

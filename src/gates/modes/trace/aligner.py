@@ -7,9 +7,12 @@ from dataclasses import dataclass, field
 import torch
 
 from gates.modes.trace import metrics
+from gates.modes.trace.columns import Columns
 from gates.modes.trace.sides import Script, Traceable
 from gates.modes.trace.stepper import Output, Stepper
 from gates.results.trace import Breakpoint, Difference, Failure, FailureKind, place_name
+
+PRODUCTS = ("embedding", "qkv", "attn_out", "gate_up", "down", "logits")
 
 
 @dataclass(frozen=True)
@@ -28,11 +31,17 @@ class Pairing:
         """Both sides must cut prefill alike: as the candidate does, if the reference can."""
         return self.candidate.chunk if self.reference.chunk else None
 
+    @property
+    def shared_logits(self) -> int | None:
+        """The number of ids that both sides have, where one pads its vocabulary with further rows."""
+        ours, theirs = self.reference.vocab_size, self.candidate.vocab_size
+        return min(ours, theirs) if ours and theirs and ours != theirs else None
+
     @contextmanager
     def steppers(self) -> Iterator[tuple[Stepper, Stepper]]:
         with (
-            Stepper(self.reference, self.script, self.ops, self.chunk) as reference,
-            Stepper(self.candidate, self.script, self.ops, self.chunk) as candidate,
+            Stepper(self.reference, self.script, self.ops, self.chunk, self.shared_logits) as reference,
+            Stepper(self.candidate, self.script, self.ops, self.chunk, self.shared_logits) as candidate,
         ):
             yield reference, candidate
 
@@ -58,6 +67,8 @@ class Alignment:
     first_failure: Failure | None = None
     mismatch: Failure | None = None
     """The structural mismatch that ended the comparison, which need not be the first failure."""
+    columns: dict[tuple[str, int | None], Columns] = field(default_factory=dict)
+    """By op and layer, for the products of an isolated trace."""
 
 
 def run_aligner(
@@ -72,6 +83,9 @@ def run_aligner(
                 break
             point, missed = metrics.compare(ours, theirs, limits)
             found.breakpoints.append(point)
+            if pairing.isolate and ours.op in PRODUCTS:
+                columns = found.columns.setdefault((ours.op, ours.layer), Columns(ours.values.shape[1]))
+                columns.add(ours.values, theirs.values)
             differs = point["reference"]["checksum"] != point["candidate"]["checksum"]
             if differs and found.first_difference is None:
                 found.first_difference = metrics.first_difference(ours, theirs)

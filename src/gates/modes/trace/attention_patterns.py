@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from gates.modes.trace.evidence import Pair
-from gates.modes.trace.patterns import EXPLAINS, Finding
+from gates.modes.trace.finding import EXPLAINS, Finding
 from gates.modes.trace.rope_patterns import head_sizes
 
 _SAMPLED_ROWS = 6

@@ -1,6 +1,8 @@
 """Names the likely causes of a divergence, from the tensors where the error began."""
 
 import math
+import statistics
+from collections import defaultdict
 from collections.abc import Sequence
 
 import torch
@@ -8,11 +10,11 @@ from torch import Tensor
 
 from gates.formats.registry import BF16_ERROR, expected_error
 from gates.modes.trace import patterns
-from gates.modes.trace.aligner import Alignment, Pairing
+from gates.modes.trace.aligner import PRODUCTS, Alignment, Pairing
 from gates.modes.trace.attention_patterns import attention_fault
 from gates.modes.trace.evidence import Evidence, NotFinite, Pair
+from gates.modes.trace.finding import Finding
 from gates.modes.trace.metrics import WORST_ROW_FACTOR, first_true
-from gates.modes.trace.patterns import Finding
 from gates.modes.trace.rope_patterns import rope_fault
 from gates.modes.trace.sides import FP8_CACHE
 from gates.results.trace import Breakpoint, Cause, Place, place_name
@@ -25,7 +27,6 @@ _FP32_ROUNDING = 1e-4
 ROUNDING = BF16_ERROR
 """The relative L2 that 16-bit operands can give one op."""
 _UNKNOWN_FORMAT_ERROR = 0.15
-_PRODUCTS = ("embedding", "qkv", "attn_out", "gate_up", "down", "logits")
 _FP16_MAX = 65504
 
 
@@ -50,7 +51,32 @@ def _jumps(breakpoints: Sequence[Breakpoint]) -> list[Breakpoint]:
     return jumps
 
 
-def find_suspects(alignment: Alignment) -> list[Breakpoint]:
+def find_suspects(pairing: Pairing, alignment: Alignment) -> list[Breakpoint]:
+    """The places whose tensors a diagnosis needs."""
+    return [*_leading_to_failure(alignment), *_outliers(pairing, alignment)]
+
+
+def _outliers(pairing: Pairing, alignment: Alignment) -> list[Breakpoint]:
+    """The ops whose own error is furthest beyond their formats', wherever the first failure lies."""
+    phases: dict[tuple[str, int | None, bool], list[Breakpoint]] = defaultdict(list)
+    for point in alignment.breakpoints if pairing.isolate else ():
+        if point["relative_l2"] is not None:
+            phases[point["op"], point["layer"], point["step"] > 0].append(point)
+    found: dict[tuple[str, int | None], tuple[float, Breakpoint]] = {}
+    for (op, layer, decode), points in phases.items():
+        # A decode step has a single row, whose noise scatters more.
+        allowed = _allowed(pairing, points[0]) * (2 if decode else 1)
+        if (excess := statistics.median(point["relative_l2"] or 0 for point in points) / allowed) > 1:
+            found.setdefault((op, layer), (excess, next(each for each in points if _error(each) > allowed)))
+    return [point for _, point in sorted(found.values(), key=lambda each: -each[0])[:_MOST_JUMPS]]
+
+
+def _allowed(pairing: Pairing, place: Place) -> float:
+    formats = _formats(pairing, place)
+    return max(map(_format_error, formats)) if place["op"] in PRODUCTS or any(formats) else ROUNDING
+
+
+def _leading_to_failure(alignment: Alignment) -> list[Breakpoint]:
     """The first failure, then the jumps that led to it: a fault may start within the limit."""
     breakpoints = _until_failure(alignment.breakpoints)
     suspects = _jumps(breakpoints)[-_MOST_JUMPS:]
@@ -95,14 +121,35 @@ def _cause(place: Place, finding: Finding) -> Cause:
 def _numeric_causes(pairing: Pairing, alignment: Alignment, evidence: Evidence) -> list[Cause]:
     breakpoints = _until_failure(alignment.breakpoints)
     causes = []
-    for suspect in find_suspects(alignment):
+    for suspect in _leading_to_failure(alignment):
         inherited = max(map(_error, breakpoints[: breakpoints.index(suspect)]), default=0.0)
         finding = _examine(pairing, suspect, inherited, evidence)
         if finding is not None and finding.kind != "noise":
             causes.append(_cause(suspect, finding))
+    if pairing.isolate:
+        causes, breakpoints = _with_own_faults(causes, pairing, alignment, evidence), alignment.breakpoints
     # An op that only magnifies the error of an earlier one tells nothing, once that one is explained.
     causes = [cause for cause in causes if cause["kind"] not in ("unknown", "rope_or_cache")] or causes
     return causes or ([_noise(pairing, breakpoints)] if _jumps(breakpoints) else [])
+
+
+def _with_own_faults(
+    causes: list[Cause], pairing: Pairing, alignment: Alignment, evidence: Evidence
+) -> list[Cause]:
+    """An isolated op inherits nothing, so each can be judged, also past the first failure."""
+    found = {(cause["op"], cause["layer"]): cause for cause in causes}
+    for point in _outliers(pairing, alignment):
+        finding = _examine(pairing, point, 0.0, evidence)
+        if finding is not None and finding.kind != "noise":
+            found.setdefault((point["op"], point["layer"]), _cause(point, finding))
+    last = {(point["op"], point["layer"]): point for point in alignment.breakpoints}
+    for key, columns in alignment.columns.items():
+        vague = (
+            found[key]["kind"] in ("weights", "weight_scales") if key in found else len(found) < _MOST_JUMPS
+        )
+        if vague and (finding := columns.fault(_allowed(pairing, last[key]))):
+            found[key] = _cause(found.get(key) or {"op": key[0], "layer": key[1], "step": 0}, finding)
+    return list(found.values())
 
 
 def _examine(pairing: Pairing, suspect: Breakpoint, inherited: float, evidence: Evidence) -> Finding | None:
@@ -142,7 +189,7 @@ def _pattern(pairing: Pairing, suspect: Breakpoint, wrong: Pair, evidence: Evide
     if finding is None and op == "attention" and qkv and rope and attention:
         rounding = expected_error(FP8_CACHE) if _formats(pairing, suspect)[1] == FP8_CACHE else 0.0
         return attention_fault(wrong, qkv, rope, attention, rounding)
-    if finding is None and (op in _PRODUCTS or op.endswith("norm")):
+    if finding is None and (op in PRODUCTS or op.endswith("norm")):
         return patterns.scaled_columns(wrong, op) or patterns.shifted_columns(wrong)
     return finding
 
@@ -163,7 +210,7 @@ def _by_size(pairing: Pairing, suspect: Breakpoint, wrong: Pair, whole: Pair) ->
     """For an op that stands out with an error of no known shape. None where rounding can explain it."""
     op, size = suspect["op"], float(wrong.errors.median())
     formats = _formats(pairing, suspect)
-    product = op in _PRODUCTS or bool(set(formats) - {None, FP8_CACHE})
+    product = op in PRODUCTS or bool(set(formats) - {None, FP8_CACHE})
     explained = (product or any(formats)) and size <= max(map(_format_error, formats))
     if explained or _error(suspect) <= ROUNDING:
         return None
@@ -208,7 +255,7 @@ def _format_error(name: str | None) -> float:
 def _noise(pairing: Pairing, breakpoints: Sequence[Breakpoint]) -> Cause:
     differing = [point for point in breakpoints if _error(point) > 0]
     quantized = [point for point in differing if _rounds_otherwise(_formats(pairing, point))]
-    large = [point for point in _jumps(breakpoints) if point["op"] in _PRODUCTS and _error(point) > ROUNDING]
+    large = [point for point in _jumps(breakpoints) if point["op"] in PRODUCTS and _error(point) > ROUNDING]
     origin, largest = (quantized or large or differing)[0], max(breakpoints, key=_error)
     text, source = f"an error of {_error(origin):.2g} enters with no pattern", "rounding"
     if quantized:
@@ -220,7 +267,7 @@ def _noise(pairing: Pairing, breakpoints: Sequence[Breakpoint]) -> Cause:
         text += f", and reaches {_error(largest):.2g} at {place_name(largest['op'], largest['layer'])}"
     text += f": {source} noise, with no sign of a faulty op"
     if not breakpoints[-1]["passed"] and not pairing.isolate:
-        text += " (trace.isolate=true shows each op's own share)"
+        text += " so far (trace.isolate=true trace.keep_going=true checks each op alone, the later ones too)"
     return _cause(origin, Finding("noise", text))
 
 

@@ -41,14 +41,16 @@ def run_trace(job: Job) -> Result:
         job = dataclasses.replace(job, baseline=job.baseline.in_transformers(policy))
     script = None
     if settings.tokens is not None:
-        script = script_of(settings.tokens, settings.position, job.model)
+        script = script_of(settings.tokens, settings.position, *(side.model for side in job.sides))
     engines = load_engines(job, [len(script.tokens)] if script else _generation_lengths(job))
     coverage.require_applied(job, engines)
     target = Target(script) if script else _find_target(job, engines)
 
     reference_name = job.baseline.policy.name + (" in transformers" if by_transformers else "")
-    reference = side_of_engine(engines.baseline, reference_name, job.model)
-    candidate = side_of_engine(engines.candidate, job.candidate.policy.name, job.model)
+    reference = side_of_engine(engines.baseline, reference_name, job.model, job.baseline.model.vocab_size)
+    candidate = side_of_engine(
+        engines.candidate, job.candidate.policy.name, job.model, job.candidate.model.vocab_size
+    )
     steps = target.script.last_step + 1
     with coverage.recording_calls(engines) as ran, progress("Tracing", RUNS * steps) as advance:
         trace = trace_sides(reference, candidate, target.script, settings, lambda: advance(1))
@@ -106,7 +108,9 @@ def _find_target(job: Job, engines: Engines) -> Target:
             f"{len(history.tokens)} tokens. Lower it, or set generation.stop_at_eos=false."
         )
     tokens = job.prompt_tokens[prompt]
-    return Target(Script(tokens + history.tokens[:step], len(tokens)), prompt, step == parting, generations)
+    # The reference may have chosen a row of padding that the candidate lacks.
+    answer = [token if token < job.vocab_size else 0 for token in history.tokens[:step]]
+    return Target(Script(tokens + answer, len(tokens)), prompt, step == parting, generations)
 
 
 def _generate(job: Job, engines: Engines, side: Side, prompt: int | None = None) -> list[Generated]:

@@ -1,27 +1,17 @@
 """Shapes that an op's error can have. Each test fits a fault, and speaks only if that explains the error."""
 
-from typing import NamedTuple
-
 import torch
 from torch import Tensor
 
 from gates.modes.trace.evidence import Pair
-from gates.results.trace import CauseKind
+from gates.modes.trace.finding import EXPLAINS, Finding
 
-EXPLAINS = 0.9
-"""The share of the squared error that a fitted fault must account for."""
 # A fit for each column needs more: where the rows' inputs are alike, so is their quantization error.
 _EXPLAINS_BY_COLUMN = 0.97
 _LEAST_ROWS_BY_COLUMN = 4
 _FEW = 4
 _BF16_STEP = 2.0**-7
 _FP32_NOISE = 1e-5
-
-
-class Finding(NamedTuple):
-    kind: CauseKind
-    text: str
-    """Continues a sentence that has named the place."""
 
 
 def few_elements(pair: Pair) -> Finding | None:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from gates.modes.trace.evidence import Pair
-from gates.modes.trace.patterns import EXPLAINS, Finding
+from gates.modes.trace.finding import EXPLAINS, Finding
 
 # With fewer heads to share it, an angle fitted to each pair would explain much of any error.
 _LEAST_HEADS = 2

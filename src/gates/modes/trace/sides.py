@@ -67,9 +67,13 @@ class Traceable:
     formats: Mapping[tuple[str, int | None, str], str] = field(default_factory=dict)
     """(op, layer, phase) -> the format of the op's weights, where that is known."""
     model: Model | None = None
+    vocab_size: int | None = None
+    """The number of its logits, where that is known."""
 
 
-def side_of_engine(engine: Engine, name: str, model: Model) -> Traceable:
+def side_of_engine(engine: Engine, name: str, model: Model, vocab_size: int | None = None) -> Traceable:
+    """`vocab_size` is the engine's, where that is not the model's."""
+
     def start(room: int, chunk: int | None) -> Forward:
         sessions: list[Session] = []
 
@@ -84,7 +88,10 @@ def side_of_engine(engine: Engine, name: str, model: Model) -> Traceable:
 
     places = engine.breakpoints
     ops = frozenset(OPS if places is None else (op for op, _ in places))
-    return Traceable(name, engine.device, ops, start, engine.chunk, _formats(engine, places), model)
+    formats = _formats(engine, places)
+    return Traceable(
+        name, engine.device, ops, start, engine.chunk, formats, model, vocab_size or model.vocab_size
+    )
 
 
 def _formats(

@@ -39,7 +39,16 @@ class _Stopped(BaseException):
 
 
 class Stepper:
-    def __init__(self, side: Traceable, script: Script, ops: Collection[str], chunk: int | None) -> None:
+    def __init__(
+        self,
+        side: Traceable,
+        script: Script,
+        ops: Collection[str],
+        chunk: int | None,
+        logits: int | None = None,
+    ) -> None:
+        """`logits` is the number of them to compare. None is all."""
+        self._logits = logits
         self._side, self._script, self._ops, self._chunk = side, script, ops, chunk
         self._orders: SimpleQueue[Tensor | _Stopped | None] = SimpleQueue()
         self._replies: SimpleQueue[Output | BaseException | None] = SimpleQueue()
@@ -128,11 +137,12 @@ class Stepper:
         elif count == span.stop:  # A side without a cache computes the earlier positions again.
             count = len(span)
         self._rows_seen[op, layer] += count
-        values = rows[len(rows) - count :].detach().to("cpu", torch.float32, copy=True).contiguous()
+        width = self._logits if op == "logits" else None
+        values = rows[len(rows) - count :, :width].detach().to("cpu", torch.float32, copy=True).contiguous()
         self._replies.put(Output(op, layer, self._step, position, values))
         replacement = self._wait()
         if replacement is None:
             return output
         rows = rows.clone()
-        rows[-count:] = replacement
+        rows[-count:, :width] = replacement
         return rows.view(output.shape)

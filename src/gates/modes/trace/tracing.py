@@ -8,7 +8,7 @@ from gates.modes.trace.diagnosis import diagnose, find_suspects
 from gates.modes.trace.evidence import gather
 from gates.modes.trace.metrics import diagnose_logits
 from gates.modes.trace.sides import Script, Traceable
-from gates.results.trace import OPS, Breakpoint, LayerError, Trace, place_name
+from gates.results.trace import OPS, Breakpoint, Cause, LayerError, Trace, place_name
 from gates.settings.trace import TraceSettings
 
 RUNS = 2
@@ -29,13 +29,14 @@ def trace_sides(
     if failure is None:
         _require_compared(pairing, points)
     layers = 1 + max((point["layer"] for point in points if point["layer"] is not None), default=-1)
-    evidence = gather(pairing, find_suspects(alignment), layers, on_step)
+    evidence = gather(pairing, find_suspects(pairing, alignment), layers, on_step)
     model = reference.model or candidate.model
     tokenizer = model.tokenizer() if model else None
     listed_steps = {0, failure["step"] if failure else 0, points[-1]["step"] if points else 0}
+    causes = diagnose(pairing, alignment, evidence)
     return {
         "aligned": failure is None,
-        "summary": _summary(alignment),
+        "summary": _summary(alignment) + (_pointer(alignment, causes) if settings.isolate else ""),
         "reference": evidence.sides[0],
         "candidate": evidence.sides[1],
         "prompt": None,
@@ -50,7 +51,7 @@ def trace_sides(
         "breakpoints": [point for point in points if point["step"] in listed_steps],
         "logits": evidence.last_logits
         and diagnose_logits(*evidence.last_logits, script.last_step, tokenizer),
-        "causes": diagnose(pairing, alignment, evidence),
+        "causes": causes,
         "notes": _notes(pairing, alignment),
     }
 
@@ -77,6 +78,17 @@ def _summary(alignment: Alignment) -> str:
     )
 
 
+def _pointer(alignment: Alignment, causes: Sequence[Cause]) -> str:
+    """A format's noise may pass the limit before a fault does, and a fault in a few columns may never."""
+    if not causes:
+        return ""
+    if causes[0]["kind"] == "noise":
+        return " That is noise, with no sign of a faulty op." if alignment.first_failure else ""
+    place, failure = place_name(causes[0]["op"], causes[0]["layer"]), alignment.first_failure
+    named = failure is not None and place == place_name(failure["op"], failure["layer"])
+    return "" if named else f" But the likely fault is at {place}."
+
+
 def _by_layer(points: Sequence[Breakpoint]) -> list[LayerError]:
     errors: dict[tuple[str, int | None], LayerError] = {}
     for point in points:
@@ -99,6 +111,10 @@ def _notes(pairing: Pairing, alignment: Alignment) -> list[str]:
         for side in (pairing.reference, pairing.candidate)
     ):
         notes.append("Both sides had to cut prefill alike, so one did not use chunks of its usual size.")
+    if pairing.shared_logits:
+        notes.append(
+            f"A vocabulary is padded: the {pairing.shared_logits:,} logits that both have were compared."
+        )
     if pairing.isolate:
         notes.append("Each op was given the reference's input, so this says nothing of how errors add up.")
     return notes
