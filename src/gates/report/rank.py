@@ -17,8 +17,12 @@ def rank_sections(rank: Rank, brief: bool) -> list[Section]:
         return [_kl(cost), percent(cost / total) if cost is not None and total else MISSING]
 
     parts = [
-        [part["role"], "" if part["layer"] is None else str(part["layer"]), _kl(part["mean_kl"])]
-        + cells(part["cost"])
+        [
+            part["role"],
+            "" if part["layer"] is None else str(part["layer"]),
+            _kl(part["mean_kl"]),
+            *cells(part["cost"]),
+        ]
         for part in rank["parts"][shown]
     ]
     roles = [[each["role"], *cells(each["cost"])] for each in rank["by_role"]]

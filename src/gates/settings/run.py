@@ -9,6 +9,7 @@ from gates.settings.generation import GenerationSettings
 from gates.settings.model import ModelSettings
 from gates.settings.policy import Policy
 from gates.settings.prompts import PromptSettings
+from gates.settings.rank import RankSettings
 from gates.settings.search import SearchSettings
 from gates.settings.trace import TraceSettings
 
@@ -16,7 +17,7 @@ from gates.settings.trace import TraceSettings
 @dataclass
 class Settings:
     mode: str = "gate"
-    """`gate`, `trace` or `search`."""
+    """`gate`, `trace`, `rank` or `search`."""
     device: str = "auto"
     """`auto`, `cpu`, `cuda` or `cuda:N`."""
     expect: str = "promote"
@@ -33,11 +34,12 @@ class Settings:
     gate: GateSettings = field(default_factory=GateSettings)
     trace: TraceSettings = field(default_factory=TraceSettings)
     search: SearchSettings = field(default_factory=SearchSettings)
+    rank: RankSettings = field(default_factory=RankSettings)
 
     def validate(self) -> None:
-        require_one_of("mode", self.mode, ("gate", "trace", "search"))
+        require_one_of("mode", self.mode, ("gate", "trace", "rank", "search"))
         require_one_of("expect", self.expect, ("promote", "reject"))
         self.policy.validate("policy")
         self.baseline.validate("baseline")
-        for section in (self.prompts, self.generation, self.gate, self.trace, self.search):
+        for section in (self.prompts, self.generation, self.gate, self.trace, self.rank, self.search):
             section.validate()

@@ -1,0 +1,103 @@
+"""A native engine with one part taken from another. The two share every weight with their grafts."""
+
+import copy
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from gates.checkpoint.spec import LAYER_NORMS
+from gates.engines.devices import activate
+from gates.engines.engine import Engine, ProbedEngine
+from gates.engines.native.cache import DTYPES, PagedCache
+from gates.engines.native.decoder import Decoder
+from gates.engines.native.engine import NativeEngine
+from gates.engines.protocols import Tap
+from gates.kernels.contract import Batch, LayerCache
+from gates.settings.policy import ROLES
+
+_EMBEDDED_AT_ONCE = 4096
+
+
+class Part(NamedTuple):
+    """A matrix with its bias and the rounding of its input, a norm, a layer's cache or the embedding."""
+
+    role: str
+    layer: int | None
+
+
+class Grafts:
+    """Its engines are only for `read`, and give the logits of the ids that both sides have."""
+
+    def __init__(self, host: Engine, donor: Engine) -> None:
+        assert isinstance(host, NativeEngine)
+        assert isinstance(donor, NativeEngine)
+        self._engine, self._host, self._donor = host, host.prefiller, donor.prefiller
+        self._vocab = min(host.spec.vocab_size, donor.spec.vocab_size)
+        self.host, self.donor = self._running(self._host), self._running(self._donor)
+        with activate(host.device):
+            self.parts = {part: self._running(decoder) for part, decoder in self._decoders()}
+            """For each part in which the two differ, the host with the donor's."""
+
+    def _running(self, decoder: Decoder) -> ProbedEngine:
+        engine = copy.copy(self._engine)
+        engine.prefiller = engine.decoder = replace(decoder, head=lambda x: decoder.head(x)[:, : self._vocab])
+        return engine
+
+    def _decoders(self) -> Iterator[tuple[Part, Decoder]]:
+        host, donor = self._host, self._donor
+        ids = torch.arange(self._vocab, device=self._engine.device).split(_EMBEDDED_AT_ONCE)
+        if not all(_same(host.embedding.rows(each), donor.embedding.rows(each)) for each in ids):
+            yield Part("embedding", None), replace(host, embedding=donor.embedding)
+        for layer in range(host.spec.layers):
+            yield from self._in_layer(layer)
+        if not _same(host.final_norm, donor.final_norm):
+            yield Part("final_norm", None), replace(host, final_norm=donor.final_norm)
+        x = self._inputs(len(host.final_norm))
+        if not _same(host.head(x)[:, : self._vocab], donor.head(x)[:, : self._vocab]):
+            yield Part("head", None), replace(host, head=donor.head)
+
+    def _in_layer(self, layer: int) -> Iterator[tuple[Part, Decoder]]:
+        host, own = self._host, self._host.layers[layer]
+        for role in (*LAYER_NORMS, *ROLES):
+            ours, theirs = getattr(own, role), getattr(self._donor.layers[layer], role)
+            if not (self._same_product(role, ours, theirs) if role in ROLES else _same(ours, theirs)):
+                layers = list(host.layers)
+                layers[layer] = replace(own, **{role: theirs})
+                yield Part(role, layer), replace(host, layers=layers)
+        ours, theirs = (
+            None if each.cache_scales is None else each.cache_scales[layer] for each in (host, self._donor)
+        )
+        if not _same(ours, theirs):
+            yield Part("kv_cache", layer), _OtherCache(**vars(host), layer=layer, scales=theirs)
+
+    def _same_product(self, role: str, *products: Callable[[Tensor], Tensor]) -> bool:
+        x = self._inputs(self._host.spec.part_shapes(role)[0][1])
+        return _same(*(product(x) for product in products))
+
+    def _inputs(self, width: int) -> Tensor:
+        """Rows from tiny to huge, since a static scale may show only where it clips or flushes them."""
+        rows = torch.randn(8, width, generator=torch.Generator().manual_seed(0))
+        return (rows * torch.logspace(-4, 4, len(rows))[:, None]).to(self._engine.device, torch.bfloat16)
+
+
+@dataclass
+class _OtherCache(Decoder):
+    """A decoder that gives one layer pages of another type, or with other scales."""
+
+    layer: int = 0
+    scales: Tensor | None = None
+
+    def hidden(self, batch: Batch, cache: PagedCache, tap: Tap | None) -> tuple[Tensor, Tensor | None]:
+        pages = cache.layers[self.layer]
+        if pages.scales is not self.scales:  # a prompt's later chunks find them in place
+            dtype = DTYPES["bf16" if self.scales is None else "fp8"]
+            keys, values = pages.keys.new_empty((2, *pages.keys.shape), dtype=dtype)
+            cache.layers[self.layer] = LayerCache(keys, values, self.scales)
+        return super().hidden(batch, cache, tap)
+
+
+def _same(first: Tensor | None, second: Tensor | None) -> bool:
+    return first is second if first is None or second is None else torch.equal(first, second)

@@ -1,0 +1,1 @@
+"""Ranks the parts in which the candidate differs by the KL that each costs."""
