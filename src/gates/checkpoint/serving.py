@@ -12,7 +12,7 @@ from gates.common.hashing import digest
 @dataclass(frozen=True)
 class Serving:
     folder: Path | None
-    """None for a GGUF file."""
+    """None for a GGUF or APR file."""
     declared_ends: frozenset[int]
     """The end tokens that any of the files lists."""
     served_ends: frozenset[int]
@@ -26,9 +26,14 @@ class Serving:
     float16: bool = False
     """A server computes in float16 unless it is told otherwise."""
     mlp_width: int | None = None
+    one_end: bool = False
+    """The format has room for one end token, and a runtime may know more."""
+    template_unknown: bool = False
+    """The template is missing because none is ever written, so a runtime picks its own."""
 
     @property
     def gguf(self) -> bool:
+        """Whether its tokenizer is stored in GGUF's way, as an APR file's is too."""
         return self.folder is None
 
 
