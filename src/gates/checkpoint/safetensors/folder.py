@@ -15,9 +15,9 @@ from transformers import PreTrainedTokenizerBase
 from gates.checkpoint.architecture import describe, matrix_shapes, vector_sizes
 from gates.checkpoint.base import Checkpoint, Model, storage_notes
 from gates.checkpoint.files import fingerprint_files, read_json, read_optional_json
-from gates.checkpoint.safetensors.layouts import BadScale, Plain
+from gates.checkpoint.safetensors.layouts import Plain, read_matrix
 from gates.checkpoint.safetensors.quantization import parse_quantization
-from gates.checkpoint.safetensors.scales import ScaleReader, is_scale
+from gates.checkpoint.safetensors.scales import ScaleReader, is_scale, zero_biases
 from gates.checkpoint.safetensors.shards import Shards
 from gates.checkpoint.serving import Serving, fingerprint_tokenizer, folder_serving
 from gates.checkpoint.spec import EMBEDDING, HEAD, role_sites
@@ -25,7 +25,6 @@ from gates.checkpoint.tensors import FLOATS, Expected, require_finite, require_t
 from gates.checkpoint.tokenizer import load_tokenizer, read_end_tokens
 from gates.common.errors import InputError
 from gates.formats.base import Weight
-from gates.formats.bf16 import Dequantized
 
 _CONFIG_FILES = ("config.json", "generation_config.json", "hf_quant_config.json")
 _ROPE_TABLE = re.compile(r"\.rotary_emb\.inv_freq$")
@@ -80,7 +79,7 @@ class FolderCheckpoint(FolderModel, Checkpoint):
         sites = {
             module: site for module, site in role_sites(self.layer_count).items() if module in self._shapes
         }
-        scales = ScaleReader(self._quantization, self._shards, sites, name)
+        scales = ScaleReader(self._quantization, self._shards, sites, self._shapes, name)
         self.declared, self.hazards = scales.declared(self.spec.heads, self.spec.kv_heads), scales.hazards()
         self.stored_bits = self._mean_bits()
         self.notes = tuple(self._notes(untied=declared.tied_head != self.spec.tied_head))
@@ -91,13 +90,7 @@ class FolderCheckpoint(FolderModel, Checkpoint):
         # Rounded first, because the largest fp32 values are infinite in bf16.
         dtype = torch.bfloat16 if isinstance(layout, Plain) else None
         stored = {part: self._read(f"{module}.{part}", device, dtype) for part in layout.tensors(shape)}
-        try:
-            return layout.read(stored, shape)
-        except BadScale as error:
-            raise InputError(
-                f"{module}.{error} in {self.name} holds a scale that is negative or makes weights infinite. "
-                "Download or export the checkpoint again."
-            ) from error
+        return read_matrix(layout, stored, shape, module, self.name)
 
     def vector(self, name: str, device: torch.device) -> Tensor:
         return self._read(name, device, torch.float32)
@@ -109,7 +102,7 @@ class FolderCheckpoint(FolderModel, Checkpoint):
         """As in transformers, a stored head that differs from the embedding wins over the config's tie."""
         entries, names = self._shards.entries, (f"{HEAD}.weight", f"{EMBEDDING}.weight")
         if not all(name in entries and entries[name].dtype in FLOATS for name in names):
-            return any(name.startswith(f"{HEAD}.weight") for name in entries)
+            return any(name.startswith((f"{HEAD}.weight", f"{HEAD}.qweight")) for name in entries)
         return not torch.equal(*(self._read(name, _CPU, torch.bfloat16) for name in names))
 
     def _check_tensors(self) -> None:
@@ -120,6 +113,7 @@ class FolderCheckpoint(FolderModel, Checkpoint):
         }
         expected |= {name: Expected(FLOATS, ((size,),)) for name, size in vector_sizes(self.spec).items()}
         others = [name for name in self._shards.entries if is_scale(name) or _ROPE_TABLE.search(name)]
+        others += zero_biases(self._quantization, self._shards)
         require_tensors(expected, self._shards.entries, [f"{HEAD}.weight", *others], self.name)
         if self._quantization.maker and set(self._layouts.values()) == {Plain()}:
             raise InputError(
@@ -130,15 +124,16 @@ class FolderCheckpoint(FolderModel, Checkpoint):
     def _mean_bits(self) -> float:
         modules = [module for module in self._shapes if module not in (EMBEDDING, HEAD)]
         sizes = [math.prod(self._shapes[module]) for module in modules]
-        return fmean([self._layouts[module].format.bits for module in modules], sizes)
+        return fmean([self._layouts[module].form(self._shapes[module][1]).bits for module in modules], sizes)
 
     def _notes(self, untied: bool) -> Iterator[str]:
         rounded, kept, dequantized = [], [], []
         for module, layout in self._layouts.items():
-            if layout.format is Dequantized:
-                dequantized.append(layout.label)
+            form = layout.form(self._shapes[module][1])
+            if form.dequantized:
+                dequantized.append(form.label)
             elif not isinstance(layout, Plain):
-                kept.append(layout.label)
+                kept.append(form.label)
             elif (dtype := self._shards.entries[f"{module}.weight"].dtype) != "BF16":
                 rounded.append(dtype.replace("F", "fp"))
         yield from storage_notes(self.name, rounded=rounded, kept=kept, dequantized=dequantized)

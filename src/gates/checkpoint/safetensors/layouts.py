@@ -2,63 +2,88 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import Tensor
 
 from gates.checkpoint.tensors import FLOATS, Expected
+from gates.common.errors import InputError
 from gates.formats.base import BLOCK, E4M3_MAX, Weight, spread
 from gates.formats.bf16 import Bf16, Dequantized
 from gates.formats.block_fp8 import BlockFp8
+from gates.formats.mxfp4 import GROUP as MX_GROUP
+from gates.formats.mxfp4 import Mxfp4
 from gates.formats.nvfp4 import E2M1_MAX, GROUP, Nvfp4
 from gates.formats.row_fp8 import RowFp8
 from gates.formats.tile_fp8 import TileFp8
 
-_ONE_VALUE = ((), (1,), (1, 1))
+ONE_VALUE = ((), (1,), (1, 1))
 
 Shape = tuple[int, int]
 W = TypeVar("W", bound=Weight)
 
 
+class Form(NamedTuple):
+    """How a stored matrix runs."""
+
+    label: str
+    bits: float
+    dequantized: bool = False
+
+
 class Layout(Protocol):
     """A matrix's tensors go by their names within its module, such as `weight_scale`."""
 
-    @property
-    def format(self) -> type[Weight]: ...
+    def form(self, columns: int) -> Form: ...
 
-    @property
-    def label(self) -> str: ...
+    def shape_of(self, codes: Shape) -> Shape:
+        """The largest matrix whose codes have this shape on disk."""
 
     def tensors(self, shape: Shape) -> dict[str, Expected]: ...
 
     def read(self, stored: Mapping[str, Tensor], shape: Shape) -> Weight:
-        """Raises `BadScale` for a scale that is negative or makes weights infinite."""
+        """Raises `BadTensor` for values that no maker writes, such as a scale that makes weights infinite."""
 
     def write(self, weight: Weight) -> dict[str, Tensor]:
         """The weight's own codes and scales. Raises `ValueError` where the layout cannot hold them."""
 
 
-class BadScale(ValueError):
-    """Names the tensor, less its module."""
+class BadTensor(ValueError):
+    """Holds the tensor's name, less its module, and what is wrong with it."""
 
 
-def _check_scale(scale: Tensor, largest_code: float, name: str) -> Tensor:
+def read_matrix(
+    layout: Layout, stored: Mapping[str, Tensor], shape: Shape, module: str, source: str
+) -> Weight:
+    try:
+        return layout.read(stored, shape)
+    except BadTensor as error:
+        part, fault = error.args
+        raise InputError(
+            f"{module}.{part} in {source} {fault}. Download or export the checkpoint again."
+        ) from error
+
+
+def check_scale(scale: Tensor, largest_code: float, name: str) -> Tensor:
     if not ((scale >= 0) & (scale * largest_code).isfinite()).all():
-        raise BadScale(name)
+        raise BadTensor(name, "holds a scale that is negative or makes weights infinite")
     return scale
 
 
 def _held(weight: Weight, layout: Layout, *formats: type[W]) -> W:
-    if not isinstance(weight, formats) or weight.label != layout.label:
+    if not isinstance(weight, formats) or weight.label != layout.form(weight.shape[1]).label:
         raise ValueError(f"{layout} cannot hold the codes of this {weight.label} matrix.")
     return weight
 
 
 @dataclass(frozen=True)
 class Plain:
-    format = Bf16
-    label = Bf16.name
+    def form(self, columns: int) -> Form:
+        return Form(Bf16.name, Bf16.bits)
+
+    def shape_of(self, codes: Shape) -> Shape:
+        return codes
 
     def tensors(self, shape: Shape) -> dict[str, Expected]:
         return {"weight": Expected(FLOATS, (shape,))}
@@ -90,16 +115,22 @@ class Fp8:
     def label(self) -> str:
         return f"fp8_{self.tile_rows}x{self.tile_columns}" if self.format is Dequantized else self.format.name
 
+    def form(self, columns: int) -> Form:
+        return Form(self.label, self.format.bits, self.format is Dequantized)
+
+    def shape_of(self, codes: Shape) -> Shape:
+        return codes
+
     def tensors(self, shape: Shape) -> dict[str, Expected]:
         grid = self._grid(shape)
         shapes: tuple[tuple[int, ...], ...] = (grid,)
         if self.tile_columns is None:
-            shapes = (grid, grid[:1]) if self.tile_rows else _ONE_VALUE
+            shapes = (grid, grid[:1]) if self.tile_rows else ONE_VALUE
         return {"weight": Expected(("F8_E4M3",), (shape,)), self.scale: Expected(FLOATS, shapes)}
 
     def read(self, stored: Mapping[str, Tensor], shape: Shape) -> Weight:
         codes = stored["weight"]
-        scales = _check_scale(stored[self.scale].float(), E4M3_MAX, self.scale).reshape(self._grid(shape))
+        scales = check_scale(stored[self.scale].float(), E4M3_MAX, self.scale).reshape(self._grid(shape))
         if self.tile_rows is None or self.tile_columns is None:
             return RowFp8(codes, scales.expand(shape[0], 1).contiguous())
         if self.format is BlockFp8:
@@ -129,22 +160,26 @@ class Fp4:
     codes: str
     tensor_scale: str
     divides: bool
-    format = Nvfp4
-    label = Nvfp4.name
+
+    def form(self, columns: int) -> Form:
+        return Form(Nvfp4.name, Nvfp4.bits)
+
+    def shape_of(self, codes: Shape) -> Shape:
+        return codes[0], 2 * codes[1]
 
     def tensors(self, shape: Shape) -> dict[str, Expected]:
         rows, columns = shape
         return {
             self.codes: Expected(("U8",), ((rows, -(-columns // 2)),)),
             "weight_scale": Expected(("F8_E4M3",), ((rows, -(-columns // GROUP)),)),
-            self.tensor_scale: Expected(FLOATS, _ONE_VALUE),
+            self.tensor_scale: Expected(FLOATS, ONE_VALUE),
         }
 
     def read(self, stored: Mapping[str, Tensor], shape: Shape) -> Weight:
         scale = stored[self.tensor_scale].float().reshape(())
         scale = torch.ones_like(scale) / scale if self.divides else scale
-        _check_scale(scale, E2M1_MAX * E4M3_MAX, self.tensor_scale)
-        _check_scale(stored["weight_scale"].float(), E2M1_MAX, "weight_scale")
+        check_scale(scale, E2M1_MAX * E4M3_MAX, self.tensor_scale)
+        check_scale(stored["weight_scale"].float(), E2M1_MAX, "weight_scale")
         return Nvfp4(stored[self.codes], stored["weight_scale"], scale, shape[1])
 
     def write(self, weight: Weight) -> dict[str, Tensor]:
@@ -152,3 +187,29 @@ class Fp4:
         held = _held(weight, self, Nvfp4)
         scale = held.tensor_scale.reciprocal().reshape(1) if self.divides else held.tensor_scale
         return {self.codes: held.codes, "weight_scale": held.scales, self.tensor_scale: scale}
+
+
+@dataclass(frozen=True)
+class Mx:
+    """MXFP4. A scale is stored as its exponent."""
+
+    def form(self, columns: int) -> Form:
+        return Form(Mxfp4.name, Mxfp4.bits)
+
+    def shape_of(self, codes: Shape) -> Shape:
+        return codes[0], 2 * codes[1]
+
+    def tensors(self, shape: Shape) -> dict[str, Expected]:
+        rows, columns = shape
+        return {
+            "weight_packed": Expected(("U8",), ((rows, -(-columns // 2)),)),
+            "weight_scale": Expected(("U8",), ((rows, -(-columns // MX_GROUP)),)),
+        }
+
+    def read(self, stored: Mapping[str, Tensor], shape: Shape) -> Weight:
+        check_scale(torch.exp2(stored["weight_scale"].max().float() - 127), E2M1_MAX, "weight_scale")
+        return Mxfp4(stored["weight_packed"], stored["weight_scale"], shape[1])
+
+    def write(self, weight: Weight) -> dict[str, Tensor]:
+        held = _held(weight, self, Mxfp4)
+        return {"weight_packed": held.codes, "weight_scale": held.exponents}

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from gates.checkpoint.declared import Declared, Refusal, Site, StoredMatrix
-from gates.checkpoint.safetensors.layouts import Fp4, Fp8
-from gates.checkpoint.safetensors.quantization import Quantization
+from gates.checkpoint.safetensors.layouts import Fp4, Fp8, Plain, Shape
+from gates.checkpoint.safetensors.makers.base import Quantization
 from gates.checkpoint.safetensors.schemes import Cache, Foreign
 from gates.checkpoint.safetensors.shards import Shards
 from gates.common.errors import InputError
@@ -21,6 +21,7 @@ from gates.results.artifact import ArtifactDifference
 _SCALE = re.compile(r"\.(input|output|activation|q|k|v|kv|prob|prob_output)_(global_)?scale$")
 _OFFSET = re.compile(r"\.(input_zero_point|(q|k|v|kv)_zero_point|(k|v|kv)_bias)$")
 _CACHE_SCALE = re.compile(r"\.(\d+)\.(?:.*\.)?(?:(q|k|v|kv)_scale|([qkv])_proj\.output_scale)$")
+_EXPERT = re.compile(r"\.experts\.\d+\.")
 _FUSED = {
     **dict.fromkeys(("q_proj", "k_proj", "v_proj"), "qkv"),
     **dict.fromkeys(("gate_proj", "up_proj", "w1", "w3"), "gate_up"),
@@ -34,6 +35,12 @@ def is_scale(tensor: str) -> bool:
     return bool(_SCALE.search(tensor) or _OFFSET.search(tensor))
 
 
+def zero_biases(quantization: Quantization, shards: Shards) -> list[str]:
+    """The biases that change nothing, where the maker writes such."""
+    names = [name for name in shards.entries if quantization.zero_biases and name.endswith(".bias")]
+    return [name for name in names if not shards.read(name, torch.device("cpu")).any()]
+
+
 class ScaleReader:
     """Building one refuses any scale that is not a positive number, whether or not a scheme uses it.
 
@@ -41,15 +48,21 @@ class ScaleReader:
     """
 
     def __init__(
-        self, quantization: Quantization, shards: Shards, sites: Mapping[str, Site], source: str
+        self,
+        quantization: Quantization,
+        shards: Shards,
+        sites: Mapping[str, Site],
+        shapes: Mapping[str, Shape],
+        source: str,
     ) -> None:
         self._quantization, self._shards, self._sites, self._source = quantization, shards, sites, source
         self._layouts = {module: quantization.layout_of(module, shards.entries) for module in sites}
+        self._labels = {m: layout.form(shapes[m][1]).label for m, layout in self._layouts.items()}
         self._scales = {name: self._positive(name) for name in shards.entries if _SCALE.search(name)}
 
     def declared(self, heads: int, kv_heads: int) -> Declared:
         matrices = {
-            module: StoredMatrix(site, self._layouts[module].label, self._inputs(module))
+            module: StoredMatrix(site, self._labels[module], self._inputs(module))
             for module, site in self._sites.items()
         }
         for modules in _fused_parts(matrices):
@@ -64,6 +77,33 @@ class ScaleReader:
         return Declared(matrices, self._quantization.cache is not None, self._cache_scales(heads, kv_heads))
 
     def hazards(self) -> tuple[ArtifactDifference, ...]:
+        return (*self._unequal_scales(), *self._unequal_schemes())
+
+    def _unequal_schemes(self) -> tuple[ArtifactDifference, ...]:
+        """Quantized parts that a server would read by another part's scheme. A layer's experts share one."""
+        schemes = {
+            module: (layout, self._quantization.inputs(module, layout))
+            for module, layout in self._layouts.items()
+            if layout != Plain()
+        }
+        experts = defaultdict(list)
+        for module in filter(_EXPERT.search, schemes):
+            experts[_EXPERT.split(module)[0]].append(module)
+        fused = [*_fused_parts(m for m in schemes if not _EXPERT.search(m)), *experts.values()]
+        found = [{schemes[module]: module for module in parts} for parts in fused]
+        if not (unequal := [parts for parts in found if len(parts) > 1]):
+            return ()
+        values = ", ".join(
+            f"{module} is {self._labels[module]} with {inputs[0]} inputs"
+            for (_, inputs), module in unequal[0].items()
+        )
+        summary = (
+            f"The parts of {len(unequal)} of its fused matrices have unequal schemes ({values}), "
+            "and vLLM reads all parts by one."
+        )
+        return ({"name": "fused_schemes", "summary": summary},)
+
+    def _unequal_scales(self) -> tuple[ArtifactDifference, ...]:
         """NVFP4 parts that a server would read with another part's global scale."""
         names = {m: f"{m}.{each.tensor_scale}" for m, each in self._layouts.items() if isinstance(each, Fp4)}
         found = [{names[m]: self._weight_scale(names[m]) for m in parts} for parts in _fused_parts(names)]

@@ -16,7 +16,8 @@ from gates.checkpoint.declared import Declared
 from gates.checkpoint.files import first_line, read_json, read_optional_json
 from gates.checkpoint.opening import locate, open_checkpoint
 from gates.checkpoint.safetensors.folder import FolderCheckpoint, FolderModel
-from gates.checkpoint.safetensors.quantization import Quantization, parse_quantization
+from gates.checkpoint.safetensors.makers.base import Quantization
+from gates.checkpoint.safetensors.quantization import parse_quantization
 from gates.checkpoint.safetensors.shards import Shards
 from gates.checkpoint.same_model import spec_differences
 from gates.checkpoint.serving import Serving
@@ -125,7 +126,9 @@ class _Folder(FolderModel, TransformersModel):
         self._stored = stored = StoredTensors(name, self._shards, quantization, self.skeleton, self.roles)
         self.declared, self.declared_without_role = stored.declared, stored.declared_without_role
         self.hazards, self.stored_weights = stored.hazards, stored.weights
-        self.notes = tuple(storage_notes(name, kept=self._stored.labels))
+        kept = [form.label for form in stored.forms if not form.dequantized]
+        dequantized = [form.label for form in stored.forms if form.dequantized]
+        self.notes = tuple(storage_notes(name, kept=kept, dequantized=dequantized))
         if self.text_config is not self.config:
             self.notes += (f"{name}: only its text decoder ran. The rest, such as vision, was not judged.",)
 
@@ -134,12 +137,12 @@ class _Folder(FolderModel, TransformersModel):
 
     def _read(self, device: torch.device) -> Any:
         source: dict[str, Any] = {"use_safetensors": True, "local_files_only": True}
-        if self._stored.labels:
+        if self._stored.forms:
             tensors, self.quantized = self._stored.read(self.declared)
             source = {"state_dict": tensors}
         try:
             module, report = type(self.skeleton).from_pretrained(
-                None if self._stored.labels else self.folder,
+                None if self._stored.forms else self.folder,
                 config=copy.deepcopy(self.skeleton.config),
                 ignore_mismatched_sizes=True,  # So that they are listed, and refused by name below.
                 output_loading_info=True,

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from gates.checkpoint.declared import Declared, Refusal, Site
-from gates.checkpoint.safetensors.layouts import BadScale, Layout, Plain, Shape
-from gates.checkpoint.safetensors.quantization import Quantization
-from gates.checkpoint.safetensors.scales import ScaleReader, is_scale
+from gates.checkpoint.safetensors.layouts import Layout, Plain, Shape, read_matrix
+from gates.checkpoint.safetensors.makers.base import Quantization
+from gates.checkpoint.safetensors.scales import ScaleReader, is_scale, zero_biases
 from gates.checkpoint.safetensors.shards import Entry, Shards
 from gates.checkpoint.tensors import FLOATS, Expected, require_finite, require_tensors
 from gates.common.errors import InputError
@@ -27,8 +27,7 @@ EXPERT = re.compile(r"\.experts\.(\d+)\.")
 
 _CPU = torch.device("cpu")
 _VALUES = (*FLOATS, "F64")
-_CODES = ("weight", "weight_packed")
-_CODES_A_BYTE = (1, 2)
+_CODES = ("weight", "weight_packed", "qweight")
 # Tables and masks that transformers once saved, and now computes.
 _OLD_BUFFER = re.compile(r"\.(inv_freq|position_ids|causal_mask|(attn|attention)\.(masked_)?bias)$")
 # What drafts further tokens, which the model itself then verifies.
@@ -54,6 +53,11 @@ class StoredTensors:
             for name, entry in shards.entries.items()
             if name.rpartition(".")[2] in _CODES and len(entry.shape) == 2
         }
+        # A header may give an empty tensor any other size, at no cost in bytes.
+        if empty := [m for m, shape in self._shapes.items() if 0 in shape and not self._is_plain(m)]:
+            raise InputError(
+                f"{empty[0]} in {source} holds no codes. Download or export the checkpoint again."
+            )
         targets = _targets(skeleton, [*shards.entries, *(f"{module}.weight" for module in self._shapes)])
         self.weights = {m: targets[f"{m}.weight"] for m in self._shapes if f"{m}.weight" in targets}
         """A matrix's module on disk -> the weight that transformers loads it into. Experts share theirs."""
@@ -82,8 +86,15 @@ class StoredTensors:
                 "quantized. Export it with compressed weights, or remove the declaration."
             )
 
-        self.labels = [layout.label for layout, _ in self._layouts.values()]
-        """The format of each quantized matrix."""
+        self.forms = [layout.form(columns) for layout, (_, columns) in self._layouts.values()]
+        """That of each quantized matrix."""
+        # GPTQ and AWQ store GPT-2's [in, out] matrices as they store any other.
+        self._transposed = {
+            module
+            for module, name in self.weights.items()
+            if f"{module}.qweight" in self._parts
+            and type(skeleton.get_submodule(name.rpartition(".")[0])).__name__ == "Conv1D"
+        }
         others = (m for m in self._layouts if self.weights.get(m, "").startswith(f"{roles.layers}."))
         self.declared, self.hazards = self._read_scales(self._sites)
         self.declared_without_role, hazards = self._read_scales(
@@ -100,23 +111,19 @@ class StoredTensors:
                 part: require_finite(self._shards.read(name := f"{module}.{part}", _CPU), name, self._source)
                 for part in layout.tensors(shape)
             }
-            try:
-                weight = declared.fused(module, layout.read(stored, shape))
-            except BadScale as error:
-                raise InputError(
-                    f"{module}.{error} in {self._source} holds a scale that is negative or makes weights "
-                    "infinite. Download or export the checkpoint again."
-                ) from error
-            tensors[f"{module}.weight"] = weight.dequantize()
+            weight = declared.fused(module, read_matrix(layout, stored, shape, module, self._source))
+            values = weight.dequantize()
+            tensors[f"{module}.weight"] = values.T.contiguous() if module in self._transposed else values
             if target := self.weights.get(module):
                 others = quantized[target].nbytes if target in quantized else 0
-                quantized[target] = StoredWeight(layout.label, others + weight.nbytes)
+                quantized[target] = StoredWeight(weight.label, others + weight.nbytes)
         return tensors, quantized
 
     def require_placed(self, unplaced: Iterable[str]) -> None:
         """Of the tensors that transformers found no place for, none is meant to change the text's logits."""
         drafts = max(getattr(self._text, key, None) or 0 for key in _DRAFT_LAYERS)
         draft_layers = [f"layers.{self._text.num_hidden_layers + index}." for index in range(drafts)]
+        unplaced = set(unplaced).difference(zero_biases(self._quantization, self._shards))
         stray = [
             name
             for name in unplaced
@@ -149,16 +156,15 @@ class StoredTensors:
     def _best(self, module: str, layouts: Iterable[Layout]) -> tuple[float, Layout, Shape]:
         """The layout and shape with the largest share of their tensors on disk, and that share."""
         options = []
-        rows, columns = self._shapes[module]
         for layout in layouts:
-            for shape in ((rows, columns * count) for count in _CODES_A_BYTE):
-                fits = [
-                    (entry := self._shards.entries.get(f"{module}.{part}")) is not None
-                    and entry.dtype in expected.dtypes
-                    and entry.shape in expected.shapes
-                    for part, expected in layout.tensors(shape).items()
-                ]
-                options.append((sum(fits) / len(fits), layout, shape))
+            shape = layout.shape_of(self._shapes[module])
+            fits = [
+                (entry := self._shards.entries.get(f"{module}.{part}")) is not None
+                and entry.dtype in expected.dtypes
+                and entry.shape in expected.shapes
+                for part, expected in layout.tensors(shape).items()
+            ]
+            options.append((sum(fits) / len(fits), layout, shape))
         return max(options, key=lambda option: option[0])
 
     def _quantized_layouts(self) -> dict[str, tuple[Layout, Shape]]:
@@ -182,7 +188,8 @@ class StoredTensors:
         require_tensors(expected, self._shards.entries, self._shards.entries, self._source)
 
     def _read_scales(self, sites: dict[str, Site]) -> tuple[Declared, tuple[ArtifactDifference, ...]]:
-        reader = ScaleReader(self._quantization, self._shards, sites, self._source)
+        shapes = self._shapes | {module: shape for module, (_, shape) in self._layouts.items()}
+        reader = ScaleReader(self._quantization, self._shards, sites, shapes, self._source)
         heads = getattr(self._text, "num_attention_heads", 1)
         declared = reader.declared(heads, getattr(self._text, "num_key_value_heads", None) or heads)
         by_batch = Refusal(

@@ -1,0 +1,49 @@
+"""AWQ, in AutoAWQ's GEMM layout."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from gates.checkpoint.safetensors.integers import IntegerLayout, from_words
+from gates.checkpoint.safetensors.layouts import Plain, Shape
+from gates.checkpoint.safetensors.makers.base import Quantization, Unsupported, code_width, group_size
+from gates.checkpoint.safetensors.schemes import Keys
+from gates.checkpoint.tensors import FLOATS, Expected
+from gates.formats.base import Weight
+
+
+@dataclass(frozen=True)
+class Awq(IntegerLayout):
+    """All is transposed. Codes and zero points are in words along `out`."""
+
+    def shape_of(self, codes: Shape) -> Shape:
+        return codes[1] * 32 // self.width, codes[0]
+
+    def tensors(self, shape: Shape) -> dict[str, Expected]:
+        rows, columns = shape
+        return {
+            "qweight": Expected(("I32",), ((columns, self._words(rows)),)),
+            "qzeros": Expected(("I32",), ((self._groups(columns), self._words(rows)),)),
+            "scales": Expected(FLOATS, ((self._groups(columns), rows),)),
+        }
+
+    def read(self, stored: Mapping[str, Tensor], shape: Shape) -> Weight:
+        codes, zeros = (_by_row(stored[name])[: shape[0]] for name in ("qweight", "qzeros"))
+        return self._weight(codes, self._scales(stored, "scales").T, zeros, None)
+
+
+def _by_row(words: Tensor) -> Tensor:
+    """A word holds four even rows, and then the four odd ones."""
+    return from_words(words, 4, 8 * words.shape[1]).unflatten(1, (-1, 2, 4)).transpose(2, 3).flatten(1).T
+
+
+def parse(keys: Keys) -> Quantization:
+    for key in ("version", "format", "checkpoint_format"):
+        if str(keys.get(key) or "gemm").lower() != "gemm":
+            raise Unsupported(f"quant_method=awq and {key}={keys[key]}")
+    if not keys.get("zero_point", True):
+        raise Unsupported("quant_method=awq and zero_point=false")
+    width = code_width(keys.get("bits", keys.get("w_bit")), "awq", (4,))
+    layout = Awq(width, group_size(keys.get("group_size", keys.get("q_group_size"))), symmetric=False)
+    return Quantization("AWQ", lambda module: (layout, Plain()))

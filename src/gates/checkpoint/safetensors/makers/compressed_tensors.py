@@ -1,0 +1,199 @@
+"""compressed-tensors, which llm-compressor writes: a scheme for each group of modules."""
+
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from gates.checkpoint.safetensors.integers import IntegerLayout, from_words, to_words
+from gates.checkpoint.safetensors.layouts import ONE_VALUE, BadTensor, Fp4, Fp8, Layout, Mx, Plain, Shape
+from gates.checkpoint.safetensors.makers.base import Quantization, Unsupported, group_size, tile_size
+from gates.checkpoint.safetensors.schemes import (
+    Foreign,
+    Inputs,
+    Keys,
+    cache_scheme,
+    compressed_tensors_inputs,
+    kind_of,
+)
+from gates.checkpoint.spec import EMBEDDING
+from gates.checkpoint.tensors import FLOATS, Expected
+from gates.formats import mxfp4, nvfp4
+from gates.formats.base import Weight
+
+_INDICES = ("I64", "I32")
+
+
+@dataclass(frozen=True)
+class _Integers(IntegerLayout):
+    per_tensor: bool = False
+
+    def _scale_shapes(self, shape: Shape) -> tuple[tuple[int, ...], ...]:
+        return ONE_VALUE if self.per_tensor else ((shape[0], self._groups(shape[1])),)
+
+    def _common(self, shape: Shape) -> dict[str, Expected]:
+        order = {"weight_g_idx": Expected(_INDICES, (shape[1:],))} if self.reordered else {}
+        return {"weight_scale": Expected(FLOATS, self._scale_shapes(shape)), **order}
+
+    def _read(self, stored: Mapping[str, Tensor], codes: Tensor, zeros: Tensor | None) -> Weight:
+        order = self._order(stored, "weight_g_idx", codes.shape[1])
+        return self._weight(codes, self._scales(stored, "weight_scale"), zeros, order)
+
+    def _written(self, values: Tensor) -> Tensor:
+        """Scales or zero points."""
+        if self.per_tensor and (values != values[0]).any():
+            raise ValueError(f"{self} has one scale, and this matrix's rows have several.")
+        return values[0] if self.per_tensor else values
+
+
+@dataclass(frozen=True)
+class PackQuantized(_Integers):
+    """Codes without a sign, in words along `in`. Zero points are in words along `out`."""
+
+    def shape_of(self, codes: Shape) -> Shape:
+        return codes[0], codes[1] * 32 // self.width
+
+    def tensors(self, shape: Shape) -> dict[str, Expected]:
+        rows, columns = shape
+        zeros = Expected(("I32",), ((self._words(rows), self._groups(columns)),))
+        return {
+            "weight_packed": Expected(("I32",), ((rows, self._words(columns)),)),
+            "weight_shape": Expected(_INDICES, ((2,),)),
+            **self._common(shape),
+            **({} if self.symmetric else {"weight_zero_point": zeros}),
+        }
+
+    def read(self, stored: Mapping[str, Tensor], shape: Shape) -> Weight:
+        if (said := stored["weight_shape"].tolist()) != list(shape):
+            raise BadTensor("weight_shape", f"says {said} of a matrix that is {list(shape)}")
+        zeros = None if self.symmetric else from_words(stored["weight_zero_point"].T, self.width, shape[0]).T
+        return self._read(stored, from_words(stored["weight_packed"], self.width, shape[1]), zeros)
+
+    def write(self, weight: Weight) -> dict[str, Tensor]:
+        held = self._held(weight)
+        tensors = {
+            "weight_packed": to_words(held.unsigned(), self.width),
+            "weight_shape": torch.tensor(held.shape),
+            "weight_scale": self._written(held.scales),
+        }
+        if held.zeros is not None:
+            tensors["weight_zero_point"] = to_words(held.zeros.T, self.width).T.contiguous()
+        return tensors
+
+
+@dataclass(frozen=True)
+class IntQuantized(_Integers):
+    """Codes and zero points with a sign, a byte each."""
+
+    def shape_of(self, codes: Shape) -> Shape:
+        return codes
+
+    def tensors(self, shape: Shape) -> dict[str, Expected]:
+        zeros = {} if self.symmetric else {"weight_zero_point": Expected(("I8",), self._scale_shapes(shape))}
+        return {"weight": Expected(("I8",), (shape,)), **self._common(shape), **zeros}
+
+    def read(self, stored: Mapping[str, Tensor], shape: Shape) -> Weight:
+        zeros = None if self.symmetric else self._unsigned(stored, "weight_zero_point")
+        return self._read(stored, self._unsigned(stored, "weight"), zeros)
+
+    def write(self, weight: Weight) -> dict[str, Tensor]:
+        held = self._held(weight)
+        tensors = {"weight": self._signed(held.unsigned()), "weight_scale": self._written(held.scales)}
+        if held.zeros is not None:
+            tensors["weight_zero_point"] = self._signed(self._written(held.zeros))
+        return tensors
+
+    def _unsigned(self, stored: Mapping[str, Tensor], name: str) -> Tensor:
+        values = stored[name].view(torch.uint8) + self._middle  # wraps around
+        if int(values.max()) >> self.width:
+            raise BadTensor(name, f"holds a value of more than {self.width} bits")
+        return values
+
+    def _signed(self, values: Tensor) -> Tensor:
+        return (values - self._middle).view(torch.int8)
+
+
+def parse(keys: Keys) -> Quantization:
+    if keys.get("transform_config"):
+        raise Unsupported("a transform_config")
+    if (sparse := (keys.get("sparsity_config") or {}).get("format", "dense")) != "dense":
+        raise Unsupported(f"the sparse format {sparse}")
+    cache = cache_scheme(keys.get("kv_cache_scheme"), calibrated=True)
+    groups = list(((keys.get("config_groups") or {}) if cache else keys["config_groups"]).values())
+    targets = {
+        target: (_group_layouts(group, keys.get("format")), compressed_tensors_inputs(group))
+        for group in groups
+        if any(group.get(key) for key in ("weights", "input_activations", "output_activations"))
+        for target in group["targets"]
+    }
+    ignored = [_matcher(target) for key in ("ignore", "ignored_layers") for target in keys.get(key) or ()]
+    # As in the library, a module's name wins over a pattern, and a pattern over its class.
+    order = sorted(targets, key=lambda name: (name in ("Linear", "Embedding"), name.startswith("re:"), name))
+    chosen = [(_matcher(target), targets[target]) for target in order]
+
+    def scheme(module: str) -> tuple[tuple[Layout, ...], Inputs | Foreign]:
+        found = [] if any(matches(module) for matches in ignored) else chosen
+        return next((each for matches, each in found if matches(module)), ((Plain(),), Inputs()))
+
+    cache_only = cache is not None and not any(group.get("weights") for group in groups)
+    return Quantization(
+        None if cache_only else "compressed-tensors",
+        lambda module: scheme(module)[0],
+        lambda module, layout: scheme(module)[1],
+        cache,
+    )
+
+
+def _matcher(target: str) -> Callable[[str], object]:
+    if target.startswith("re:"):
+        return re.compile(target.removeprefix("re:")).match
+    return lambda module: target in (module, "Embedding" if module == EMBEDDING else "Linear")
+
+
+def _group_layouts(group: Keys, format: str | None) -> tuple[Layout, ...]:
+    if not (weights := group.get("weights")):
+        return (Plain(),)
+    if kind_of(weights) in ("int4", "int8"):
+        return _integer_layouts(weights, group.get("format") or format)
+    return (_float_layout(weights),)
+
+
+def _integer_layouts(weights: Keys, format: str | None) -> tuple[Layout, ...]:
+    size, symmetric = weights.get("group_size"), bool(weights.get("symmetric", True))
+    strategy = weights.get("strategy") or {None: "tensor", -1: "channel"}.get(size, "group")
+    if strategy not in ("tensor", "channel", "group"):
+        raise Unsupported(f"{kind_of(weights)} weights of strategy={strategy}")
+    group = group_size(size) if strategy == "group" else None
+    # `weight` and `static` put the columns back in order before they are stored.
+    reordered = group is not None and str(weights.get("actorder")).lower() in ("group", "dynamic", "true")
+    fields = int(weights.get("num_bits", 8)), group, symmetric, reordered, strategy == "tensor"
+    if format in ("int-quantized", "naive-quantized"):
+        return (IntQuantized(*fields),)
+    if format not in (None, "pack-quantized", "mixed-precision"):
+        raise Unsupported(f"{kind_of(weights)} weights in the format {format}")
+    if strategy == "tensor" and not symmetric:
+        raise Unsupported(f"packed asymmetric {kind_of(weights)} weights of strategy=tensor")
+    return (PackQuantized(*fields),) + (() if format == "pack-quantized" else (IntQuantized(*fields),))
+
+
+def _float_layout(weights: Keys) -> Layout:
+    kind = kind_of(weights)
+    strategy, group = weights.get("strategy"), weights.get("group_size")
+    if not weights.get("symmetric", True):
+        raise Unsupported(f"asymmetric {kind} weights")
+    if kind == "float4" and group == mxfp4.GROUP:
+        return Mx()
+    if kind == "float4" and group == nvfp4.GROUP:
+        return Fp4("weight_packed", "weight_global_scale", divides=True)
+    if kind == "float8":
+        if strategy == "tensor":
+            return Fp8("weight_scale")
+        if strategy == "channel":
+            return Fp8("weight_scale", 1)
+        if strategy == "block":
+            return Fp8("weight_scale", *tile_size(weights["block_structure"], "block_structure"))
+        if strategy == "group":
+            return Fp8("weight_scale", *tile_size([1, group], "group_size"))
+    raise Unsupported(f"{kind} weights of strategy={strategy} and group_size={group}")

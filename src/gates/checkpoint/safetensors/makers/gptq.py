@@ -1,0 +1,83 @@
+"""GPTQ, as AutoGPTQ and GPTQModel write it."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from gates.checkpoint.safetensors.integers import IntegerLayout, from_words
+from gates.checkpoint.safetensors.layouts import BadTensor, Layout, Plain, Shape
+from gates.checkpoint.safetensors.makers.base import Quantization, Unsupported, code_width, group_size
+from gates.checkpoint.safetensors.schemes import Keys
+from gates.checkpoint.tensors import FLOATS, Expected
+from gates.formats.base import Weight
+
+_ONE_IN_EACH_FIELD = {4: 0x11111111, 8: 0x01010101}
+
+
+@dataclass(frozen=True)
+class Gptq(IntegerLayout):
+    """All is transposed. Codes are in words along `in`, and zero points in words along `out`."""
+
+    version: int = 1
+    """The first stores each zero point less one."""
+    has_order: bool = True
+    """The oldest files have no `g_idx`."""
+
+    def shape_of(self, codes: Shape) -> Shape:
+        return codes[1], codes[0] * 32 // self.width
+
+    def tensors(self, shape: Shape) -> dict[str, Expected]:
+        rows, columns = shape
+        return {
+            "qweight": Expected(("I32",), ((self._words(columns), rows),)),
+            "qzeros": Expected(("I32",), ((self._groups(columns), self._words(rows)),)),
+            "scales": Expected(FLOATS, ((self._groups(columns), rows),)),
+            **({"g_idx": Expected(("I32", "I64"), ((columns,),))} if self.has_order else {}),
+        }
+
+    def read(self, stored: Mapping[str, Tensor], shape: Shape) -> Weight:
+        rows, columns = shape
+        # Added to whole words, which undoes the borrow that a zero point of 0 took from its neighbour.
+        words = stored["qzeros"] + (_ONE_IN_EACH_FIELD[self.width] if self.version == 1 else 0)
+        zeros = from_words(words, self.width, rows).T
+        # vLLM does not read those of a symmetric checkpoint, and other loaders do.
+        if self.symmetric and (zeros != self._middle).any():
+            raise BadTensor("qzeros", f"holds zero points that contradict sym=true in GPTQ v{self.version}")
+        return self._weight(
+            from_words(stored["qweight"].T, self.width, columns),
+            self._scales(stored, "scales").T,
+            None if self.symmetric else zeros,
+            self._order(stored, "g_idx", columns),
+        )
+
+
+def parse(keys: Keys) -> Quantization:
+    for key in ("is_marlin_format", "adapter"):
+        if keys.get(key):
+            raise Unsupported(f"quant_method=gptq and {key}={keys[key]}")
+    # GPTQModel's rules for single modules. The first that matches wins, and one with a minus leaves it plain.
+    rules = [
+        (
+            re.compile(re.sub(r"^[+-]:", "", rule)),
+            (Plain(),) if rule[:2] == "-:" else _layouts(keys | changes),
+        )
+        for rule, changes in (keys.get("dynamic") or {}).items()
+    ]
+    usual = _layouts(keys)
+    return Quantization(
+        "GPTQ",
+        lambda module: next((layouts for pattern, layouts in rules if pattern.match(module)), usual),
+        zero_biases=True,
+    )
+
+
+def _layouts(keys: Keys) -> tuple[Layout, ...]:
+    format = str(keys.get("checkpoint_format") or keys.get("format") or "gptq").lower()
+    if format not in ("gptq", "gptq_v2"):
+        raise Unsupported(f"quant_method=gptq and checkpoint_format={format}")
+    width, group = code_width(keys.get("bits"), "gptq"), group_size(keys["group_size"])
+    reordered = bool(keys.get("desc_act"))
+    fields = width, group, bool(keys.get("sym", True)), reordered, 2 if format == "gptq_v2" else 1
+    return Gptq(*fields), *(() if reordered else (Gptq(*fields, has_order=False),)), Plain()

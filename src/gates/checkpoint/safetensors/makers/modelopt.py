@@ -1,0 +1,54 @@
+"""NVIDIA's ModelOpt: one algorithm for the model, or one for each module."""
+
+import re
+from collections.abc import Iterator
+
+from gates.checkpoint.safetensors.layouts import Fp4, Fp8, Layout, Plain
+from gates.checkpoint.safetensors.makers.base import Quantization, Unsupported
+from gates.checkpoint.safetensors.schemes import FP8_STATIC, Inputs, Keys, cache_scheme
+from gates.formats.nvfp4 import GROUP
+
+_WHOLE_MODEL = ""
+
+
+def parse(in_config: Keys, in_file: Keys) -> Quantization:
+    keys = {key: value for part in (in_file, in_config) for key, value in part.items() if value is not None}
+    algorithm = keys.get("quant_algo")
+    if in_file.get("quant_algo") not in (None, algorithm):
+        raise ValueError(f"config.json says {algorithm}, and hf_quant_config.json {in_file['quant_algo']}")
+    # ModelOpt writes no scales for a cache that it only casts.
+    cache = cache_scheme(keys.get("kv_cache_scheme") or keys.get("kv_cache_quant_algo"), calibrated=False)
+    if algorithm is None and cache is not None:
+        return Quantization(cache=cache)
+    declared = keys.get("quantized_layers", {}) if algorithm == "MIXED_PRECISION" else {_WHOLE_MODEL: keys}
+    schemes = {name: _scheme(each) for name, each in declared.items()}
+
+    def scheme(module: str) -> tuple[Layout, Inputs]:
+        return next((schemes[name] for name in _names(module) if name in schemes), (Plain(), Inputs()))
+
+    return Quantization(
+        "ModelOpt",
+        lambda module: (scheme(module)[0], Plain()),
+        lambda module, layout: Inputs() if layout == Plain() else scheme(module)[1],
+        cache,
+    )
+
+
+def _names(module: str) -> Iterator[str]:
+    """Those by which a config may name the module, the closest first."""
+    yield module
+    yield re.sub(r"\.(gate|up)_proj$", ".gate_up_proj", re.sub(r"\.[qkv]_proj$", ".qkv_proj", module))
+    yield re.sub(r"(?<=\.experts)\..*", "", module)
+    yield _WHOLE_MODEL
+
+
+def _scheme(keys: Keys) -> tuple[Layout, Inputs]:
+    algorithm = keys.get("quant_algo")
+    if algorithm == "FP8":
+        return Fp8("weight_scale"), FP8_STATIC
+    if algorithm not in ("NVFP4", "W4A16_NVFP4"):
+        raise Unsupported(f"ModelOpt's quant_algo={algorithm}")
+    if keys.get("group_size", GROUP) != GROUP:
+        raise Unsupported(f"NVFP4 and group_size={keys['group_size']}")
+    inputs = Inputs("nvfp4", ("input_scale",)) if algorithm == "NVFP4" else Inputs()
+    return Fp4("weight", "weight_scale_2", divides=False), inputs
