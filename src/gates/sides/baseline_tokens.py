@@ -1,7 +1,6 @@
 """A baseline's tokens as a small file for a repository, to gate later commits or other machines against."""
 
 import json
-import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,7 +12,7 @@ from gates.engines.devices import describe_device
 from gates.engines.protocols import Generated
 from gates.sides import provenance
 from gates.sides.job import Job
-from gates.sides.tokens_file import KIND, VERSION, read_tokens
+from gates.sides.tokens_file import TOKENS_FILE, read_tokens
 
 _DIFFERENCES = {
     "checkpoint": "other weights",
@@ -39,30 +38,13 @@ def _conditions(job: Job) -> dict[str, Any]:
     }
 
 
-def require_writable(name: str) -> None:
-    """Refuse early a place that cannot be written, or that holds a file of another kind."""
-    path = Path(name).expanduser()
-    folder = next(parent for parent in path.absolute().parents if parent.exists())
-    if path.is_dir() or not folder.is_dir() or not os.access(folder, os.W_OK):
-        raise InputError(
-            f"gate.save_baseline_tokens={name} cannot be written. Name a file in a writable folder."
-        )
-    if path.exists() and path.stat().st_size:
-        with path.open("rb") as file:
-            if KIND.encode() not in file.read(256):
-                raise InputError(
-                    f"gate.save_baseline_tokens={name} would replace a file that holds no baseline tokens. "
-                    "Name another file."
-                )
-
-
 def save_tokens(job: Job, name: str, sequences: Sequence[Generated]) -> str:
     """Returns a note that says what became of the file."""
     if not all(each.finite for each in sequences):
         return f"{name} was not written, as the baseline's logits were not finite."
     head = {
-        "kind": KIND,
-        "version": VERSION,
+        "kind": TOKENS_FILE.kind,
+        "version": TOKENS_FILE.version,
         "model": job.baseline.model.name,
         "policy": job.baseline.policy.name,
         "device": describe_device(job.baseline.device),

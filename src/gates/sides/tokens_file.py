@@ -1,16 +1,20 @@
 """A file of baseline tokens, as far as it can be read without the run that uses it."""
 
-import json
-from pathlib import Path
 from typing import Any
 
 from gates.checkpoint import Model
-from gates.common.errors import InputError
+from gates.common.stored_file import StoredFile
 from gates.settings.run import Settings
 
-KIND, VERSION = "gates baseline tokens", 2
+TOKENS_FILE = StoredFile(
+    kind="gates baseline tokens",
+    version=2,
+    noun="file of baseline tokens",
+    read_by="gate.baseline_tokens",
+    written_by="gate.save_baseline_tokens",
+    max_bytes=256 << 20,
+)
 _VERSION_OF_0_1 = 1
-_MAX_BYTES = 256 << 20
 
 
 def written_by_0_1(settings: Settings) -> bool:
@@ -37,25 +41,7 @@ def _run_weights_alone(model: Model) -> None:
 
 
 def read_tokens(name: str) -> dict[str, Any]:
-    path = Path(name).expanduser()
-    try:
-        stored = json.loads(path.read_bytes()) if path.stat().st_size <= _MAX_BYTES else None
-    except OSError as error:
-        raise InputError(
-            f"Cannot read gate.baseline_tokens={name}: {error.strerror}. "
-            "Check the path, or write the file with gate.save_baseline_tokens."
-        ) from error
-    except (ValueError, RecursionError):
-        stored = None
-    if isinstance(stored, dict) and stored.get("kind") == KIND:
-        if stored.get("version") not in (_VERSION_OF_0_1, VERSION):
-            raise InputError(
-                f"gate.baseline_tokens={name} has version {stored.get('version')}, but this release reads "
-                f"up to version {VERSION}. Upgrade gates, or write the file again."
-            )
-        if isinstance(stored.get("conditions"), dict) and isinstance(stored.get("tokens"), list):
-            return stored
-    raise InputError(
-        f"gate.baseline_tokens={name} is not a whole file of baseline tokens. "
-        "Write one with gate.save_baseline_tokens."
-    )
+    stored = TOKENS_FILE.read(name)
+    if not isinstance(stored.get("conditions"), dict) or not isinstance(stored.get("tokens"), list):
+        raise TOKENS_FILE.damaged(name)
+    return stored

@@ -9,7 +9,7 @@ from gates.checkpoint.opening import locate
 from gates.engines.protocols import Ability, Footprint
 from gates.engines.server.model import BareModel
 from gates.engines.server.probe import connect
-from gates.engines.server.recording import Recording, require_writable
+from gates.engines.server.recording import RECORDING, Recording
 from gates.engines.server.remote import Remote
 from gates.settings.model import ModelSettings
 from gates.settings.policy import Policy
@@ -31,5 +31,5 @@ class ServerBackend:
         if policy.recording is not None:
             return Recording(policy.recording, model)
         if policy.server.record is not None:
-            require_writable(policy.server.record)
+            RECORDING.require_writable(policy.server.record)
         return connect(policy.server, model)

@@ -8,6 +8,7 @@ from typing import Any
 from gates.checkpoint.base import Checkpoint, Model
 from gates.checkpoint.files import read_json
 from gates.checkpoint.gguf.header import read_header
+from gates.checkpoint.gguf.serving import gguf_serving
 from gates.checkpoint.gguf.tokenizer import gguf_tokenizer
 from gates.checkpoint.serving import Serving, folder_serving
 from gates.checkpoint.tokenizer import load_tokenizer, read_end_tokens, token_ids
@@ -49,8 +50,8 @@ class BareModel(Model):
     def _from_gguf(self, path: Path) -> dict[str, Any]:
         metadata, _ = read_header(path)
         self.tokenizer = cache(partial(gguf_tokenizer, metadata, self.name))
-        ends = (f"tokenizer.ggml.{role}_token_id" for role in ("eos", "eot", "eom"))
-        self.end_tokens = token_ids([metadata[key] for key in ends if key in metadata], self.name)
+        vocabulary = {token: index for index, token in enumerate(metadata.get("tokenizer.ggml.tokens", ()))}
+        self.end_tokens = gguf_serving(metadata, vocabulary, self.name).served_ends
         prefix = f"{metadata.get('general.architecture')}."
         config = {key.removeprefix(prefix): each for key, each in metadata.items() if key.startswith(prefix)}
         return {"vocab_size": len(metadata.get("tokenizer.ggml.tokens", ()))} | config

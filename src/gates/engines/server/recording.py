@@ -2,7 +2,6 @@
 
 import base64
 import json
-import os
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,14 +15,21 @@ from gates.checkpoint import Model
 from gates.common.errors import InputError
 from gates.common.files import write_atomically
 from gates.common.hashing import digest
+from gates.common.stored_file import StoredFile
 from gates.engines.protocols import ABSENT, Advance, Generated, Tokens, Top
 from gates.engines.server.client import Body
 from gates.engines.server.remote import Findings, Remote
 from gates.results.server import ServerResult
 from gates.settings.generation import GenerationSettings
 
-KIND, VERSION = "gates server recording", 1
-_MAX_BYTES = 2 << 30
+RECORDING = StoredFile(
+    kind="gates server recording",
+    version=1,
+    noun="recording",
+    read_by="recording",
+    written_by="server.record",
+    max_bytes=2 << 30,
+)
 
 
 @dataclass
@@ -57,17 +63,6 @@ def conditions_of(prompts: Tokens, settings: GenerationSettings, end_tokens: Col
     }
 
 
-def require_writable(name: str) -> None:
-    path = Path(name).expanduser()
-    folder = next(parent for parent in path.absolute().parents if parent.exists())
-    if path.is_dir() or not folder.is_dir() or not os.access(folder, os.W_OK):
-        raise InputError(f"server.record={name} cannot be written. Name a file in a writable folder.")
-    if path.exists() and path.stat().st_size:
-        with path.open("rb") as file:
-            if KIND.encode() not in file.read(256):
-                raise InputError(f"server.record={name} would replace another kind of file. Name a new one.")
-
-
 def write_recording(name: str, remote: Remote, conditions: Body, generated: Sequence[Generated]) -> None:
     def packed(values: torch.Tensor, dtype: str) -> str:
         return base64.b64encode(values.numpy().astype(dtype).tobytes()).decode()
@@ -79,7 +74,12 @@ def write_recording(name: str, remote: Remote, conditions: Body, generated: Sequ
     ]
     content = _Content(remote.server, conditions, remote.findings, sequences)
     plain = _CONTENT.dump_python(content, mode="json")
-    stored = {"kind": KIND, "version": VERSION, "checksum": digest(plain), "content": plain}
+    stored = {
+        "kind": RECORDING.kind,
+        "version": RECORDING.version,
+        "checksum": digest(plain),
+        "content": plain,
+    }
     write_atomically(Path(name).expanduser(), json.dumps(stored) + "\n")
 
 
@@ -88,11 +88,14 @@ class Recording(Remote):
 
     def __init__(self, name: str, model: Model) -> None:
         self._name = name
+        stored = RECORDING.read(name)
+        if stored.get("checksum") != digest(stored.get("content")):
+            raise RECORDING.damaged(name)
         try:
-            content = _CONTENT.validate_python(self._read())
+            content = _CONTENT.validate_python(stored.get("content"))
             self._generated = [_unpacked(each, content.server["top_k"]) for each in content.sequences]
         except ValueError:
-            raise self._damaged() from None
+            raise RECORDING.damaged(name) from None
         for each in self._generated:
             ids = [*each.tokens, *(each.top.ids.unique().tolist() if each.top else ())]
             if not all(ABSENT <= token < model.vocab_size for token in ids):
@@ -116,7 +119,7 @@ class Recording(Remote):
                     "Run with the model and settings that it was made with, or record the server again."
                 )
         if len(self._generated) != len(prompts):
-            raise self._damaged()
+            raise RECORDING.damaged(self._name)
         if on_progress:
             on_progress(len(prompts) * settings.max_new_tokens)
         return self._generated
@@ -139,33 +142,6 @@ class Recording(Remote):
 
     def finish(self) -> None:
         pass
-
-    def _read(self) -> object:
-        path = Path(self._name).expanduser()
-        try:
-            stored = json.loads(path.read_bytes()) if path.stat().st_size <= _MAX_BYTES else None
-        except OSError as error:
-            raise InputError(
-                f"Cannot read recording={self._name}: {error.strerror}. "
-                "Check the path, or write the file with server.record."
-            ) from error
-        except RecursionError:
-            stored = None
-        if not isinstance(stored, dict) or stored.get("kind") != KIND:
-            raise self._damaged()
-        if stored.get("version") != VERSION:
-            raise InputError(
-                f"recording={self._name} has version {stored.get('version')}, but this release reads "
-                f"version {VERSION}. Upgrade gates, or record the server again."
-            )
-        if stored.get("checksum") != digest(stored.get("content")):
-            raise self._damaged()
-        return stored["content"]
-
-    def _damaged(self) -> InputError:
-        return InputError(
-            f"recording={self._name} is not a whole recording. Restore it, or write one with server.record."
-        )
 
 
 def _unpacked(stored: _Sequence, top_k: int) -> Generated:

@@ -11,6 +11,7 @@ from gates.modes.gate.verdict import gate_result
 from gates.results.result import Result
 from gates.sides import baseline_tokens, coverage
 from gates.sides.job import Job
+from gates.sides.tokens_file import TOKENS_FILE
 
 
 def run_gate(job: Job) -> Result:
@@ -62,4 +63,4 @@ def require_checkable(job: Job) -> None:
             f"gate.top_k.k={gate.top_k.k} is more than the model's {job.vocab_size} tokens. Lower it."
         )
     if gate.save_baseline_tokens is not None:
-        baseline_tokens.require_writable(gate.save_baseline_tokens)
+        TOKENS_FILE.require_writable(gate.save_baseline_tokens)
