@@ -1,79 +1,100 @@
-"""Says of a rejection whether its flips are near-ties or damage, and how to look further."""
+"""Says of a rejection whether its flips are near-ties or damage, and where to look further."""
 
-import shlex
 from collections.abc import Sequence
+from typing import cast
+
+import numpy as np
 
 from gates.common.text import counted
-from gates.results.quality import ComparedStep
-from gates.results.result import Divergence, Explanation, NextStep
+from gates.compare.divergence import flipped
+from gates.compare.logits import finite_steps
+from gates.modes.gate.judging import Outputs
+from gates.modes.gate.next_steps import Lead, next_steps
+from gates.results.quality import ComparedStep, QualityCheck
+from gates.results.release import BAND_FACTOR, PROMPT_FACTOR, ReleaseCheck
+from gates.results.result import Divergence, Explanation, Gates
 from gates.sides.job import Job
 
 Flip = Divergence | ComparedStep
 
 
-def explain(
-    job: Job, flips: Sequence[Flip], broken_at: tuple[int, int] | None, tie_margin: float, measured: bool
-) -> Explanation | None:
-    """`broken_at` is the prompt and step of the first logits that were not finite."""
-    if not flips and broken_at is None:
+def explain(job: Job, gates: Gates, outputs: Outputs, measured: bool) -> Explanation | None:
+    """None unless tokens or logits reject. `measured` says that the tie margin comes from a noise floor."""
+    if outputs.broken_at is None and not _rejected_by_outputs(gates):
         return None
-    basis = (
-        f"{tie_margin:g} (gate.tie_margin, a rule of thumb: no noise floor was measured)"
-        if not measured
-        else f"{tie_margin:.3g} (the baseline's own noise, measured against fp32)"
-    )
+    flips: Sequence[Flip] = flipped(outputs.divergences)
+    if job.settings.gate.logits_decide:
+        flips = cast(QualityCheck, gates["quality"]).get("flips", [])
+    widest = max(flips, key=lambda flip: abs(flip["margin"] or 0), default=None)
     explanation: Explanation = {
         "kind": "unknown",
         "sentence": "The margins of the flips could not be read, so they are not classed.",
-        "tie_margin": tie_margin,
+        "tie_margin": outputs.tie_margin,
         "measured": measured,
         "next_steps": [],
     }
-    damage = [flip for flip in flips if flip["kind"] == "damage"]
-    widest = max(flips, key=lambda flip: abs(flip["margin"] or 0), default=None)
-    point = broken_at
-    if broken_at is not None:
-        explanation["kind"] = "not_finite"
+    if outputs.broken_at is not None:
+        lead, explanation["kind"] = Lead(*outputs.broken_at), "not_finite"
         explanation["sentence"] = (
-            f"This is damage: the logits hold a NaN or an infinity at prompt {broken_at[0]}, "
-            f"step {broken_at[1]}."
+            f"This is damage: the logits hold a NaN or an infinity at prompt {lead.prompt}, step {lead.step}."
         )
     elif widest is not None:
-        point, margin = (widest["prompt"], widest["step"]), abs(widest["margin"] or 0)
-        if damage:
-            explanation["kind"] = "damage"
-            explanation["sentence"] = (
-                f"This looks like damage: {len(damage):,} of {counted(len(flips), 'flip')} overturned a "
-                f"margin wider than {basis}, the widest {margin:.3g} at prompt {point[0]}, step {point[1]}."
-            )
-        elif all(flip["kind"] == "near_tie" for flip in flips):
-            explanation["kind"] = "near_tie"
-            explanation["sentence"] = (
-                f"This looks like a near-tie: the widest margin among {counted(len(flips), 'flip')} is "
-                f"{margin:.3g}, within {basis}."
-            )
-    assert point is not None
-    explanation["next_steps"] = _next_steps(job, point, broken_at is None)
+        _class_flips(explanation, flips, widest)
+        lead = Lead(widest["prompt"], widest["step"])
+        if "release" in gates:
+            lead, sentence = _largest_kl(outputs, gates["release"])
+            explanation["sentence"] += f" {sentence}"
+    elif not job.settings.gate.logits_decide and (parted := next(filter(None, outputs.divergences), None)):
+        lead, explanation["kind"] = Lead(parted["prompt"], parted["step"]), "no_flip"
+        explanation["sentence"] = (
+            f"No token flipped, but one side ends at prompt {lead.prompt}, step {lead.step}."
+        )
+    else:
+        lead, sentence = _largest_kl(outputs, gates.get("release"))
+        explanation["kind"], explanation["sentence"] = "no_flip", f"No token flipped. {sentence}"
+    explanation["next_steps"] = next_steps(job, lead, outputs.broken_at is None)
     return explanation
 
 
-def _next_steps(job: Job, point: tuple[int, int], finite: bool) -> list[NextStep]:
-    def step(purpose: str, *added: str) -> NextStep:
-        # A later run must not write the tokens file again, and only a strict gate can read one.
-        dropped = {_key(each) for each in added} | {"expect", "resume", "gate.save_baseline_tokens"}
-        if "gate" in dropped:
-            dropped |= {"gate.name", "gate.baseline_tokens"}
-        kept = [each for each in job.arguments if _key(each) not in dropped]
-        return {"purpose": purpose, "command": shlex.join(["python", "-m", "gates", *kept, *added])}
-
-    steps, settings = [], job.settings
-    if finite and settings.gate.name == "strict":
-        steps.append(step("Judge every step by its logits", "gate=quality"))
-    if finite and not settings.gate.noise_floor and job.baseline.backend.name != "transformers":
-        steps.append(step("Measure the noise floor", "gate.noise_floor=true"))
-    traced = ("mode=trace", f"trace.prompt={point[0]}", f"trace.step={point[1]}", "trace.keep_going=true")
-    return [*steps, step("Find the layer and op", *traced)]
+def _rejected_by_outputs(gates: Gates) -> bool:
+    release = gates.get("release")
+    settled = None if release and release["inconclusive"] else release
+    checks = (gates["tokens"], gates["quality"], gates.get("top_k"), settled)
+    return any(check and check["decides"] and not check["passed"] for check in checks)
 
 
-def _key(argument: str) -> str:
-    return argument.partition("=")[0].lstrip("+")
+def _class_flips(explanation: Explanation, flips: Sequence[Flip], widest: Flip) -> None:
+    margin, tie_margin = abs(widest["margin"] or 0), explanation["tie_margin"]
+    basis = (
+        f"{tie_margin:.3g} (the baseline's own noise, measured against fp32)"
+        if explanation["measured"]
+        else f"{tie_margin:g} (gate.tie_margin, a rule of thumb: no noise floor was measured)"
+    )
+    if damage := sum(flip["kind"] == "damage" for flip in flips):
+        explanation["kind"] = "damage"
+        explanation["sentence"] = (
+            f"This looks like damage: {damage:,} of {counted(len(flips), 'flip')} overturned a margin wider "
+            f"than {basis}, the widest {margin:.3g} at prompt {widest['prompt']}, step {widest['step']}."
+        )
+    elif all(flip["kind"] == "near_tie" for flip in flips):
+        explanation["kind"] = "near_tie"
+        explanation["sentence"] = (
+            f"This looks like a near-tie: the widest margin among {counted(len(flips), 'flip')} is "
+            f"{margin:.3g}, within {basis}."
+        )
+
+
+def _largest_kl(outputs: Outputs, release: ReleaseCheck | None) -> tuple[Lead, str]:
+    """The step with the largest KL, within the prompt or the depth that is beyond its budget if one is."""
+    assert outputs.comparison is not None
+    steps, scope = finite_steps(outputs.comparison), ""
+    if release:
+        budget, band = release["max_mean_kl"], release["worst_band"]
+        if (release["worst_prompt_kl"] or 0) > PROMPT_FACTOR * budget:
+            steps, scope = steps[steps.prompt == release["worst_prompt"]], " of the worst prompt"
+        elif band and band["mean_kl"] > BAND_FACTOR * budget:
+            depth = steps.step + np.array([len(prompt) for prompt in outputs.texts.prompts])[steps.prompt]
+            steps, scope = steps[depth.between(band["first"], band["last"])], " at the worst depth"
+    worst = steps.loc[steps.kl.idxmax()]
+    lead = Lead(int(worst.prompt), int(worst.step), bool(scope))
+    return lead, f"The largest KL{scope} is {worst.kl:.3g}, at prompt {lead.prompt}, step {lead.step}."

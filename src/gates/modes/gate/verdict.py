@@ -8,7 +8,7 @@ from gates.formats.registry import HEAD_ONLY
 from gates.modes.gate.explanation import explain
 from gates.modes.gate.judging import failures
 from gates.modes.gate.recording import Record
-from gates.results.result import Gates, Result, promotes, quality_of
+from gates.results.result import Gates, Result, promotes
 from gates.settings.gate import QualityLimits
 from gates.sides.account import account
 from gates.sides.job import Job
@@ -36,12 +36,8 @@ def gate_result(job: Job, runners: Sequence[Runner], record: Record, gates: Gate
     result["notes"] += _notes(job, record, gates)
     if record.floor:
         result["noise_floor"] = record.floor
-    if outputs.broken_at or not (main["passed"] or (release and release["inconclusive"])):
-        quality = quality_of(result) if gate.logits_decide else None
-        flips = quality["flips"] if quality else flipped(outputs.divergences)
-        measured = bool(record.floor and record.floor["margin"])
-        if explanation := explain(job, flips, outputs.broken_at, outputs.tie_margin, measured):
-            result["explanation"] = explanation
+    if explanation := explain(job, gates, outputs, measured=bool(record.floor and record.floor["margin"])):
+        result["explanation"] = explanation
     return result
 
 
