@@ -122,7 +122,7 @@ def _inform(parser: argparse.ArgumentParser, options: argparse.Namespace) -> Non
             "prompts=": app.choices("prompts"),
             "gate=": app.choices("gate"),
             "+experiment=": app.choices("experiment"),
-            "mode=": ("gate", "trace", "search"),
+            "mode=": ("gate", "trace", "rank", "search"),
             "device=": ("auto", "cuda", "cuda:N", "cpu"),
             "policy.weights.ROLE=": (*weight_formats(), "module.YourFormat"),
             "  where ROLE is": ROLES,

@@ -6,6 +6,7 @@ from gates.common.text import ranges
 from gates.report import outcome
 from gates.report.document import Document, Line, Section, Span, Table
 from gates.report.gate import gate_sections
+from gates.report.rank import rank_sections
 from gates.report.search import search_sections
 from gates.report.trace import trace_sections
 from gates.results.check import SIDES
@@ -21,6 +22,8 @@ def run_document(result: Result, brief: bool = False) -> Document:
     if trace := result.get("trace"):
         kept_going = outcome.setting(result, "trace", "keep_going") == "True"
         sections += trace_sections(trace, brief, by_layer=kept_going or not brief)
+    if rank := result.get("rank"):
+        sections += rank_sections(rank, brief)
     sections += search_sections(result, brief)
     if not brief:
         sections += [_placements_section(result), _origin_section(result)]

@@ -20,6 +20,7 @@ COUNTED_AS = {
     "diverged": "traced and diverged",
     "found": "searched with a policy found",
     "not found": "searched with none found",
+    "ranked": "ranked",
     "error": "with an error",
 }
 
