@@ -56,6 +56,10 @@ class Model(ABC):
         """A hash of the weights that no text runs, such as a vision tower's, where there are such."""
         return None
 
+    def round_codes(self) -> bool:
+        """From now on, round to bf16 the codes that release 0.1 did not run packed. Whether it has any."""
+        return False
+
     def config_differences(self, other: "Model") -> Iterator[str]:
         """What its config computes otherwise than that of `other`, where the engine alone can tell."""
         return iter(())
@@ -70,6 +74,8 @@ class Checkpoint(Model):
     spec: ModelSpec
     stored_bits: float = 16
     """The mean bits a weight of the layers' matrices as `matrix` returns them, for estimates of memory."""
+    table_bits: tuple[float, float] = (16, 16)
+    """The same for the embedding, and for the head."""
 
     @abstractmethod
     def matrix(self, module: str, device: torch.device) -> Weight:

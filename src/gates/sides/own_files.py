@@ -87,7 +87,10 @@ def _without_tokenizer(
     known = bool(candidate.vocabulary())
     cause = "a tokenizer or pre-tokenizer that is not known here" if known else "no tokenizer"
     yield _unchecked(f"{candidate.name} has {cause}, so the ids that it would be served were not checked.")
-    if known or serving.template:
+    if serving.template_unknown:
+        if ours.chat_template:
+            yield _unchecked(f"{candidate.name} has no chat template, so its runtime will pick one.")
+    elif known or serving.template:
         borrowed = copy.copy(ours)
         borrowed.chat_template = serving.template
         yield from _ids(ours, borrowed, entries, portable=False)
@@ -114,6 +117,16 @@ def _end_tokens(
     values = (
         f"it stops at {listed(kept | ordinary)}, and the baseline at {listed(needed | before.declared_ends)}"
     )
+    if after.one_end:  # It must be one of the baseline's, and the one that closes a turn.
+        template = str(ours.chat_template if ours is not None else before.template)
+        closing = {token for token in lost if name(token) and name(token) in template}
+        certain = set() if not kept else closing if kept & old else lost
+        if lost - certain:
+            yield _unchecked(
+                f"The candidate's file does not list the end token {listed(lost - certain)}. "
+                "Whether its runtime stops there was not checked."
+            )
+        lost = certain
     if lost:
         yield {
             "name": "lost_end_token",

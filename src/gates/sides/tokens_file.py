@@ -27,7 +27,17 @@ def keep_arithmetic_of_0_1(baseline: Model, candidate: Model) -> None:
     """Run the weights alone of the checkpoint that the tokens came from, on whichever side it is."""
     for model in (baseline, candidate):
         if model.fingerprint() == baseline.fingerprint():
+            _round_codes(model)
             _run_weights_alone(model)
+
+
+def _round_codes(model: Model) -> None:
+    if model.round_codes():
+        model.warnings += (
+            f"The baseline's tokens were written by release 0.1, so the Q8_0 and Q4_0 weights of "
+            f"{model.name} stay rounded to bf16. Write them again with gate.save_baseline_tokens to run "
+            "the stored codes.",
+        )
 
 
 def _run_weights_alone(model: Model) -> None:

@@ -25,7 +25,7 @@ class NativeBackend:
         self, model: Model, policies: Sequence[Policy], device: torch.device, lengths: Sequence[int]
     ) -> Footprint:
         assert isinstance(model, Checkpoint)
-        weights = memory.weight_bytes(model.spec, policies, device, model.stored_bits)
+        weights = memory.weight_bytes(model.spec, policies, device, model.stored_bits, model.table_bits)
         kinds = [Rounding(policy, model.declared).kv_cache for policy in policies]
         caches = sorted(memory.cache_bytes(model.spec, lengths, kind) for kind in kinds)
         return Footprint(weights, sum(caches[-2:]))

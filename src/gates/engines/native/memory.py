@@ -21,9 +21,13 @@ def cache_bytes(spec: ModelSpec, lengths: Sequence[int], kv_cache: str = "bf16")
 
 
 def weight_bytes(
-    spec: ModelSpec, policies: Sequence[Policy], device: torch.device, stored_bits: float = 16
+    spec: ModelSpec,
+    policies: Sequence[Policy],
+    device: torch.device,
+    stored_bits: float = 16,
+    table_bits: tuple[float, float] = (16, 16),
 ) -> int:
-    """For policies that share a `WeightStore`. The checkpoint's layers have `stored_bits` a weight."""
+    """For policies that share a `WeightStore`. The bits are the `Checkpoint`'s."""
 
     def bits(name: str, as_stored: float) -> float:
         if device.type == "cpu" or not find_format(name).has_kernel:
@@ -36,10 +40,11 @@ def weight_bytes(
     copy = {AS_STORED} if any(policy.prefill == "bf16" for policy in policies) else set()
     heads = copy | {name for policy in policies for name in head_matrices(policy.head)}
     table = spec.vocab_size * spec.hidden_size
+    embedding_bits, head_bits = table_bits
     if not spec.tied_head:
-        total = size(table, heads, 16) + size(table, {AS_STORED}, 16)
-    else:  # the embedding is the head, in bf16 unless every policy has it in a lossless format
-        total = size(table, heads if all(map(is_lossless, heads)) else heads | {AS_STORED}, 16)
+        total = size(table, heads, head_bits) + size(table, {AS_STORED}, embedding_bits)
+    else:  # the embedding is the head, as stored unless every policy has it in a lossless format
+        total = size(table, heads if all(map(is_lossless, heads)) else heads | {AS_STORED}, head_bits)
     for role in ROLES:
         count = sum(rows * columns for rows, columns in spec.part_shapes(role))
         for layer in range(spec.layers):

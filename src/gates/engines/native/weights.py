@@ -15,6 +15,7 @@ from gates.engines.native.heads import score_slack
 from gates.engines.native.linear import Matrix
 from gates.formats.base import Weight
 from gates.formats.bf16 import Bf16, Dequantized
+from gates.formats.integers import Integers
 from gates.formats.packing import can_fuse
 from gates.formats.registry import AS_STORED, find_format, is_lossless
 
@@ -29,6 +30,7 @@ class Held:
     dequantized: bool
     widening: int
     """The bytes by which its bf16 copies exceed what the checkpoint stores."""
+    integers: bool
 
     @property
     def nbytes(self) -> int:
@@ -81,7 +83,7 @@ class WeightStore:
         """A tied head serves as the embedding too, in any format that keeps its values."""
         if self.spec.tied_head:
             head = self.matrix("head", None, head_format if is_lossless(head_format) else AS_STORED)
-            if head.dequantized or is_lossless(head.format):
+            if head.dequantized or head.integers or is_lossless(head.format):
                 return head
         return self.matrix("embedding", None, AS_STORED)
 
@@ -104,7 +106,7 @@ class WeightStore:
     def _sources(self, role: str, layer: int | None) -> list[Weight]:
         if role == "embedding":
             table = self.checkpoint.matrix(EMBEDDING, self.device)
-            return [table if isinstance(table, Bf16) else Bf16.quantize(table.dequantize())]
+            return [table if isinstance(table, Bf16 | Integers) else Bf16.quantize(table.dequantize())]
         loaded = self._matrices.get((role, layer, AS_STORED))
         if loaded and loaded.format == Bf16.name:
             rows = self.spec.vocab_size if layer is None else [out for out, _ in self.spec.part_shapes(role)]
@@ -124,7 +126,7 @@ class WeightStore:
         weights = [part[0] for part in parts]
         widened = any(isinstance(weight, Dequantized) or not weight.has_kernel for weight in weights)
         widening = sum(each.nbytes - each.stored_bytes for each in weights if isinstance(each, Dequantized))
-        return Held(pieces, _label(weights), note, widened, widening)
+        return Held(pieces, _label(weights), note, widened, widening, isinstance(weights[0], Integers))
 
     def _place(self, parts: list[list[Weight]], bias: Tensor | None, gated: bool = False) -> Matrix:
         if self.device.type == "cpu" or not parts[0][0].has_kernel:

@@ -207,6 +207,11 @@ class Rebuilt(TransformersModel):
     def serving(self) -> Serving | None:
         return self._checkpoint.serving()
 
+    def round_codes(self) -> bool:
+        if rounded := self._checkpoint.round_codes():
+            self.notes = self._checkpoint.notes
+        return rounded
+
 
 def open_transformers(model: ModelSettings) -> TransformersModel:
     """Find or download the checkpoint and check its config. No weight is read yet."""
