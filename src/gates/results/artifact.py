@@ -12,7 +12,7 @@ UNCHECKED = "unchecked"
 NAMES = (
     *("tokenizer", "start_token", "chat_template", "lost_end_token", "added_end_token"),
     *("context", "penalties", "max_new_tokens", "float16", "fused_scales", "experts", UNCHECKED),
-    *("model", "sampling"),
+    *("fused_schemes", "model", "sampling"),
 )
 """All that `gate.allow` may hold."""
 

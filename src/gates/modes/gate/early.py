@@ -12,8 +12,8 @@ from gates.sides.job import Job
 
 def early_rejection(job: Job, differences: Sequence[ArtifactDifference]) -> Result | None:
     """None where the run may go on. It keeps the keys that programs read on any rejection."""
-    # Unequal fused scales reject only after the run, whose figures show whether a new export is worthwhile.
-    at_once = [each for each in differences if each["name"] != "fused_scales"]
+    # Unequal fused parts reject only after the run, whose figures show whether a new export is worthwhile.
+    at_once = [each for each in differences if each["name"] not in ("fused_scales", "fused_schemes")]
     if artifact_check(at_once, job.settings.gate)["passed"]:
         return None
     check = artifact_check(differences, job.settings.gate)
