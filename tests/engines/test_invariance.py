@@ -10,6 +10,7 @@ STEPS = 5
 POLICIES = {
     "bf16": Policy(),
     "mixed": Policy(weights=RoleFormats("row_fp8", "nvfp4", "fp8_int4", "tile_fp8"), head="w8a8_fp8"),
+    "integers": Policy(weights=RoleFormats("int8", "int4", "mxfp4", "int4"), head="int8"),
     "refined": everywhere("block_fp8", head="refined_fp8"),
     "certified": everywhere("lossless12", head="certified_fp8"),
 }

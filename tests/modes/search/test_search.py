@@ -49,6 +49,13 @@ def test_a_tied_head_turns_lossy_only_when_bytes_read_count(found, model, tmp_pa
     assert result["search"]["winner"]["policy"]["head"] == "fp8_int4"
 
 
+def test_it_chooses_among_the_integer_formats_and_mxfp4(model, tmp_path):
+    result = run_search(model, tmp_path, search__formats=["int8", "int4", "mxfp4"])
+    assert (result["search"]["outcome"], exit_code(result)) == ("found", 0)
+    assert format_of(result, "down", 1 - SENSITIVE_LAYER) in ("int4", "mxfp4")
+    assert format_of(result, "down", SENSITIVE_LAYER) in ("bf16", "int8")
+
+
 def test_the_policy_file_runs_as_it_is(found, model, tmp_path):
     result, folder = found
     arguments = [
