@@ -14,13 +14,13 @@ from safetensors.torch import load_file
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
 
-def write_gguf(folder, path, kind="BF16", pre="gpt-2", metadata=None, tensors=None):
+def write_gguf(folder, path, kind="BF16", pre="gpt-2", metadata=None, tensors=None, split=0):
     """`metadata` and `tensors` replace entries, and None drops one. A tensor may be (bytes, type name)."""
     config = transformers.AutoConfig.from_pretrained(folder)
     family = "llama" if config.model_type == "mistral" else config.model_type
     keys = {f"{family}.{key}": value for key, value in _architecture(config).items()}
     keys |= _tokenizer(Path(folder), config, pre) | (metadata or {})
-    writer = gguf.GGUFWriter(path, keys.pop("general.architecture", family))
+    writer = gguf.GGUFWriter(path, keys.pop("general.architecture", family), split_max_tensors=split)
     for key, value in keys.items():
         if value is not None:
             kind_of_value = gguf.GGUFValueType.UINT32 if type(value) is int else None

@@ -78,17 +78,17 @@ def test_a_policy_on_an_nvfp4_model_quantizes_only_its_role_again(original, tmp_
     assert rounded == {"qkv", "attn_out", "down"}
 
 
-@pytest.mark.parametrize(("kind", "verdict"), [("BF16", "promote"), ("Q4_0", "reject")])
+@pytest.mark.parametrize(("kind", "verdict"), [("BF16", "promote"), ("Q4_0", "reject"), ("Q4_1", "reject")])
 def test_a_gguf_file_is_gated_against_its_original(kind, verdict, original, tmp_path, device):
     path = pytest.importorskip("gguf_writer").write_gguf(original, tmp_path / "a.gguf", kind)
     result = gate(original, Policy(checkpoint=str(path)), device, tmp_path)
     assert result["verdict"] == verdict
     assert result["gates"]["quality"]["bit_identical"] == (kind == "BF16")
-    assert result["candidate"]["dequantized"] == (kind != "BF16")
+    assert result["candidate"]["dequantized"] == (kind == "Q4_1")
 
 
 def test_a_dequantized_file_counts_its_own_bytes(original, tmp_path):
-    path = pytest.importorskip("gguf_writer").write_gguf(original, tmp_path / "a.gguf", "Q4_0")
+    path = pytest.importorskip("gguf_writer").write_gguf(original, tmp_path / "a.gguf", "Q4_1")
     tensors = pytest.importorskip("gguf").GGUFReader(path).tensors
     engine = NativeEngine(WeightStore(open_path(path), torch.device("cpu")), Policy())
     assert engine.format_bytes == sum(each.n_bytes for each in tensors) < engine.bytes_held / 3

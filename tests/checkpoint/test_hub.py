@@ -4,6 +4,7 @@ import hashlib
 from pathlib import Path
 
 import pytest
+from gguf_writer import write_gguf
 from huggingface_hub import constants, snapshot_download
 from huggingface_hub.utils import httpx
 from tiny import edit_json, open_path, write_checkpoint
@@ -25,14 +26,15 @@ class FakeHub:
             return failure
         path = request.url.path
         if "/tree/" in path:
-            sizes = {file.name: file.stat().st_size for file in self.folder.iterdir()}
+            found = (file for file in self.folder.rglob("*") if file.is_file())
+            sizes = {str(file.relative_to(self.folder)): file.stat().st_size for file in found}
             files = [
                 {"type": "file", "path": name, "size": size, "oid": name} for name, size in sizes.items()
             ]
             return httpx.Response(200, json=files)
         if "/resolve/" not in path:
             return httpx.Response(200, json={"id": REPO, "sha": COMMIT})
-        name = path.rpartition("/")[2]
+        name = path.partition("/resolve/")[2].partition("/")[2]
         data = (self.folder / name).read_bytes()
         self.downloads.add(name)
         headers = {"X-Repo-Commit": COMMIT, "ETag": hashlib.sha256(data).hexdigest()}
@@ -125,5 +127,50 @@ def test_no_network(hub):
 
 def test_a_repository_of_gguf_files(hub):
     (hub.folder / "config.json").unlink()
-    with pytest.raises(InputError, match="download one"):
+    with pytest.raises(InputError, match=f"as in {REPO}:Q8_0"):
         open_path(REPO)
+
+
+@pytest.fixture
+def gguf_hub(hub, original, tmp_path):
+    hub.folder = tmp_path / "repository"
+    (hub.folder / "BF16").mkdir(parents=True)
+    write_gguf(original, hub.folder / "tiny-Q8_0.gguf", "Q8_0")
+    write_gguf(original, hub.folder / "BF16/tiny-BF16.gguf", split=15)
+    for name in ("mmproj-Q8_0", "tiny-Q4_0_4_4", "tiny-Q4_K_M", "tiny-UD-Q4_K_M"):
+        (hub.folder / f"{name}.gguf").write_text("unwanted")
+    return hub
+
+
+@pytest.mark.parametrize(
+    ("quant", "files"),
+    [
+        ("q8_0", ["tiny-Q8_0.gguf"]),
+        ("tiny-Q8_0.gguf", ["tiny-Q8_0.gguf"]),
+        ("BF16", [f"BF16/tiny-BF16-0000{number}-of-00002.gguf" for number in (1, 2)]),
+    ],
+)
+def test_a_gguf_file_is_downloaded_alone_and_then_cached(quant, files, gguf_hub, monkeypatch):
+    expected = open_path(gguf_hub.folder / files[0]).fingerprint()
+    assert open_path(f"{REPO}:{quant}").fingerprint() == expected
+    assert gguf_hub.downloads == set(files)
+    gguf_hub.fail = unplugged
+    for offline in (False, True):
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", offline)
+        assert open_path(f"{REPO}:{quant}").fingerprint() == expected
+        with pytest.raises(InputError, match="its copy in the cache has no GGUF file for Q4_K_M"):
+            open_path(f"{REPO}:Q4_K_M")
+
+
+@pytest.mark.parametrize(
+    ("quant", "message"),
+    [
+        ("F16", "no GGUF file for F16.*BF16/tiny-BF16, tiny-Q4_0_4_4"),
+        ("Q4_0", "no GGUF file for Q4_0"),
+        ("Q4_K_M", "several .* one of: tiny-Q4_K_M, tiny-UD-Q4_K_M"),
+    ],
+)
+def test_no_gguf_file_is_guessed(quant, message, gguf_hub):
+    with pytest.raises(InputError, match=message):
+        open_path(f"{REPO}:{quant}")
+    assert not gguf_hub.downloads

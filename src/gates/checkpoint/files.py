@@ -16,7 +16,7 @@ PIECE = 64 << 20
 _UNPICKLE = "which is never loaded, since that can run code. Convert it to safetensors."
 _REFUSED = {
     b"version https://git-lfs": "is a Git LFS pointer, not the file itself. Run `git lfs pull` there.",
-    b"APR": "is an APR file, which is not supported. Export the model as safetensors or GGUF.",
+    b"APRN": "is an APR file of version 1, and only version 2 is read. Import the model again.",
     b"PK\x03\x04": f"is a zip archive or a PyTorch pickle, {_UNPICKLE}",
 }
 
@@ -31,6 +31,10 @@ def first_bytes(path: Path) -> bytes:
 
 def is_gguf(path: Path) -> bool:
     return path.is_file() and first_bytes(path).startswith(b"GGUF")
+
+
+def is_apr(path: Path) -> bool:
+    return path.is_file() and first_bytes(path).startswith(b"APR\0")
 
 
 def refuse_foreign(path: Path) -> None:

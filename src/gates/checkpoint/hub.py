@@ -1,6 +1,7 @@
-"""Downloads from the Hugging Face hub: configs, the tokenizer and safetensors, and never code or pickles."""
+"""Downloads from the Hugging Face hub: configs, tokenizers and weights, and never code or pickles."""
 
 import glob
+import re
 import sys
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -12,6 +13,7 @@ from huggingface_hub import errors, utils
 from huggingface_hub.utils import httpx  # whichever HTTP library this version of the hub client uses
 
 from gates.checkpoint.files import first_line, read_json
+from gates.checkpoint.gguf.header import SPLIT
 from gates.checkpoint.safetensors.shards import INDEX, SINGLE, indexed_files
 from gates.checkpoint.tokenizer import TOKENIZER_FILES
 from gates.common.errors import InputError
@@ -31,9 +33,7 @@ def download(
     """The snapshot's folder. Without a network, a complete copy in the hub's cache serves."""
     folder = _snapshot(repo, revision, SMALL_FILES)
     if not (folder / "config.json").exists():
-        raise InputError(
-            f"{repo} has no config.json. If it holds GGUF files, download one and give its path."
-        )
+        raise InputError(f"{repo} has no config.json. If it holds GGUF files, name one, as in {repo}:Q8_0.")
     if check_config:
         check_config(read_json(folder / "config.json"))
     if bare:
@@ -43,6 +43,39 @@ def download(
         # The folder is named after its commit, so a branch that moves meanwhile cannot mix two versions.
         _snapshot(repo, folder.name, [glob.escape(name) for name in sorted({SINGLE, *weights})])
     return folder
+
+
+def download_gguf(repo: str, quant: str, revision: str | None) -> Path:
+    """The one GGUF file whose name ends in `quant`, or the first of its parts."""
+    folder = _snapshot(repo, revision, [])
+    try:
+        huggingface_hub.model_info(repo, revision=folder.name)  # Fails at once, where a listing retries.
+        names, where = huggingface_hub.list_repo_files(repo, revision=folder.name), repo
+    except _HUB_ERRORS as error:
+        names = [file.relative_to(folder).as_posix() for file in folder.rglob("*.gguf")]
+        where = f"The hub does not list {repo} ({first_line(error)}), and its copy in the cache"
+    parts = _gguf_parts(names, quant, where)
+    if not all((folder / name).exists() for name in parts):
+        _snapshot(repo, folder.name, list(map(glob.escape, parts)))
+    return folder / parts[0]
+
+
+def _gguf_parts(names: list[str], quant: str, where: str) -> list[str]:
+    models: dict[str, list[str]] = {}
+    for name in sorted(names):
+        if name.endswith(".gguf") and "mmproj" not in name.lower():  # a vision tower, beside the model
+            models.setdefault(SPLIT.sub("", name).removesuffix(".gguf"), []).append(name)
+    wanted = SPLIT.sub("", quant).removesuffix(".gguf")
+    ending = re.compile(rf"(^|[-._/]){re.escape(wanted)}$", re.IGNORECASE)
+    found = [wanted] if wanted in models else [model for model in models if ending.search(model)]
+    if len(found) == 1:
+        return models[found[0]]
+    if not models:
+        raise InputError(f"{where} holds no GGUF file. For safetensors, leave out :{quant}.")
+    raise InputError(
+        f"{where} has {'several GGUF files' if found else 'no GGUF file'} for {quant}. "
+        f"After the colon, give the end or the whole of one of: {', '.join(found or models)}."
+    )
 
 
 def _snapshot(repo: str, revision: str | None, files: list[str]) -> Path:

@@ -38,7 +38,7 @@ def test_a_bf16_file_equals_its_source(variant, tmp_path):
     [
         ("F32", "bf16", "rounded to bf16 (23 in fp32)"),
         ("F16", "bf16", "rounded to bf16 (23 in fp16)"),
-        ("Q8_0", "gguf_q8_0", "run dequantized to bf16 (23 in Q8_0)"),
+        ("Q4_1", "gguf_q4_1", "run dequantized to bf16 (23 in Q4_1)"),
         ("Q5_0", "gguf_q5_0", "its activations (in llama.cpp)"),
     ],
 )
@@ -83,7 +83,12 @@ def test_the_fingerprint_follows_content_and_not_name(original, tmp_path):
         ({"llama.rope.dimension_count": 16}, {}, "rope.dimension_count=16"),
         ({"llama.block_count": None}, {}, "llama.block_count"),
         ({"llama.block_count": 2}, {}, "holds the tensor blk.2"),
-        ({"split.count": 3}, {}, "llama-gguf-split --merge"),
+        ({"llama.block_count": 1 << 31}, {}, "num_hidden_layers=.* more than its tensors hold"),
+        (
+            {"llama.attention.key_length": 1 << 31, "llama.attention.value_length": None},
+            {},
+            "head_dim=.* more",
+        ),
         ({}, {STORED_UP: None}, f"lacks the tensor {STORED_UP}"),
         ({}, {"token_embd.weight": None}, "lacks the tensor token_embd"),
         ({}, {STORED_UP: torch.ones(192, 224)}, f"{STORED_UP} .* shape"),

@@ -70,13 +70,13 @@ def test_rounded_activations_claim_no_speedup(model, clock, activations):
 
 
 def test_dequantized_weights_are_sized_by_their_format(model, tmp_path):
-    path = write_gguf(model, tmp_path / "q8.gguf", "Q8_0")
+    path = write_gguf(model, tmp_path / "q5.gguf", "Q5_0")
     result = run_gate(model, policy__checkpoint=str(path))
     (table, *_) = throughput_section(result, brief=False).blocks
     ratios = {row[0]: row[3] for row in table.rows}
-    assert float(ratios.pop("weights in their formats").rstrip("×")) == pytest.approx(8.5 / 16, abs=0.01)
+    assert float(ratios.pop("weights in their formats").rstrip("×")) == pytest.approx(5.5 / 16, abs=0.01)
     assert set(ratios.values()) == {"-"}
-    assert "in their formats take 53%" in result["gates"]["throughput"]["summary"]
+    assert "in their formats take 35%" in result["gates"]["throughput"]["summary"]
 
 
 def test_a_memory_limit_holds_for_the_candidate_alone(model):

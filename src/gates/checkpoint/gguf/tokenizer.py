@@ -1,7 +1,7 @@
 """A GGUF file's metadata -> a tokenizer that splits text as llama.cpp does.
 
 The splitting patterns are transformers'. Its whole converter gives other tokens than llama.cpp's:
-docs/models.md lists where.
+docs/gguf.md lists where.
 """
 
 from collections.abc import Mapping

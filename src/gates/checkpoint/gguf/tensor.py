@@ -1,0 +1,52 @@
+"""A tensor in one of ggml's types, as a view of its file."""
+
+import math
+from dataclasses import dataclass
+
+import gguf
+import numpy as np
+
+from gates.checkpoint.tensors import FLOATS
+
+GROUP = 32
+_WIDTHS = {"Q8_0": 8, "Q4_0": 4}
+
+
+@dataclass(frozen=True, eq=False)
+class GgufTensor:
+    dtype: str
+    """As ggml spells it, such as `F16` or `Q4_K`."""
+    shape: tuple[int, ...]
+    """In torch's order."""
+    data: np.ndarray
+
+    @property
+    def label(self) -> str:
+        """The format in which it runs, as reports name it."""
+        return "bf16" if self.dtype in FLOATS else f"gguf_{self.dtype.lower()}"
+
+    @property
+    def bits(self) -> float:
+        """A weight's share of the file."""
+        return 8 * self.data.nbytes / math.prod(self.shape)
+
+    @property
+    def width(self) -> int | None:
+        """A code's bits, where the kernels read its codes."""
+        return _WIDTHS.get(self.dtype)
+
+    def integers(self) -> tuple[np.ndarray, np.ndarray, int | None]:
+        """New arrays of [out, in] unsigned codes and [out, groups] scales, and a group's columns."""
+        blocks = self.data.reshape(self.shape[0], self.shape[1] // GROUP, -1)
+        scales, body = blocks[..., :2].copy().view(np.float16)[..., 0], blocks[..., 2:]
+        codes = body ^ 0x80 if self.width == 8 else np.concatenate((body & 15, body >> 4), axis=2)
+        return codes.reshape(self.shape), scales, GROUP
+
+    def values(self) -> np.ndarray:
+        """A new fp32 array."""
+        with np.errstate(all="ignore"):  # The caller names a scale that is not finite.
+            values = self._decoded()
+        return np.array(values, copy=np.may_share_memory(values, self.data) or None).reshape(self.shape)
+
+    def _decoded(self) -> np.ndarray:
+        return gguf.dequantize(self.data, gguf.GGMLQuantizationType[self.dtype])
