@@ -6,6 +6,7 @@ from planted import run_gate, settings_for
 from tiny import CHAT_TEMPLATE, edit_json, make_tokenizer, open_path, write_checkpoint, write_variant
 
 from gates.common.errors import InputError
+from gates.engines.server.model import BareModel
 from gates.modes.gate.checks.artifact import known_differences
 from gates.sides.job import open_job
 
@@ -29,7 +30,7 @@ def test_a_complete_tokenizer_makes_it_a_model(original, tmp_path):
     assert result["verdict"] == "promote"
     assert "APR stores no scaling" in " ".join(result["notes"])
     text = "the cat<|end|> sat on 12 mats"
-    for model in [open_path(path)]:
+    for model in (open_path(path), BareModel("a", path)):
         assert model.tokenizer()(text).input_ids == make_tokenizer()(text).input_ids
         assert (model.vocab_size, model.layer_count, model.end_tokens) == (301, 3, {2})
 

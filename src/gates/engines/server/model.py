@@ -5,8 +5,10 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
+from gates.checkpoint.apr.header import read_apr
+from gates.checkpoint.apr.metadata import apr_serving, apr_tokenizer, respelled
 from gates.checkpoint.base import Checkpoint, Model
-from gates.checkpoint.files import read_json
+from gates.checkpoint.files import is_apr, read_json
 from gates.checkpoint.gguf.header import read_header
 from gates.checkpoint.gguf.serving import gguf_serving
 from gates.checkpoint.gguf.tokenizer import gguf_tokenizer
@@ -26,7 +28,8 @@ class BareModel(Model):
 
     def __init__(self, name: str, path: Path) -> None:
         self.name = name
-        config = self._from_folder(path) if path.is_dir() else self._from_gguf(path)
+        read = self._from_folder if path.is_dir() else self._from_apr if is_apr(path) else self._from_gguf
+        config = read(path)
         if (vocab_size := _first(config, "vocab_size", "padded_vocab_size")) is None:
             raise InputError(f"{name} does not give its vocab_size. Set model.path to the original model.")
         self.vocab_size = vocab_size
@@ -46,6 +49,12 @@ class BareModel(Model):
         self.tokenizer = cache(partial(load_tokenizer, folder))
         self.end_tokens = read_end_tokens(folder) or token_ids(config.get("eos_token_id"), self.name)
         return config
+
+    def _from_apr(self, path: Path) -> dict[str, Any]:
+        metadata, _ = read_apr(path)
+        self.tokenizer = cache(partial(apr_tokenizer, metadata, self.name))
+        self.end_tokens = apr_serving(metadata, self.name).served_ends
+        return respelled(metadata)
 
     def _from_gguf(self, path: Path) -> dict[str, Any]:
         metadata, _ = read_header(path)
