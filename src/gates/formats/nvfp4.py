@@ -54,15 +54,16 @@ class Nvfp4(Weight):
 
     @classmethod
     def quantize(cls, weight: Tensor) -> Self:
-        return cls._quantize(weight, weight.abs().max())
+        return cls.quantize_within(weight, weight.abs().max())
 
     @classmethod
     def quantize_slabs(cls, weight: Tensor) -> list[Self]:
         tensor_amax = torch.stack([slab.abs().max() for slab in slabs(weight)]).max()
-        return [cls._quantize(slab, tensor_amax) for slab in slabs(weight)]
+        return [cls.quantize_within(slab, tensor_amax) for slab in slabs(weight)]
 
     @classmethod
-    def _quantize(cls, weight: Tensor, tensor_amax: Tensor) -> Self:
+    def quantize_within(cls, weight: Tensor, tensor_amax: Tensor) -> Self:
+        """Some rows of a matrix whose largest weight is `tensor_amax`."""
         columns = weight.shape[1]
         amax = block_amax(weight, GROUP)
         tensor_scale = scale_for(tensor_amax, E2M1_MAX * E4M3_MAX)

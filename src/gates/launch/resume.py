@@ -50,4 +50,4 @@ def recall_or_run(task: Task) -> Result:
 def _can_be_kept(settings: Settings) -> bool:
     """A server may change at any time, and a job that writes a file is run for that file."""
     live = any(side.server.url is not None for side in (settings.baseline, settings.policy))
-    return not live and settings.gate.save_baseline_tokens is None
+    return not live and settings.gate.save_baseline_tokens is None and settings.export.path is None

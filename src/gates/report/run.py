@@ -5,6 +5,7 @@ import json
 from gates.common.text import ranges
 from gates.report import outcome
 from gates.report.document import Document, Line, Section, Span, Table
+from gates.report.export import export_section
 from gates.report.gate import gate_sections
 from gates.report.rank import rank_sections
 from gates.report.search import search_sections
@@ -25,6 +26,8 @@ def run_document(result: Result, brief: bool = False) -> Document:
     if rank := result.get("rank"):
         sections += rank_sections(rank, brief)
     sections += search_sections(result, brief)
+    if "export" in result:
+        sections.append(export_section(result["export"]))
     if not brief:
         sections += [_placements_section(result), _origin_section(result)]
     return Document(

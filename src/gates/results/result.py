@@ -14,6 +14,7 @@ from typing_extensions import TypedDict  # pydantic refuses Python 3.11's own
 from gates.results.artifact import ArtifactCheck, BatchNotRun, ThroughputNotRun, TokensNotRun
 from gates.results.batch import BatchCheck
 from gates.results.check import Check, FlipKind
+from gates.results.export import Export
 from gates.results.quality import (
     NoiseFloor,
     PrefillCheck,
@@ -203,6 +204,7 @@ class Result(TypedDict):
     trace: NotRequired[Trace]
     search: NotRequired["Search"]
     rank: NotRequired[Rank]
+    export: NotRequired[Export]
 
 
 @dataclass(frozen=True)

@@ -51,6 +51,7 @@ class FoundPolicy(TypedDict):
     prefill: str
     activations: NotRequired[str]
     kv_cache: NotRequired[str]
+    for_export: NotRequired[bool]
     checkpoint: str | None
     device: str | None
 

@@ -45,6 +45,8 @@ class Policy:
     """How a matrix's input is rounded: as the checkpoint declares, or one scheme for all lossy matrices."""
     kv_cache: str = "stored"
     """The cache's type: as the checkpoint declares, `bf16` or `fp8`."""
+    for_export: bool = False
+    """Scales are chosen so that a checkpoint can hand them to vLLM unchanged. `export.path` turns it on."""
 
     @property
     def remote(self) -> bool:

@@ -3,7 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from gates.common.errors import require_one_of
+from gates.common.errors import InputError, require_one_of
+from gates.settings.export import ExportSettings
 from gates.settings.gate import GateSettings
 from gates.settings.generation import GenerationSettings
 from gates.settings.model import ModelSettings
@@ -34,6 +35,7 @@ class Settings:
     gate: GateSettings = field(default_factory=GateSettings)
     trace: TraceSettings = field(default_factory=TraceSettings)
     search: SearchSettings = field(default_factory=SearchSettings)
+    export: ExportSettings = field(default_factory=ExportSettings)
     rank: RankSettings = field(default_factory=RankSettings)
 
     def validate(self) -> None:
@@ -43,3 +45,6 @@ class Settings:
         self.baseline.validate("baseline")
         for section in (self.prompts, self.generation, self.gate, self.trace, self.rank, self.search):
             section.validate()
+        self.export.validate(self.mode)
+        if self.model.engine != "gates" and (self.policy.for_export or self.baseline.for_export):
+            raise InputError("for_export applies only in model.engine=gates. Set that, or for_export=false.")

@@ -32,4 +32,7 @@ class NativeBackend:
 
     def build(self, model: Model, policy: Policy, device: torch.device) -> NativeEngine:
         assert isinstance(model, Checkpoint)
-        return NativeEngine(self._stores.setdefault((model, device), WeightStore(model, device)), policy)
+        return NativeEngine(self.store(model, device), policy)
+
+    def store(self, model: Checkpoint, device: torch.device) -> WeightStore:
+        return self._stores.setdefault((model, device), WeightStore(model, device))

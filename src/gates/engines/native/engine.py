@@ -100,7 +100,7 @@ class NativeEngine(ProbedEngine):
         return self._hold(self._store.vector(f"{module}.weight"))
 
     def _matrix(self, role: str, layer: int | None, format: str) -> Held:
-        stored = self._store.matrix(role, layer, format)
+        stored = self._store.matrix(role, layer, format, self._policy.for_export)
         self._held.add(stored)
         return stored
 

@@ -15,9 +15,13 @@ from gates.engines.native.heads import score_slack
 from gates.engines.native.linear import Matrix
 from gates.formats.base import Weight
 from gates.formats.bf16 import Bf16, Dequantized
+from gates.formats.exportable import codes_digest, depends_on_export, quantize_for_export, settled
 from gates.formats.integers import Integers
 from gates.formats.packing import can_fuse
 from gates.formats.registry import AS_STORED, find_format, is_lossless
+
+Key = tuple[str, int | None, str, bool]
+"""(role, layer, format, whether its scales are those of an export)."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,18 +49,23 @@ def _label(weights: Sequence[Weight]) -> str:
     return "+".join(dict.fromkeys(weight.label for weight in weights))
 
 
-def _convert(sources: list[Weight], format: str) -> tuple[list[list[Weight]], str | None]:
+def _convert(sources: list[Weight], format: str, for_export: bool) -> tuple[list[list[Weight]], str | None]:
     """Each source as slabs in `format`, and why that is not quite what the policy says, if it is not."""
     stored = _label(sources)
+    if for_export:
+        sources = list(map(settled, sources))
     if format == AS_STORED:
         kept = f"runs as the checkpoint stores it, in {stored}"
         if any(isinstance(source, Dequantized) for source in sources):
             kept = "runs from a bf16 copy of what the checkpoint stores"
         return [[source] for source in sources], None if stored == format else kept
-    parts = [
-        [source] if source.label == format else find_format(format).quantize_slabs(_values(source))
-        for source in sources
-    ]
+    if for_export and stored != format:
+        parts = quantize_for_export(find_format(format), list(map(_values, sources)))
+    else:
+        parts = [
+            [source] if source.label == format else find_format(format).quantize_slabs(_values(source))
+            for source in sources
+        ]
     if stored not in (AS_STORED, format):
         return parts, f"dequantized from the checkpoint's {stored}, and quantized again"
     packed_bytes = sum(slab.nbytes for part in parts for slab in part)
@@ -70,9 +79,11 @@ class WeightStore:
 
     def __init__(self, checkpoint: Checkpoint, device: torch.device) -> None:
         self.checkpoint, self.spec, self.device = checkpoint, checkpoint.spec, device
-        self._matrices: WeakValueDictionary[tuple[str, int | None, str], Held] = WeakValueDictionary()
+        self._matrices: WeakValueDictionary[Key, Held] = WeakValueDictionary()
         self._vectors: dict[str, Tensor] = {}
         self._slack: Tensor | None = None
+        self.digests: dict[Key, list[str]] | None = None
+        """Where it is set, each matrix that is loaded leaves the `codes_digest` of its parts there."""
 
     def vector(self, name: str) -> Tensor:
         if name not in self._vectors:
@@ -87,14 +98,27 @@ class WeightStore:
                 return head
         return self.matrix("embedding", None, AS_STORED)
 
-    def matrix(self, role: str, layer: int | None, format: str) -> Held:
+    def matrix(self, role: str, layer: int | None, format: str, for_export: bool = False) -> Held:
         """`role` is one of the four of a layer, or `head` or `embedding` with no layer."""
-        key = (role, layer, format)
+        key = self.key(role, layer, format, for_export)
         if (stored := self._matrices.get(key)) is None:
             with activate(self.device):
-                stored = self._matrices[key] = self._build(role, layer, format)
+                stored = self._matrices[key] = self._build(key)
             synchronize(self.device)  # kernels read weights without waiting for the kernel before them
         return stored
+
+    def key(self, role: str, layer: int | None, format: str, for_export: bool) -> Key:
+        """A matrix that an export leaves as it is, such as a plain one, is shared with other policies."""
+        declared = self.checkpoint.declared.matrices
+        modules = role_modules(role, layer) if for_export and role != "embedding" else []
+        stored = [declared[module].format for module in modules if module in declared]
+        return role, layer, format, for_export and depends_on_export(format, stored)
+
+    def convert(self, key: Key) -> tuple[list[list[Weight]], str | None]:
+        """Each module's weight in slabs, and a note on them."""
+        role, layer, format, for_export = key
+        with activate(self.device):
+            return _convert(self._sources(role, layer), format, for_export)
 
     def head_slack(self) -> Tensor:
         """`score_slack` of the stored head."""
@@ -107,15 +131,18 @@ class WeightStore:
         if role == "embedding":
             table = self.checkpoint.matrix(EMBEDDING, self.device)
             return [table if isinstance(table, Bf16 | Integers) else Bf16.quantize(table.dequantize())]
-        loaded = self._matrices.get((role, layer, AS_STORED))
+        loaded = self._matrices.get((role, layer, AS_STORED, False))
         if loaded and loaded.format == Bf16.name:
             rows = self.spec.vocab_size if layer is None else [out for out, _ in self.spec.part_shapes(role)]
             return [Bf16(part) for part in loaded.pieces[0].to_bf16().split(rows)]
         fused = self.checkpoint.declared.fused
         return [fused(name, self.checkpoint.matrix(name, self.device)) for name in role_modules(role, layer)]
 
-    def _build(self, role: str, layer: int | None, format: str) -> Held:
-        parts, note = _convert(self._sources(role, layer), format)
+    def _build(self, key: Key) -> Held:
+        role, layer, _, _ = key
+        parts, note = self.convert(key)
+        if self.digests is not None:
+            self.digests[key] = list(map(codes_digest, parts))
         biases = []
         if layer is not None and role in self.spec.biased_roles:
             biases = [self.vector(f"{layer_module(layer, part)}.bias") for part in ROLE_PARTS[role]]

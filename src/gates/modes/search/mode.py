@@ -19,7 +19,15 @@ from gates.modes.gate.mode import require_checkable, run_gate
 from gates.modes.search.margin import Split, split_prompts
 from gates.modes.search.ranking import descend, rank_moves
 from gates.modes.search.sensitivity import Prober, Sensitivities, measure_sensitivities, plan_probes
-from gates.modes.search.space import Budget, OutOfBudget, Space, mixed_policy, size_of, uniform_changes
+from gates.modes.search.space import (
+    Budget,
+    OutOfBudget,
+    Space,
+    mixed_policy,
+    search_formats,
+    size_of,
+    uniform_changes,
+)
 from gates.modes.search.trials import Trials
 from gates.results.result import Result
 from gates.results.search import (
@@ -46,7 +54,8 @@ def run_search(job: Job) -> Result:
     split = split_prompts([job.text(tokens) for tokens in job.prompt_tokens], job.settings.search.held_out)
     _require_evidence(job, split, job.settings.generation.max_new_tokens)
     # Any changed policy will do for the checks of input, which excuse a control.
-    changed = mixed_policy(job, uniform_changes(job, job.settings.search.formats[0]))
+    formats = search_formats(job)
+    changed = mixed_policy(job, uniform_changes(job, formats[0]))
     require_checkable(_narrowed(job, split.held_out, changed))
     if rejection := early_rejection(job, known_differences(job)):
         return rejection
@@ -57,6 +66,8 @@ def run_search(job: Job) -> Result:
         _confirm(result, _narrowed(job, split.held_out, winner))
     if repeats := len(job.prompts) - len(split.searched) - len(split.held_out):
         result["notes"].append(f"The search left out {counted(repeats, 'repeated prompt')}.")
+    if left_out := [name for name in job.settings.search.formats if name not in formats]:
+        result["notes"].append(f"The search left out what vLLM could not load: {', '.join(left_out)}.")
     if result["search"]["out_of_budget"]:
         result["notes"].append("The budget ran out. A larger search.budget may find a smaller policy.")
     return result
@@ -113,7 +124,7 @@ def _search(job: Job, seen: Job, split: Split) -> tuple[Result, Policy | None]:
     settings = job.settings.search
     budget = Budget(settings.budget - 1)  # the last one is the confirmation's
     with progress("Loading each format"):
-        mixes = [{}, *(uniform_changes(job, name) for name in settings.formats)]
+        mixes = [{}, *(uniform_changes(job, name) for name in search_formats(job))]
         later = [dataclasses.replace(job.candidate, policy=mixed_policy(job, each)) for each in mixes]
         engines = load_engines(seen, slot_lengths(seen.prompt_tokens, job.settings.generation), later)
         space = Space(seen)
@@ -222,4 +233,6 @@ def _confirm(result: Result, held_out: Job) -> None:
 def _file_keys(policy: Policy) -> FoundPolicy:
     keys = dataclasses.asdict(policy)
     del keys["name"], keys["server"], keys["recording"]
+    if not policy.for_export:
+        del keys["for_export"]
     return cast(FoundPolicy, keys | {"layers": {str(layer): each for layer, each in keys["layers"].items()}})

@@ -5,7 +5,9 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import NamedTuple, cast
 
+from gates.common.errors import InputError
 from gates.engines.engine import Engine, ProbedEngine
+from gates.export.plan import Planner
 from gates.formats.registry import HEAD_ONLY
 from gates.results.search import Size, bytes_of
 from gates.settings.policy import ROLES, Policy, RoleFormats
@@ -64,13 +66,34 @@ def uniform_changes(job: Job, name: str) -> Changes:
     return dict.fromkeys([HEAD, *(layer_matrices(job) if name not in HEAD_ONLY else [])], name)
 
 
+def search_formats(job: Job) -> list[str]:
+    """Where the winner is to be exported, only those that vLLM can load for some matrix."""
+    formats = job.settings.search.formats
+    if job.settings.export.path is None:
+        return formats
+    planner = Planner(dataclasses.replace(job.candidate, policy=mixed_policy(job, {})))
+    try:
+        planner.plan()
+    except InputError as error:
+        raise InputError(
+            f"{error}. A search starts from the baseline's formats, so set those under baseline."
+        ) from error
+    if not (kept := [name for name in formats if any(planner.takes(site, name) for site in planner.sites)]):
+        raise InputError(
+            f"vLLM can load none of search.formats for this model with {job.candidate.policy.activations} "
+            "activations. List some of row_fp8, int8, int4 and nvfp4, or remove export.path."
+        )
+    return kept
+
+
 class Space:
     """It keeps every matrix loaded in every format, so that building a mix's engine loads nothing."""
 
     def __init__(self, job: Job) -> None:
         self._job = job
         self.start = self.engine({})
-        self._loaded = {name: self.engine(uniform_changes(job, name)) for name in job.settings.search.formats}
+        self._loaded = {name: self.engine(uniform_changes(job, name)) for name in search_formats(job)}
+        self._planner = None if job.settings.export.path is None else Planner(job.candidate)
         self.options = {matrix: self._options(matrix) for matrix in [*layer_matrices(job), HEAD]}
 
     def engine(self, changes: Changes, **fields: str) -> ProbedEngine:
@@ -87,6 +110,8 @@ class Space:
         options = []
         for name, loaded in self._loaded.items():
             if matrix != HEAD and name in HEAD_ONLY:
+                continue
+            if self._planner and not self._planner.takes(matrix, name):
                 continue
             if (saved := self.size(self.start) - self.size(self.engine({matrix: name}))) > 0:
                 options.append(Option(name, saved, None if matrix == HEAD else self._error(loaded, matrix)))

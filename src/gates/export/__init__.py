@@ -1,0 +1,1 @@
+"""Writes a promoted candidate as a compressed-tensors checkpoint that vLLM loads."""

@@ -1,0 +1,40 @@
+"""What a user needs to serve an export: the commands, and where vLLM departs from what was judged."""
+
+import json
+import shlex
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from gates.common.text import counted
+from gates.export.plan import Plan
+from gates.sides.job import Job
+
+_KEPT = ("model", "prompts", "generation", "baseline", "device", "gate.release", "gate.allow")
+
+
+def serve_command(path: Path) -> str:
+    return shlex.join(["vllm", "serve", str(path), "--host", "127.0.0.1", "--max-logprobs", "100"])
+
+
+def gate_command(job: Job) -> str:
+    """It keeps this run's overrides of the model, the prompts, the baseline and the budget."""
+    keys = [(each, each.partition("=")[0].lstrip("+")) for each in job.arguments]
+    kept = [each for each, key in keys if any(f"{key}.".startswith(f"{name}.") for name in _KEPT)]
+    if not any(key in ("model", "model.path") for _, key in keys):
+        kept.insert(0, f"model.path={json.dumps(job.settings.model.path, ensure_ascii=False)}")
+    return shlex.join(
+        ["python", "-m", "gates", *kept, "policy.server.url=http://127.0.0.1:8000", "gate=release"]
+    )
+
+
+def serving_warnings(plan: Plan, wider: Sequence[str]) -> Iterator[str]:
+    schemes = {matrix.scheme for matrix in plan.matrices if matrix.scheme}
+    if wider:
+        yield (
+            f"The export keeps {counted(len(wider), 'tensor')} of its source in more bits than bf16, such as "
+            f"{wider[0]}. vLLM rounds those, so gate the server."
+        )
+    if any(scheme.format == "mxfp4" for scheme in schemes):
+        yield "On a GPU with FP4 units, vLLM also rounds the inputs of mxfp4 matrices, so gate the server."
+    if any(scheme.inputs == "nvfp4" for scheme in schemes):
+        yield "On a GPU without FP4 units, vLLM leaves nvfp4 inputs in bf16, so gate the server."

@@ -1,0 +1,142 @@
+"""A run with `export.path`: refuse what cannot be exported, judge, and write what was promoted."""
+
+import dataclasses
+import shutil
+from collections import Counter
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, cast
+
+import torch
+
+from gates.checkpoint.files import read_json
+from gates.checkpoint.safetensors.folder import FolderCheckpoint, FolderModel
+from gates.checkpoint.safetensors.quantization import parse_quantization
+from gates.checkpoint.spec import EMBEDDING
+from gates.checkpoint.tokenizer import TOKENIZER_FILES
+from gates.common.errors import InputError
+from gates.common.progress import progress
+from gates.engines.judged import JudgedWeights
+from gates.export import advice
+from gates.export.config import export_config
+from gates.export.folder import drafted, require_new, write_json, write_shards
+from gates.export.plan import Planner
+from gates.export.readback import differences
+from gates.export.tensors import Tensors
+from gates.formats.integers import Integers
+from gates.results.export import RECORD_FILE
+from gates.results.result import Result
+from gates.settings.policy import Policy, RoleFormats
+from gates.sides.job import Job
+from gates.sides.side import Side
+
+_RECORDED = (
+    "mode",
+    "verdict",
+    "summary",
+    "control",
+    "warnings",
+    "model",
+    "baseline",
+    "candidate",
+    "device",
+    "tokens_compared",
+    "fingerprints",
+    "versions",
+)
+
+
+def run_and_export(job: Job, mode: Callable[[Job], Result]) -> Result:
+    assert job.settings.export.path is not None
+    path = Path(job.settings.export.path).expanduser().absolute()
+    require_new(path)
+    source, searching = _source(job), job.settings.mode == "search"
+    # A search plans its own start. Plain weights have no scales to change, and stay a control.
+    if searching or any(matrix.scheme for matrix in Planner(job.candidate).plan().matrices):
+        policy = dataclasses.replace(job.candidate.policy, for_export=True)
+        job = dataclasses.replace(job, candidate=dataclasses.replace(job.candidate, policy=policy))
+    weights = JudgedWeights(job.candidate.backend, source, job.candidate.device)
+
+    result = mode(job)
+    if result["verdict"] != "promote":
+        result["notes"].append(f"Nothing was exported to {path}, as nothing was promoted.")
+        return result
+    promoted = dataclasses.replace(job.candidate, policy=_winner(job, result)) if searching else job.candidate
+    with progress("Exporting"), drafted(path) as draft:
+        _write(job, promoted, weights, result, draft, path)
+    return result
+
+
+def _source(job: Job) -> FolderCheckpoint:
+    side = job.candidate
+    if side.policy.remote:
+        raise InputError("A server's weights cannot be exported. Remove export.path, or gate a checkpoint.")
+    if not isinstance(side.model, FolderCheckpoint):
+        raise InputError(
+            f"An export starts from a folder of safetensors in model.engine=gates, and {side.model.name} in "
+            f"model.engine={job.settings.model.engine} is not that. Give such a one, or remove export.path."
+        )
+    if isinstance(side.model.matrix(EMBEDDING, torch.device("cpu")), Integers):
+        raise InputError(
+            f"An export's embedding is bf16, and {side.model.name} has one of integers. "
+            "Export from the model's bf16 checkpoint, or remove export.path."
+        )
+    if hazard := next((each for each in side.model.hazards if each["name"] == "fused_scales"), None):
+        raise InputError(
+            f"{side.model.name} cannot be exported. {hazard['summary']} "
+            "The nearest policy that can is policy=nvfp4_all on the model's bf16 checkpoint."
+        )
+    return side.model
+
+
+def _winner(job: Job, result: Result) -> Policy:
+    winner = result["search"]["winner"]
+    assert winner is not None
+    keys = winner["policy"]
+    layers = {int(layer): formats for layer, formats in keys["layers"].items()}
+    weights = RoleFormats(**keys["weights"])
+    return dataclasses.replace(job.candidate.policy, weights=weights, layers=layers, head=keys["head"])
+
+
+def _write(job: Job, side: Side, weights: JudgedWeights, result: Result, draft: Path, path: Path) -> None:
+    """It adds the export to `result`."""
+    source, plan = cast(FolderCheckpoint, side.model), Planner(side).plan()
+    config = export_config(read_json(source.folder / "config.json"), plan)
+    write_json(draft / "config.json", config)
+    _copy(source.folder, draft, "generation_config.json")
+    # A candidate without a tokenizer was judged with that of `model=`.
+    holder = job.model if source.tokenizer() is None and isinstance(job.model, FolderModel) else source
+    _copy(holder.folder, draft, *TOKENIZER_FILES)
+    tensors = Tensors(source, weights, plan, parse_quantization(config, str(path)))
+    size = write_shards(draft, tensors)
+
+    written = FolderCheckpoint(str(path), draft)
+    if difference := next(differences(written, source, weights, plan), None):
+        raise RuntimeError(
+            f"The export differs from what was judged in {difference}, so it was discarded. "
+            f"Check the disk, and that nothing changes {source.name} during a run."
+        )
+    result["warnings"] += advice.serving_warnings(plan, tensors.wider)
+    result["export"] = {
+        "path": str(path),
+        "fingerprint": written.fingerprint(),
+        "bytes": size,
+        "formats": dict(Counter([each.label for each in plan.matrices] + ["bf16"] * plan.tied).most_common()),
+        "serve_command": advice.serve_command(path),
+        "gate_command": advice.gate_command(job),
+    }
+    write_json(draft / RECORD_FILE, _record(result, written))
+
+
+def _copy(source: Path, draft: Path, *patterns: str) -> None:
+    for file in (file for pattern in patterns for file in source.glob(pattern)):
+        copy = draft / file.relative_to(source)
+        copy.parent.mkdir(exist_ok=True)
+        shutil.copyfile(file, copy)
+
+
+def _record(result: Result, written: FolderCheckpoint) -> dict[str, Any]:
+    """It travels with the weights, so it leaves out the prompts."""
+    record = {key: value for key, value in result.items() if key in _RECORDED}
+    own = {"fingerprint": written.fingerprint(), "tokenizer_fingerprint": written.tokenizer_fingerprint()}
+    return record | {"gate": result["config"]["gate"], "export": own}

@@ -1,0 +1,18 @@
+"""The record of a checkpoint that a run wrote."""
+
+from typing_extensions import TypedDict
+
+RECORD_FILE = "gates_verdict.json"
+
+
+class Export(TypedDict):
+    path: str
+    fingerprint: str
+    """The one that a run on the folder records for that side."""
+    bytes: int
+    """Of its tensors."""
+    formats: dict[str, int]
+    """The number of matrices in each format, as the policy counts them."""
+    serve_command: str
+    gate_command: str
+    """Both are whole command lines, quoted for a POSIX shell."""
