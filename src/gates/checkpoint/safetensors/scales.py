@@ -11,12 +11,13 @@ from torch import Tensor
 from gates.checkpoint.declared import Declared, Refusal, Site, StoredMatrix
 from gates.checkpoint.safetensors.layouts import Fp4, Fp8, Plain, Shape
 from gates.checkpoint.safetensors.makers.base import Quantization
+from gates.checkpoint.safetensors.makers.gptq import Gptq
 from gates.checkpoint.safetensors.schemes import Cache, Foreign
 from gates.checkpoint.safetensors.shards import Shards
 from gates.common.errors import InputError
 from gates.formats.fp8_cache import Fp8Cache
 from gates.formats.inputs import UNROUNDED, InputScheme
-from gates.results.artifact import ArtifactDifference
+from gates.results.artifact import UNCHECKED, ArtifactDifference
 
 _SCALE = re.compile(r"\.(input|output|activation|q|k|v|kv|prob|prob_output)_(global_)?scale$")
 _OFFSET = re.compile(r"\.(input_zero_point|(q|k|v|kv)_zero_point|(k|v|kv)_bias)$")
@@ -77,7 +78,19 @@ class ScaleReader:
         return Declared(matrices, self._quantization.cache is not None, self._cache_scales(heads, kv_heads))
 
     def hazards(self) -> tuple[ArtifactDifference, ...]:
-        return (*self._unequal_scales(), *self._unequal_schemes())
+        return (*self._unequal_scales(), *self._unequal_schemes(), *self._ambiguous_zeros())
+
+    def _ambiguous_zeros(self) -> tuple[ArtifactDifference, ...]:
+        for module, layout in self._layouts.items():
+            if isinstance(layout, Gptq) and not layout.symmetric:
+                qzeros = self._shards.read(f"{module}.qzeros", torch.device("cpu"))
+                if layout.is_ambiguous(qzeros):
+                    summary = (
+                        f"{module}.qzeros holds a zero point of 0, which loaders of GPTQ v1 read in "
+                        "different ways, so a server may run other weights. Export it as gptq_v2."
+                    )
+                    return ({"name": UNCHECKED, "summary": summary},)
+        return ()
 
     def _unequal_schemes(self) -> tuple[ArtifactDifference, ...]:
         """Quantized parts that a server would read by another part's scheme. A layer's experts share one."""

@@ -37,6 +37,11 @@ class Gptq(IntegerLayout):
             **({"g_idx": Expected(("I32", "I64"), ((columns,),))} if self.has_order else {}),
         }
 
+    def is_ambiguous(self, qzeros: Tensor) -> bool:
+        """Whether a zero point is 0, whose borrow some loaders undo and others do not."""
+        fields = from_words(qzeros, self.width, qzeros.shape[1] * 32 // self.width)
+        return self.version == 1 and int(fields.max()) == (1 << self.width) - 1
+
     def read(self, stored: Mapping[str, Tensor], shape: Shape) -> Weight:
         rows, columns = shape
         # Added to whole words, which undoes the borrow that a zero point of 0 took from its neighbour.
