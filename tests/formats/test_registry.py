@@ -45,6 +45,11 @@ def test_other_fp8_labels_have_fp8s_tolerance(label):
     assert (expected_error(label), is_lossless(label)) == (expected_error("row_fp8"), False)
 
 
+@pytest.mark.parametrize("label", ["int8_reordered", "int8_g32_zp_reordered"])
+def test_reordered_columns_keep_their_widths_tolerance(label):
+    assert expected_error(label) == expected_error("int8") < expected_error("int4_reordered")
+
+
 def test_a_mix_has_the_errors_of_all_its_parts():
     assert expected_error("nvfp4+row_fp8") == expected_error("nvfp4") + expected_error("row_fp8")
     assert is_lossless("bf16+lossless12")

@@ -79,7 +79,7 @@ def expected_error(label: str) -> float:
         return sum(map(expected_error, label.split("+")))
     if (name := head_matrices(label)[0]) in BUILT_IN or name in _plugged:
         return find_format(name).error
-    if variant := re.fullmatch(r"(int[48])_(row|g\d+)(_zp)?", label):
+    if variant := re.fullmatch(r"(int[48])(_row|_g\d+)?(_zp)?(_reordered)?", label):
         return find_format(variant[1]).error * (2 if label.startswith("int4_row") else 1)
     if integer := re.match(r"gguf_q([5-8])_", label):  # each further bit halves the step
         return max(BF16_ERROR, FOUR_BIT_ERROR / 2 ** (int(integer[1]) - 4))
