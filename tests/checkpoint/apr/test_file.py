@@ -38,6 +38,12 @@ def test_a_file_equals_its_source(variant, via_gguf, tmp_path):
     assert_same(source, open_path(write_apr(tmp_path, tmp_path / "any-name", via_gguf=via_gguf)))
 
 
+def test_padding_that_repeats_a_token_does_not_move_it(original, tmp_path):
+    tokens = sorted(known := open_path(original).vocabulary(), key=known.get)
+    path = write_apr(original, tmp_path / "a", metadata={"tokenizer.vocabulary": [*tokens, tokens[0]]})
+    assert open_path(path).vocabulary() == known
+
+
 def test_older_spellings(original, tmp_path):
     weights = load_file(original / "model.safetensors")
     tensors = dict.fromkeys(weights) | {name.removeprefix("model."): each for name, each in weights.items()}

@@ -56,7 +56,10 @@ class AprCheckpoint(GgmlCheckpoint):
         self.hazards = tuple({"name": UNCHECKED, "summary": summary} for summary in self._doubts())
 
     def vocabulary(self) -> dict[str, int]:
-        return {token: index for index, token in enumerate(apr_tokens(self._metadata, self.name))}
+        """A token's first id counts, since the list is padded with repeats."""
+        return {
+            token: index for index, token in reversed([*enumerate(apr_tokens(self._metadata, self.name))])
+        }
 
     def _stored_name(self, name: str) -> str:
         """One file may mix them: an import from GGUF adds a tied head under Hugging Face's name."""
