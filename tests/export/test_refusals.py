@@ -4,10 +4,12 @@ import re
 from dataclasses import replace
 
 import pytest
+import torch
 from driving import everywhere
 from exporting import export
 from searches import run_search
 from tiny import write_variant
+from tiny_integers import gptq, write_integers
 from tiny_quantized import edit_tensors, write_quantized
 
 from gates.common.errors import InputError
@@ -172,3 +174,21 @@ def test_a_full_disk_leaves_nothing(model, tmp_path, monkeypatch):
     with pytest.raises(OSError, match="No space"):
         export(model, tmp_path / "out", ROW_FP8)
     assert not list(tmp_path.iterdir())
+
+
+def test_reordered_groups_are_refused(model, tmp_path):
+    write_integers(model, tmp_path / "source", gptq(group_size=32, desc_act=True))
+    policy = Policy(checkpoint=str(tmp_path / "source"))
+    assert "no kernel for int4_g32_reordered" in refusal(model, tmp_path / "out", policy)
+
+
+def test_a_quantized_embedding_is_refused(tied, tmp_path):
+    """Its tied head would run from the codes, and the export would hold their values in bf16."""
+    source = write_quantized(tied, tmp_path / "source", "hf_fp8")
+    table = "model.embed_tokens.weight"
+    edit_tensors(
+        source, {table: lambda each: each.to(torch.float8_e4m3fn), f"{table}_scale_inv": torch.ones(3, 2)}
+    )
+    assert "embedding is bf16" in refusal(
+        tied, tmp_path / "out", everywhere("int8", "bf16", checkpoint=str(source))
+    )

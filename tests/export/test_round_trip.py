@@ -13,6 +13,7 @@ from planted import run_gate
 from safetensors.torch import load_file
 from searches import format_of, run_search
 from tiny import edit_json, open_path
+from tiny_integers import awq, gptq, write_integers
 from tiny_quantized import cache_scales, edit_tensors, write_quantized
 
 from gates.export import folder
@@ -167,3 +168,11 @@ def test_without_an_export_each_part_keeps_its_own_scale(model):
     policy = everywhere("nvfp4")
     assert not same_bits(logits(model, policy), logits(model, replace(policy, for_export=True)))
     assert "export" not in run_gate(model)
+
+
+@pytest.mark.parametrize("config", [awq(group_size=32), gptq(group_size=64)], ids=["awq", "gptq"])
+def test_stored_integers_keep_their_codes_scales_and_zero_points(model, tmp_path, config):
+    write_integers(model, tmp_path / "source", config)
+    policy = Policy(checkpoint=str(tmp_path / "source"))
+    export(model, tmp_path / "out", policy)
+    assert_same_logits(tmp_path / "source", policy, tmp_path / "out")

@@ -23,7 +23,7 @@ from gates.export.folder import drafted, require_new, write_json, write_shards
 from gates.export.plan import Planner
 from gates.export.readback import differences
 from gates.export.tensors import Tensors
-from gates.formats.integers import Integers
+from gates.formats.bf16 import Bf16
 from gates.results.export import RECORD_FILE
 from gates.results.result import Result
 from gates.settings.policy import Policy, RoleFormats
@@ -76,9 +76,9 @@ def _source(job: Job) -> FolderCheckpoint:
             f"An export starts from a folder of safetensors in model.engine=gates, and {side.model.name} in "
             f"model.engine={job.settings.model.engine} is not that. Give such a one, or remove export.path."
         )
-    if isinstance(side.model.matrix(EMBEDDING, torch.device("cpu")), Integers):
+    if not isinstance(table := side.model.matrix(EMBEDDING, torch.device("cpu")), Bf16):
         raise InputError(
-            f"An export's embedding is bf16, and {side.model.name} has one of integers. "
+            f"An export's embedding is bf16, and {side.model.name} has one in {table.label}. "
             "Export from the model's bf16 checkpoint, or remove export.path."
         )
     if hazard := next((each for each in side.model.hazards if each["name"] == "fused_scales"), None):

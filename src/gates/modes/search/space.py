@@ -76,7 +76,7 @@ def search_formats(job: Job) -> list[str]:
         planner.plan()
     except InputError as error:
         raise InputError(
-            f"{error}. A search starts from the baseline's formats, so set those under baseline."
+            f"{error}. A search starts from the baseline's formats, so set any formats under baseline."
         ) from error
     if not (kept := [name for name in formats if any(planner.takes(site, name) for site in planner.sites)]):
         raise InputError(
