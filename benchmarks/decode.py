@@ -18,6 +18,7 @@ from gates.engines.native.engine import NativeEngine
 from gates.settings.policy import Policy
 
 PREFILL_TOKENS = 2048
+MOST_CACHED_TOKENS = 32 * 4096  # 17 GB at the 8B shape
 
 Row = dict[str, Any]
 
@@ -32,14 +33,23 @@ def _prefill_row(engine: str, shape: str, seconds: float) -> Row:
     return {"engine": engine, "phase": "prefill", **case._asdict(), "tokens_per_s": PREFILL_TOKENS / seconds}
 
 
-def measure_policies(shape: str, cases: list[Case], device: torch.device) -> Iterator[Row]:
-    policies = shipped_policies()
+def known_policies() -> dict[str, Policy]:
+    # Rounded inputs and an fp8 cache are run to judge them, and no speed is claimed for either.
+    policies = {
+        name: policy
+        for name, policy in shipped_policies().items()
+        if policy.activations == policy.kv_cache == "stored"
+    }
     policies[VENDOR] = Policy(kernels="vendor")
     policies[FP8_EVERYWHERE] = replace(policies["block_fp8_all"], head="block_fp8")
-    store = random_store(shape, device)
+    return policies
+
+
+def measure_policies(shape: str, names: list[str], cases: list[Case], device: torch.device) -> Iterator[Row]:
+    policies, store = known_policies(), random_store(shape, device)
     baseline = NativeEngine(store, policies["bf16"])
-    for name, policy in policies.items():
-        engine = baseline if name == "bf16" else NativeEngine(store, policy)
+    for name in names:
+        engine = baseline if name == "bf16" else NativeEngine(store, policies[name])
         for case in cases:
             step_bytes = engine.bytes_read + case.batch * engine.cache_bytes_read(case.context)
             yield _decode_row(name, case, own_engine.step_seconds(engine, case.batch, case.context)) | {
@@ -68,11 +78,15 @@ PEERS = {"eager": measure_eager, "compiled": measure_compiled}
 def main() -> None:
     options = parser(__doc__)
     options.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
-    options.add_argument("--batches", nargs="+", type=int, default=[1, 8, 32])
+    options.add_argument("--batches", nargs="+", type=int, default=[1, 8, 32, 64, 128, 256])
     options.add_argument("--contexts", nargs="+", type=int, default=[256, 4096])
     options.add_argument("--engines", nargs="+", choices=["gates", *PEERS], default=["gates", *PEERS])
+    options.add_argument("--policies", nargs="+", choices=known_policies(), default=list(known_policies()))
     chosen, device = options.parse_args(), gpu()
     cases = [Case(*case) for case in product(chosen.shapes, chosen.batches, chosen.contexts)]
+    if left_out := [case for case in cases if case.batch * case.context > MOST_CACHED_TOKENS]:
+        print(f"Left out, with more than {MOST_CACHED_TOKENS:,} tokens in the cache: {left_out}")
+    cases = [case for case in cases if case not in left_out]
     run = {"device": describe_device(device), "bandwidth": read_bandwidth(device)}
     rows: list[Row] = []
 
@@ -83,7 +97,9 @@ def main() -> None:
         torch.cuda.empty_cache()
 
     for shape in chosen.shapes if "gates" in chosen.engines else ():
-        record(measure_policies(shape, [case for case in cases if case.shape == shape], device))
+        record(
+            measure_policies(shape, chosen.policies, [case for case in cases if case.shape == shape], device)
+        )
     if peers := [measure for name, measure in PEERS.items() if name in chosen.engines]:
         models = {shape: peer.random_model(shape, device) for shape in chosen.shapes}
         for measure in peers:

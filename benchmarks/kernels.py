@@ -17,7 +17,8 @@ from gates.kernels.linear import PackedMatrix
 
 WEIGHTS = {"qkv": (6144, 4096), "attn_out": (4096, 4096), "gate_up": (28672, 4096), "down": (4096, 14336)}
 HEAD = (128256, 4096)
-BATCHES = (1, 8, 32)
+BATCHES = (1, 8, 32, 64, 128, 256)
+HEAD_BATCHES = (1, 8, 32)
 ROTATED_WEIGHTS = 1 << 29  # even at 4.5 bits, six times an H100's L2
 SURVIVORS = (2, 137)  # the median and the most on SmolLM2-135M
 
@@ -63,7 +64,7 @@ def linear_table(device: torch.device) -> pd.DataFrame:
 def head_table(device: torch.device) -> pd.DataFrame:
     """Random rows have no clear winner, so each input gets its own close contenders, at scattered ids."""
     lines = []
-    for rows in BATCHES:
+    for rows in HEAD_BATCHES:
         for survivors in SURVIVORS:
             weight, x = 0.02 * _random(*HEAD, device), _random(rows, HEAD[1], device)
             weight[torch.randperm(HEAD[0], device=device)[: rows * survivors].view(survivors, rows)] = (

@@ -5,7 +5,7 @@ import torch
 
 from gates.formats.registry import BUILT_IN, find_format
 from gates.kernels.contract import PAGE, Batch, LayerCache, Rotation
-from gates.kernels.tiling import tiling_for
+from gates.kernels.tiling import tiling_for, wide_tiling_for
 
 triton = pytest.importorskip("triton", reason="Triton exists for Linux only")
 pytest.importorskip("cuda.core", reason="cuda-core is installed on Linux only")
@@ -20,10 +20,13 @@ from gates.kernels import attention, linear, nvrtc, ops, overlap  # noqa: E402
 SHARED_LIMITS = {80: 166_912, 86: 101_376, 89: 101_376, 90: 232_448, 100: 232_448, 120: 101_376}
 
 
+def reader(format, columns):
+    return find_format(format).quantize(torch.zeros(1, columns)).reader
+
+
 def cubin(kernel, format, out, columns, *, rows=1, gated=False, x_scaled=False, arch=90):
     tiling = tiling_for(format, out, columns, rows)
-    reader = find_format(format).quantize(torch.zeros(1, columns)).reader
-    constants = linear.constants(reader, out, columns, gated, tiling, x_scaled)
+    constants = linear.constants(reader(format, columns), out, columns, gated, tiling, x_scaled)
     return bytes(nvrtc.compile_files(linear.SOURCES[kernel], constants, arch).code)
 
 
@@ -32,6 +35,16 @@ def test_each_format_compiles(format):
     assert b"linear" in cubin("linear", format, 28672, 4096, gated=True)
     assert b"linear" in cubin("linear", format, 301, 150, rows=33, arch=80)
     assert b"unpack" in cubin("unpack", format, 960, 576)
+
+
+@pytest.mark.parametrize("format", BUILT_IN)
+def test_the_wide_kernel_compiles_and_fits(format):
+    """Two blocks of 8 tiles by 128 rows leave the least room for its ring, which the source checks."""
+    tiling = wide_tiling_for(4096, 14336, 256, multiprocessors=132)
+    assert (tiling.rows, tiling.tiles, tiling.splits) == (128, 8, 2)
+    assert tiling.shared_bytes <= SHARED_LIMITS[nvrtc.HOPPER]
+    constants = linear.constants(reader(format, 14336), 4096, 14336, False, tiling, format == "row_fp8")
+    assert b"arrange" in bytes(nvrtc.compile_files(linear.SOURCES["wide"], constants, nvrtc.HOPPER).code)
 
 
 @pytest.mark.parametrize("arch", SHARED_LIMITS)

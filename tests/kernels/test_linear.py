@@ -13,9 +13,13 @@ from gates.formats.lossless12 import Lossless12
 from gates.formats.nvfp4 import Nvfp4
 from gates.formats.registry import BUILT_IN, find_format
 from gates.formats.row_fp8 import RowFp8
+from gates.kernels.tiling import wide_tiling_for
 
 SHAPES = [(5, 3), (301, 150), (4104, 576), (16390, 200), (19, 33000)]
 BATCHES = [1, 2, 7, 16, 33]
+
+# Each ends in part of a tile and part of a unit, and has a last range that is short.
+WIDE_CASES = [(2056, 9000, 33), (4090, 2950, 90), (4104, 1590, 250), (8712, 2950, 200), (28680, 900, 300)]
 
 
 def place(parts, bias=None, gated=False):
@@ -61,6 +65,48 @@ def test_a_gated_matrix_gives_swiglu_and_its_halves(format):
     )
     assert same_bits(matrix.multiply_gated(x, keep_halves=False)[0], activated)
     assert relative_error(matrix.vendor(x), expected) < 1e-2
+
+
+def in_passes(multiply, *inputs):
+    """By `linear`, which takes every batch of up to 32 rows."""
+    return torch.cat([multiply(*rows) for rows in zip(*(each.split(32) for each in inputs), strict=True)])
+
+
+def test_the_wide_cases_reach_every_choice_of_the_wide_kernel():
+    tilings = [wide_tiling_for(*case, multiprocessors=132) for case in WIDE_CASES]
+    assert {tiling.rows for tiling in tilings} == {64, 96, 128}
+    assert {tiling.tiles for tiling in tilings} == {4, 8}
+    assert {tiling.splits for tiling in tilings} == {1, 2}
+    assert wide_tiling_for(128256, 4096, 32, multiprocessors=132) is None
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("out", "columns", "rows"), WIDE_CASES)
+@pytest.mark.parametrize("format", BUILT_IN)
+def test_a_wide_batch_has_the_bits_of_narrow_ones(format, out, columns, rows):
+    gated = rows > 128
+    weights = rough_weight(out, columns).cuda().chunk(1 + gated)
+    matrix = place([find_format(format).quantize(weight) for weight in weights], normal(out).cuda(), gated)
+    x = normal(rows, columns, seed=5).bfloat16().cuda()
+    x[4] *= 2.0**40
+    x[5] *= 2.0**-125
+    x[6] = 0
+    expected = in_passes(matrix.multiply, x)
+    for _ in range(20):  # a race need not show at once
+        assert same_bits(matrix.multiply(x), expected)
+    if gated:
+        activated, halves = matrix.multiply_gated(x, keep_halves=True)
+        assert same_bits(halves, expected)
+        assert same_bits(activated, in_passes(lambda x: matrix.multiply_gated(x, keep_halves=False)[0], x))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("out", "columns", "rows"), WIDE_CASES)
+def test_a_wide_batch_with_activation_scales_has_the_bits_of_narrow_ones(out, columns, rows):
+    matrix = place([RowFp8.quantize(rough_weight(out, columns).cuda())])
+    x = BlockFp8.quantize(rough_weight(rows, columns, seed=3).cuda() + 0.001)
+    codes = x.codes.bfloat16()
+    assert same_bits(matrix.multiply(codes, x.scales), in_passes(matrix.multiply, codes, x.scales))
 
 
 @pytest.mark.parametrize("shape", SHAPES)

@@ -18,12 +18,23 @@ from gates.formats.base import (
     to_e4m3,
     unpack_nibbles,
 )
-from gates.formats.packing import Packed, Stack, nibble_chunk, paired, row_pairs, unit_words
+from gates.formats.packing import Packed, Stack, nibble_chunk, row_pairs, unit_words
 from gates.formats.registry import FOUR_BIT_ERROR
 
 GROUP = 16
 E2M1_VALUES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 E2M1_MAX = E2M1_VALUES[-1]
+
+CODE_BITS = (
+    *((6, 7, 8, 15), (22, 23, 24, 31)),
+    *((9, 10, 11, 18), (25, 26, 27, 2)),
+    *((12, 13, 14, 21), (28, 29, 30, 5)),
+    *((3, 4, 0, 1), (19, 20, 16, 17)),
+)
+"""For each of a packed word's 8 columns, where its code's bits lie, from the lowest to the sign.
+
+A pair of bf16 needs them where the first two have them. The kernel gets the others there in one or two steps.
+"""
 
 
 def to_e2m1(values: Tensor) -> Tensor:
@@ -82,8 +93,18 @@ class Nvfp4(Weight):
 
     @staticmethod
     def pack(stack: Stack) -> Packed:
-        codes = nibble_chunk(stack(lambda w: paired(unit_words(w.codes, w))))
+        codes = nibble_chunk(stack(lambda w: _scattered(unit_words(w.codes, w))))
         scales = stack(lambda w: pad(w.scales.view(torch.uint8), columns=4))
         split = scales.view(len(codes), 2, 8, -1, 2, 2)  # tile, row, g, unit, half, t / 2
         data = torch.cat((codes, split.permute(0, 3, 2, 5, 1, 4).flatten(2)), dim=2)
         return Packed(data, row_pairs(stack(lambda w: w.tensor_scale.reshape(1, 1).expand(w.shape[0], 1))))
+
+
+def _scattered(words: Tensor) -> Tensor:
+    """[rows, words, 8] codes -> [rows, 4 × words] bytes, with each bit at its place in `CODE_BITS`."""
+    bits = torch.arange(16)[:, None] >> torch.arange(4) & 1
+    tables = (bits << torch.tensor(CODE_BITS)[:, None]).sum(2).int().to(words.device)  # [column, code]
+    scattered = torch.zeros_like(words[..., 0], dtype=torch.int32)
+    for table, codes in zip(tables, words.unbind(2), strict=True):
+        scattered |= table[codes.int()]
+    return scattered.view(torch.uint8)

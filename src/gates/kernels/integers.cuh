@@ -10,7 +10,6 @@ INLINE u32 masked_onto(u32 bits, u32 mask, u32 set) {
 // A group's scales for a lane's upper and lower row, in the checkpoint's type.
 struct Bf16Scales {
   using Stored = u32;
-  static INLINE Stored load(const Stored* address) { return load_word(address); }
   static INLINE float2 widen(u32 pair) { return {first_of(pair), second_of(pair)}; }
 };
 
@@ -24,7 +23,6 @@ struct Fp16Scales : Bf16Scales {
 
 struct Fp32Scales {
   using Stored = float2;
-  static INLINE Stored load(const Stored* address) { return load_pair(address); }
   static INLINE float2 widen(float2 pair) { return pair; }
 };
 
@@ -49,17 +47,16 @@ struct Integers : PackedTile<WIDTH * 128, GROUP == 0> {
   static constexpr u32 ONE = 0x3f803f80, MINUS_ONE = 0xbf80bf80, PLUS_128 = 0x43004300, MINUS_136 = 0xc308c308;
   using Raw = IntegerRaw<WIDTH, TERMS, Scales, !GROUP && !ZERO_POINTS>;
 
-  INLINE Raw fetch(int unit) const {
-    Raw raw;
+  template <class Load>
+  INLINE void fetch(Raw& raw, int unit, Load load) const {
 #pragma unroll
-    for (int i = 0; i < WIDTH / 4; ++i) raw.codes[i] = this->chunk(unit, i);
+    for (int i = 0; i < WIDTH / 4; ++i) load(raw.codes[i], this->chunk(unit, i), true);
 #pragma unroll
     for (int term = 0; term < TERMS; ++term) {
       const i64 place = ((i64)this->tile * SPANS + (u32)unit * UNIT / SPAN + term) * 8 + lane_row();
-      if constexpr (GROUP > 0) raw.scales[term] = Scales::load((const typename Scales::Stored*)this->weights.block_values + place);
-      if constexpr (ZERO_POINTS) raw.addends[term] = load_word((const u32*)this->weights.side + place);
+      if constexpr (GROUP > 0) load(raw.scales[term], (const typename Scales::Stored*)this->weights.block_values + place, true);
+      if constexpr (ZERO_POINTS) load(raw.addends[term], (const u32*)this->weights.side + place, true);
     }
-    return raw;
   }
   // The low bits of each half of `codes`, as a pair of operands.
   static INLINE u32 widen(u32 codes, u32 addend) {
@@ -92,7 +89,10 @@ struct Integers : PackedTile<WIDTH * 128, GROUP == 0> {
 struct Mxfp4 : PackedTile<544, true> {
   struct Raw { uint4 codes; u32 exponents; };
 
-  INLINE Raw fetch(int unit) const { return {chunk(unit, 0), load_word(start(unit) + 512 + lane_row() * 4)}; }
+  template <class Load>
+  INLINE void fetch(Raw& raw, int unit, Load load) const {
+    load(raw.codes, chunk(unit, 0), true), load(raw.exponents, start(unit) + 512 + lane_row() * 4, true);
+  }
   INLINE uint4 operand(const Raw& raw, int, int lower, int half) const {
     u32 scale = permute(raw.exponents, 0, 0x4040 + (2 * half + lower) * 0x0101) << 7;
     u32 codes = word(raw.codes, 2 * lower + half);

@@ -7,12 +7,21 @@ from gates.formats.base import pad
 from gates.formats.bf16 import Bf16
 from gates.formats.packing import HALF_TILE, TILE, UNIT, Parts, pack, row_count
 from gates.kernels.contract import LARGEST_FACTOR, SMALLEST_FACTOR
-from gates.kernels.nvrtc import Constants, architecture, can_overlap, launch, load_kernel
-from gates.kernels.tiling import GROUP_ROWS, Tiling, tiling_for
+from gates.kernels.nvrtc import (
+    HOPPER,
+    Constants,
+    architecture,
+    can_overlap,
+    launch,
+    load_kernel,
+    multiprocessors,
+)
+from gates.kernels.tiling import GROUP_ROWS, Tiling, WideTiling, tiling_for, wide_tiling_for
 
 READERS = ("primitives.cuh", "operands.cuh", "integers.cuh")
 SOURCES = {
-    "linear": (*READERS, "multiply.cuh", "linear.cu"),
+    "linear": (*READERS, "multiply.cuh", "outputs.cuh", "linear.cu"),
+    "wide": (*READERS, "hopper.cuh", "outputs.cuh", "wide.cu"),
     "score": (*READERS, "multiply.cuh", "rescore.cu"),
     "rescore": (*READERS, "multiply.cuh", "rescore.cu"),
     "unpack": (*READERS, "unpack.cu"),
@@ -20,8 +29,15 @@ SOURCES = {
 }
 NEVER_WAIT = ("unpack", "gather")  # so they must not start early
 
+# As `wide.cu` has them.
+ARRANGED_ROWS, ARRANGING_THREADS = 32, 256
+LOADING_WARPS = 4
+SCALES_BYTES = 1024
 
-def constants(reader: str, out: int, columns: int, gated: bool, tiling: Tiling, x_scaled: bool) -> Constants:
+
+def constants(
+    reader: str, out: int, columns: int, gated: bool, tiling: Tiling | WideTiling, x_scaled: bool
+) -> Constants:
     return (
         ("FORMAT", reader),
         ("OUT", out),
@@ -105,10 +121,30 @@ class PackedMatrix:
     def _linear(
         self, x: Tensor, x_scales: Tensor | None, products: Tensor | None, activated: Tensor | None
     ) -> None:
+        wide = wide_tiling_for(self.out, self.columns, len(x), multiprocessors(self.device))
+        if wide and architecture(self.device) == HOPPER:
+            self._wide(wide, _operand(x), x_scales, products, activated)
+            return
         tiling = tiling_for(self.format, self.out, self.columns, len(x))
         grid = -(-self._tiles // tiling.tiles) * -(-len(x) // (tiling.groups * GROUP_ROWS))
         arguments = (self.bias, _operand(x), x_scales, len(x), products, activated)
         self._launch("linear", tiling, grid, *arguments, x_scaled=x_scales is not None)
+
+    def _wide(self, tiling: WideTiling, x: Tensor, x_scales: Tensor | None, *outputs: Tensor | None) -> None:
+        scaled, passes, units = x_scales is not None, -(-len(x) // tiling.rows), x.shape[1] // UNIT
+        defined = constants(self.reader, self.out, self.columns, self.gated, tiling, scaled)
+        arrange, wide = (load_kernel(name, SOURCES["wide"], defined, HOPPER) for name in ("arrange", "wide"))
+
+        slot_bytes = tiling.rows * UNIT * x.itemsize + scaled * SCALES_BYTES
+        arranged = x.new_empty(passes, units, slot_bytes, dtype=torch.uint8)
+        grid = (passes * tiling.rows // ARRANGED_ROWS, units)
+        launch(arrange, grid, ARRANGING_THREADS, x, x_scales, len(x), arranged, overlap=True)
+
+        jobs = -(-self._tiles // tiling.tiles) * passes
+        blocks = min(jobs, multiprocessors(self.device) // tiling.splits) * tiling.splits
+        threads = 32 * (tiling.tiles + LOADING_WARPS)
+        arguments = (*self.packed, self.bias, arranged, len(x), *outputs)
+        launch(wide, blocks, threads, *arguments, overlap=True, shared_bytes=tiling.shared_bytes)
 
     def _launch(
         self,

@@ -50,14 +50,16 @@ INLINE void multiply_tiles(const Weights& weights, int first_tile, Activations x
   auto fetch = [&](int unit) {
 #pragma unroll
     for (int i = 0; i < DEPTH * TILES; ++i)
-      if (EVEN || unit + i / TILES < end) raw[i / TILES][i % TILES] = readers[i % TILES].fetch(unit + i / TILES);
+      if (EVEN || unit + i / TILES < end)
+        readers[i % TILES].fetch(raw[i / TILES][i % TILES], unit + i / TILES, ToRegisters{});
     __syncwarp();  // keeps the assembler from putting a first use between these loads
 #pragma unroll
     for (int i = 0; i < DEPTH * TILES; ++i)
-      if (EVEN || unit + i / TILES < end) readers[i % TILES].finish(raw[i / TILES][i % TILES], unit + i / TILES);
+      if (EVEN || unit + i / TILES < end)
+        readers[i % TILES].finish(raw[i / TILES][i % TILES], unit - first + i / TILES, ToRegisters{});
   };
 #pragma unroll
-  for (int t = 0; t < TILES; ++t) readers[t].open(weights, min(first_tile + t, TILE_COUNT - 1));
+  for (int t = 0; t < TILES; ++t) readers[t].open(weights, min(first_tile + t, TILE_COUNT - 1), own_range());
   fetch(first);
 
   wait_for_previous_kernel();

@@ -2,8 +2,9 @@
 // an fp8 instruction, and activations never pass through fp16's narrow range.
 //
 // A format is a reader of one tile. A weight is the sum, over TERMS, of operand x scale.
-//   fetch(unit)                     starts the lane's loads
-//   finish(raw, unit)               starts loads that depend on others
+//   open(weights, tile, walk)       before all else
+//   fetch(raw, unit, load)          starts the lane's loads, each by load(field of raw, address, present)
+//   finish(raw, step, load)         starts loads that depend on others, for each step of the walk in turn
 //   operand(raw, term, lower, half) 8 weights of the lane's upper or lower row, in one half of the unit
 //   scale(raw, term)                for its upper and lower row, if SCALED
 
@@ -15,17 +16,17 @@ struct PackedTile {
   int tile;
   float2 row_values;
 
-  INLINE void open(const Weights& all, int index) {
+  INLINE void open(const Weights& all, int index, Walk) {
     weights = all, tile = index;
     if (ROW_VALUES) row_values = load_pair(weights.row_values + tile * 8 + lane_row());
   }
   INLINE const char* start(int unit) const { return weights.data + ((i64)tile * UNITS + unit) * UNIT_BYTES; }
-  INLINE uint4 chunk(int unit, int index) const { return load_weights(start(unit) + index * 512 + lane() * 16); }
-  INLINE float2 block_scale(int unit) const {
-    return load_pair(weights.block_values + ((i64)tile * SCALE_BLOCKS + unit / 2) * 8 + lane_row());
+  INLINE const char* chunk(int unit, int index) const { return start(unit) + index * 512 + lane() * 16; }
+  INLINE const float2* block_scale(int unit) const {
+    return weights.block_values + ((i64)tile * SCALE_BLOCKS + unit / 2) * 8 + lane_row();
   }
-  template <class Raw>
-  INLINE void finish(Raw&, int) {}
+  template <class Raw, class Load>
+  INLINE void finish(Raw&, int, Load) {}
 };
 
 // Two E4M3 bytes, moved into a bf16's sign, low exponent bits and mantissa, are their value times 2^-120.
@@ -44,41 +45,50 @@ struct Bf16 {
   struct Raw { uint4 values[2][2]; };
   const char* rows[2];
 
-  INLINE void open(const Weights& weights, int tile) {
+  INLINE void open(const Weights& weights, int tile, Walk) {
     for (int lower = 0; lower < 2; ++lower) {
       i64 row = max(matrix_row(tile, lower, lane_row()), 0);
       rows[lower] = weights.data + (row * PADDED_IN + lane_column()) * 2;
     }
   }
-  INLINE Raw fetch(int unit) const {
-    Raw raw;
+  template <class Load>
+  INLINE void fetch(Raw& raw, int unit, Load load) const {
     for (int lower = 0; lower < 2; ++lower)
-      for (int half = 0; half < 2; ++half) raw.values[lower][half] = load_weights(rows[lower] + unit * 128 + half * 64);
-    return raw;
+      for (int half = 0; half < 2; ++half) load(raw.values[lower][half], rows[lower] + unit * 128 + half * 64, true);
   }
-  INLINE void finish(Raw&, int) {}
+  template <class Load>
+  INLINE void finish(Raw&, int, Load) {}
   INLINE uint4 operand(const Raw& raw, int, int lower, int half) const { return raw.values[lower][half]; }
   INLINE float2 scale(const Raw&, int) const { return {1, 1}; }
 };
 
-template <bool ROW_VALUES>
-struct Fp8 : PackedTile<1024, ROW_VALUES> {
+struct RowFp8 : PackedTile<1024, true> {
+  struct Raw { uint4 codes[2]; };
+
+  template <class Load>
+  INLINE void fetch(Raw& raw, int unit, Load load) const {
+    load(raw.codes[0], chunk(unit, 0), true), load(raw.codes[1], chunk(unit, 1), true);
+  }
+  INLINE uint4 operand(const Raw& raw, int, int lower, int half) const { return e4m3_operand(raw.codes[lower], half); }
+  INLINE float2 scale(const Raw&, int) const { return row_values; }
+};
+
+struct BlockFp8 : PackedTile<1024, false> {
   struct Raw { uint4 codes[2]; float2 scale; };
+
+  template <class Load>
+  INLINE void fetch(Raw& raw, int unit, Load load) const {
+    load(raw.codes[0], chunk(unit, 0), true), load(raw.codes[1], chunk(unit, 1), true), load(raw.scale, block_scale(unit), true);
+  }
   INLINE uint4 operand(const Raw& raw, int, int lower, int half) const { return e4m3_operand(raw.codes[lower], half); }
   INLINE float2 scale(const Raw& raw, int) const { return raw.scale; }
 };
 
-struct RowFp8 : Fp8<true> {
-  INLINE Raw fetch(int unit) const { return {{chunk(unit, 0), chunk(unit, 1)}, row_values}; }
-};
-
-struct BlockFp8 : Fp8<false> {
-  INLINE Raw fetch(int unit) const { return {{chunk(unit, 0), chunk(unit, 1)}, block_scale(unit)}; }
-};
-
-struct TileFp8 : Fp8<false> {
-  INLINE Raw fetch(int unit) const {
-    return {{chunk(unit, 0), chunk(unit, 1)}, load_pair(weights.block_values + (i64)tile * SCALE_BLOCKS + unit / 2)};
+struct TileFp8 : BlockFp8 {
+  template <class Load>
+  INLINE void fetch(Raw& raw, int unit, Load load) const {
+    load(raw.codes[0], chunk(unit, 0), true), load(raw.codes[1], chunk(unit, 1), true);
+    load(raw.scale, weights.block_values + (i64)tile * SCALE_BLOCKS + unit / 2, true);
   }
 };
 
@@ -86,8 +96,10 @@ struct Fp8Int4 : PackedTile<1536, true> {
   static constexpr int TERMS = 2;
   struct Raw { uint4 codes[2], residual; float2 scale; };
 
-  INLINE Raw fetch(int unit) const {
-    return {{chunk(unit, 0), chunk(unit, 1)}, chunk(unit, 2), block_scale(unit)};
+  template <class Load>
+  INLINE void fetch(Raw& raw, int unit, Load load) const {
+    load(raw.codes[0], chunk(unit, 0), true), load(raw.codes[1], chunk(unit, 1), true), load(raw.residual, chunk(unit, 2), true);
+    load(raw.scale, block_scale(unit), true);
   }
   // A nibble in the mantissa of 128 is 128 + code + 8.
   static INLINE u32 widen(u32 nibbles) { return fma_pair((nibbles & 0x000f000f) | 0x43004300, 0x3f803f80, 0xc308c308); }
@@ -104,17 +116,18 @@ struct Fp8Int4 : PackedTile<1536, true> {
 struct Nvfp4 : PackedTile<576, true> {
   struct Raw { uint4 codes; u32 group_scales; };
 
-  INLINE Raw fetch(int unit) const {
-    return {chunk(unit, 0), load_word(start(unit) + 512 + lane() / 2 * 4)};
+  template <class Load>
+  INLINE void fetch(Raw& raw, int unit, Load load) const {
+    load(raw.codes, chunk(unit, 0), true), load(raw.group_scales, start(unit) + 512 + lane() / 2 * 4, true);
   }
   INLINE uint4 operand(const Raw& raw, int, int lower, int half) const {
     u32 both = fma_pair(widen_e4m3(raw.group_scales, lower), 0x7a807a80);
-    u32 scale = permute(both, 0, half ? 0x3232 : 0x1010);
+    u32 scale = doubled(both, half);
     u32 codes = word(raw.codes, 2 * lower + half);
-    // One product makes two shifted copies of each nibble: the mask takes one's sign and the other's size.
-    auto even = [&](u32 v) { return fma_pair(((v & 0x000f000f) * 0x1040) & 0x81c081c0, scale); };
-    auto odd = [&](u32 v) { return fma_pair(((v & 0x00f000f0) * 0x104) & 0x81c081c0, scale); };
-    return {even(codes), odd(codes), even(codes >> 8), odd(codes >> 8)};
+    // formats/nvfp4.py lays three pairs where a rotation puts them in place. A product gathers the fourth's bits.
+    auto widen = [&](u32 placed) { return fma_pair(placed & 0x81c081c0, scale); };
+    return {widen(codes), widen(__funnelshift_r(codes, codes, 3)), widen(__funnelshift_r(codes, codes, 6)),
+            widen((codes & 0x001b001b) * 0x4108)};
   }
   INLINE float2 scale(const Raw&, int) const { return {row_values.x * 256, row_values.y * 256}; }
 };
@@ -123,22 +136,26 @@ struct Nvfp4 : PackedTile<576, true> {
 struct Lossless12 : PackedTile<1536, true> {
   static constexpr bool SCALED = false;
   struct Raw { uint4 low[2], nibbles, drops; };
-  float2 header;  // of one of the warp's next 32 units: which lanes have drops, and where those start
+  Walk walk;
+  float2 header;  // of one of the walk's next 32 units: which lanes have drops, and where those start
 
-  INLINE void open(const Weights& all, int index) {
-    PackedTile::open(all, index);
-    load_headers(warp() * STEPS);
+  INLINE void open(const Weights& all, int index, Walk units) {
+    PackedTile::open(all, index, walk = units);
+    load_headers(0);
   }
-  INLINE void load_headers(int unit) {
-    header = load_pair(weights.block_values + (i64)tile * UNITS + min(unit + lane(), UNITS - 1));
+  INLINE void load_headers(int step) {
+    header = load_pair(weights.block_values + (i64)tile * UNITS + min(walk.unit(step + lane()), UNITS - 1));
   }
-  INLINE Raw fetch(int unit) const { return {{chunk(unit, 0), chunk(unit, 1)}, chunk(unit, 2), {0, 0, 0, 0}}; }
-  INLINE void finish(Raw& raw, int unit) {
-    int step = unit - warp() * STEPS;
-    if (STEPS > 32 && step > 0 && step % 32 == 0) load_headers(unit);
+  template <class Load>
+  INLINE void fetch(Raw& raw, int unit, Load load) const {
+    load(raw.low[0], chunk(unit, 0), true), load(raw.low[1], chunk(unit, 1), true), load(raw.nibbles, chunk(unit, 2), true);
+  }
+  template <class Load>
+  INLINE void finish(Raw& raw, int step, Load load) {
     u32 listed = __shfl_sync(~0u, __float_as_uint(header.x), step % 32);
     u32 first = __shfl_sync(~0u, __float_as_uint(header.y), step % 32);
-    if (listed >> lane() & 1) raw.drops = load_weights(weights.side + first + __popc(listed & ((1u << lane()) - 1)));
+    load(raw.drops, weights.side + first + __popc(listed & ((1u << lane()) - 1)), listed >> lane() & 1);
+    if (walk.ranges * STEPS > 32 && step % 32 == 31) load_headers(step + 1);
   }
   INLINE uint4 operand(const Raw& raw, int, int lower, int half) const {
     u32 base = (u32)(lower ? row_values.y : row_values.x) * 0x01010101;

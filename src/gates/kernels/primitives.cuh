@@ -7,7 +7,7 @@ constexpr int PADDED_IN = UNITS * UNIT;
 constexpr int SCALE_BLOCKS = (UNITS + 1) / 2;
 constexpr int TILE_COUNT = GATED ? (OUT / 2 + 7) / 8 : (OUT + 15) / 16;
 
-// A warp takes STEPS consecutive units. That split, and so the order of every sum, depends on the shape alone.
+// `in` is split into WARPS ranges of STEPS units. That split, and so the order of every sum, depends on the shape alone.
 constexpr int STEPS = (UNITS + WARPS - 1) / WARPS;
 
 using u32 = unsigned int;
@@ -29,6 +29,14 @@ INLINE int warp() { return threadIdx.x / 32; }
 INLINE int lane() { return threadIdx.x % 32; }
 INLINE int lane_row() { return lane() / 4; }
 INLINE int lane_column() { return lane() % 4 * 8; }
+
+// The units that one warp reads, step by step: `ranges` ranges, which lie `stride` ranges apart.
+struct Walk {
+  int first_range, ranges, stride;
+  INLINE int unit(int step) const { return (first_range + (ranges > 1 ? step / STEPS * (stride - 1) : 0)) * STEPS + step; }
+};
+
+INLINE Walk own_range() { return {warp(), 1, 1}; }
 
 // The matrix's row for row g of a tile's upper (0) or lower (1) half, or -1 for padding.
 INLINE int matrix_row(int tile, int lower, int g) {
@@ -80,6 +88,16 @@ INLINE u32 load_word(const void* address) {
   return v;
 }
 
+// A reader's `load`, straight into registers. What is not `present` reads as zeros.
+struct ToRegisters {
+  INLINE void operator()(uint4& field, const void* address, bool present) const {
+    field = {};
+    if (present) field = load_weights(address);
+  }
+  INLINE void operator()(float2& field, const float2* address, bool) const { field = load_pair(address); }
+  INLINE void operator()(u32& field, const void* address, bool) const { field = load_word(address); }
+};
+
 INLINE uint4 load_activations(const void* address) {
   uint4 v;
   asm("ld.global.v4.u32 {%0, %1, %2, %3}, [%4];" : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "l"(address));
@@ -104,6 +122,14 @@ INLINE u32 round_pair(float first, float second) {
   u32 v;
   asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(v) : "f"(second), "f"(first));
   return v;
+}
+
+// A pair's first or second value, twice. It costs nothing as an operand of `fma_pair`.
+INLINE u32 doubled(u32 pair, int second) {
+  unsigned short halves[2];
+  asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(pair));
+  asm("mov.b32 %0, {%1, %1};" : "=r"(pair) : "h"(halves[second]));
+  return pair;
 }
 
 INLINE float first_of(u32 pair) { return __uint_as_float(pair << 16); }

@@ -1,14 +1,17 @@
-"""How the linear kernel is cut up for a shape. Nothing is tuned at run time.
+"""How the linear kernels are cut up for a shape. Nothing is tuned at run time.
 
 The choices come from timing whole layers of the Llama 1B and 8B shapes on an H100 and an H200. For bf16 they
 are within about 2% of the best of some 20 tilings for each matrix.
 """
 
 import functools
+import itertools
 from typing import NamedTuple
 
 from gates.formats.fp8_int4 import Fp8Int4
-from gates.formats.packing import UNIT
+from gates.formats.nvfp4 import Nvfp4
+from gates.formats.packing import TILE, UNIT
+from gates.formats.tile_fp8 import TileFp8
 
 GROUP_ROWS = 8
 
@@ -16,6 +19,10 @@ GROUP_ROWS = 8
 VERY_NARROW = 2048
 NARROW = 4096
 WIDE = 16384
+
+# `linear` reads the weights again for each 32 rows of x. `wide` pays for its start once they add up to this.
+PASS_ROWS = 32
+FEWEST_WEIGHTS_READ = 12_000_000
 
 
 class Tiling(NamedTuple):
@@ -31,18 +38,38 @@ class Tiling(NamedTuple):
     """For each multiprocessor, which sets the limit on registers."""
 
 
+class WideTiling(NamedTuple):
+    warps: int
+    """`Tiling.warps`, which here is only the number of ranges that split `in`."""
+    rows: int
+    """Of x, in one block."""
+    tiles: int
+    """In one block, a warp each."""
+    splits: int
+    """Blocks in a cluster, which share out the ranges."""
+    shared_bytes: int = 226 * 1024
+    """Nearly all that a multiprocessor has, so it holds one block."""
+
+
 def _ceil(count: int, size: int) -> int:
     return -(-count // size)
 
 
-@functools.cache
-def tiling_for(format: str, out: int, columns: int, rows: int) -> Tiling:
+def _ranges(out: int, columns: int) -> tuple[int, int]:
+    """How many ranges split `in`, and the units in each."""
     units = _ceil(columns, UNIT)
     steps = _ceil(units, 16 if out <= VERY_NARROW else 8 if out < WIDE else 4)
-    warps = _ceil(units, steps)
+    return _ceil(units, steps), steps
+
+
+@functools.cache
+def tiling_for(format: str, out: int, columns: int, rows: int) -> Tiling:
+    warps, steps = _ranges(out, columns)
     groups = 1 if rows <= GROUP_ROWS else 2 if rows <= 2 * GROUP_ROWS else 4
     resident_warps = 16
-    if groups == 1:
+    if groups == 1 and out > NARROW and format in (TileFp8.name, Nvfp4.name):  # more warps beat more depth
+        tiles, depth, resident_warps = 1, 2, 32 if out >= WIDE else 24
+    elif groups == 1:
         tiles, depth = 1, 4
     elif groups == 4 and format == Fp8Int4.name:  # its second term would spill registers
         tiles, depth, resident_warps = (2, 1, 12) if out >= WIDE else (1, 1, 16)
@@ -51,3 +78,22 @@ def tiling_for(format: str, out: int, columns: int, rows: int) -> Tiling:
     else:
         tiles, depth = 2 if groups == 4 or out >= WIDE else 1, 1
     return Tiling(warps, groups, tiles, min(depth, steps), max(1, resident_warps // warps))
+
+
+@functools.cache
+def wide_tiling_for(out: int, columns: int, rows: int, multiprocessors: int) -> WideTiling | None:
+    """None where `linear` is as fast."""
+    passes = _ceil(rows, PASS_ROWS)
+    if passes == 1 or out < VERY_NARROW or out * columns * passes < FEWEST_WEIGHTS_READ:
+        return None
+
+    def cost(tiling: WideTiling) -> float:
+        """Fitted on an H200. Its choice is 1% slower than the best there, on average over 12 shapes."""
+        jobs = _ceil(out, tiling.tiles * TILE) * _ceil(rows, tiling.rows)
+        steps = _ceil(columns, UNIT) / tiling.splits + 2 * tiling.splits
+        waves = _ceil(jobs, multiprocessors // tiling.splits)
+        return waves * steps * (128 + tiling.rows) * (4 + tiling.tiles)
+
+    warps, _ = _ranges(out, columns)
+    choices = itertools.product((64, 96, 128), (4, 8), (1,) if warps % 2 else (1, 2))
+    return min((WideTiling(warps, *choice) for choice in choices), key=cost)

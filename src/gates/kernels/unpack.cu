@@ -4,11 +4,12 @@
 template <class Emit>
 INLINE void read_tile(const Weights& weights, int tile, Emit emit) {
   FORMAT reader;
-  reader.open(weights, tile);
+  reader.open(weights, tile, own_range());
 #pragma unroll 2
   for (int unit = warp() * STEPS; unit < min((warp() + 1) * STEPS, UNITS); ++unit) {
-    FORMAT::Raw raw = reader.fetch(unit);
-    reader.finish(raw, unit);
+    FORMAT::Raw raw;
+    reader.fetch(raw, unit, ToRegisters{});
+    reader.finish(raw, unit - warp() * STEPS, ToRegisters{});
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const int lower = i / 2, half = i % 2;
