@@ -40,16 +40,16 @@ def operand(format, packed, tile, unit, lane, lower, half, group):
     if format == "fp8_int4":
         residual = as_float(nibbles(word(data[1024 + 16 * lane :])) | 0x4300) - 136
         return e4m3(codes) * row_value + residual * packed.block_values[tile, unit // 2, g, lower].numpy()
-    if format == "nvfp4":
+    if format in ("nvfp4", "mxfp4"):
         bits = word(data[16 * lane :])
         pairs = [*((bits << 32 | bits) >> turn for turn in (0, 3, 6)), (bits & 0x001B001B) * 0x4108]
         values = as_float([pair >> shift & 0x81C0 for pair in pairs for shift in (0, 16)]) * np.float32(
             2.0**126
         )
+        if format == "mxfp4":
+            scale = as_float(int(data[512 + 4 * g + 2 * half + lower]) << 7) * np.float32(2.0**-126)
+            return values * scale * row_value
         return values * (e4m3(data[512 + lane // 2 * 4 + 2 * lower + half :][:1]) * row_value)
-    if format == "mxfp4":
-        values = as_float(nibbles(word(data[16 * lane :])) * 0x1040 & 0x81C0)
-        return values * as_float(int(data[512 + 4 * g + 2 * half + lower]) << 7) * row_value
     if format in ("int4", "int8"):
         if format == "int4":
             values, addend = as_float(nibbles(word(data[16 * lane :])) | 0x4300), -136

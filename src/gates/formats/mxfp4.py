@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from gates.formats.base import Weight, block_amax, pack_nibbles, pad, spread
-from gates.formats.nvfp4 import from_e2m1, to_e2m1
-from gates.formats.packing import Packed, Stack, nibble_chunk, paired, row_pairs, unit_words
+from gates.formats.nvfp4 import from_e2m1, scattered, to_e2m1
+from gates.formats.packing import Packed, Stack, nibble_chunk, row_pairs, unit_words
 from gates.formats.registry import FOUR_BIT_ERROR
 
 GROUP = 32
@@ -43,7 +43,7 @@ class Mxfp4(Weight):
 
     @staticmethod
     def pack(stack: Stack) -> Packed:
-        codes = nibble_chunk(stack(lambda w: paired(unit_words(w.codes, w))))
+        codes = nibble_chunk(stack(lambda w: scattered(unit_words(w.codes, w))))
         exponents = stack(lambda w: pad(w.exponents, columns=2))
         largest = exponents.amax(1, keepdim=True)
         relative = (127 + 126 + exponents.short() - largest).clamp(min=0).to(torch.uint8)

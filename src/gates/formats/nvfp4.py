@@ -93,18 +93,18 @@ class Nvfp4(Weight):
 
     @staticmethod
     def pack(stack: Stack) -> Packed:
-        codes = nibble_chunk(stack(lambda w: _scattered(unit_words(w.codes, w))))
+        codes = nibble_chunk(stack(lambda w: scattered(unit_words(w.codes, w))))
         scales = stack(lambda w: pad(w.scales.view(torch.uint8), columns=4))
         split = scales.view(len(codes), 2, 8, -1, 2, 2)  # tile, row, g, unit, half, t / 2
         data = torch.cat((codes, split.permute(0, 3, 2, 5, 1, 4).flatten(2)), dim=2)
         return Packed(data, row_pairs(stack(lambda w: w.tensor_scale.reshape(1, 1).expand(w.shape[0], 1))))
 
 
-def _scattered(words: Tensor) -> Tensor:
+def scattered(words: Tensor) -> Tensor:
     """[rows, words, 8] codes -> [rows, 4 × words] bytes, with each bit at its place in `CODE_BITS`."""
     bits = torch.arange(16)[:, None] >> torch.arange(4) & 1
     tables = (bits << torch.tensor(CODE_BITS)[:, None]).sum(2).int().to(words.device)  # [column, code]
-    scattered = torch.zeros_like(words[..., 0], dtype=torch.int32)
+    placed = torch.zeros_like(words[..., 0], dtype=torch.int32)
     for table, codes in zip(tables, words.unbind(2), strict=True):
-        scattered |= table[codes.int()]
-    return scattered.view(torch.uint8)
+        placed |= table[codes.int()]
+    return placed.view(torch.uint8)

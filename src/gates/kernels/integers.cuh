@@ -84,8 +84,8 @@ struct Integers : PackedTile<WIDTH * 128, GROUP == 0> {
   }
 };
 
-// A code in a bf16's bits is its value times 2^-126. A byte holds the exponent of 2^126 times the group's scale
-// over the row's largest, which goes into the operand. So no scale, however large, overflows there.
+// A byte holds the exponent of 2^126 times the group's scale over the row's largest, which goes into the operand.
+// So no scale, however large, overflows there.
 struct Mxfp4 : PackedTile<544, true> {
   struct Raw { uint4 codes; u32 exponents; };
 
@@ -94,11 +94,8 @@ struct Mxfp4 : PackedTile<544, true> {
     load(raw.codes, chunk(unit, 0), true), load(raw.exponents, start(unit) + 512 + lane_row() * 4, true);
   }
   INLINE uint4 operand(const Raw& raw, int, int lower, int half) const {
-    u32 scale = permute(raw.exponents, 0, 0x4040 + (2 * half + lower) * 0x0101) << 7;
-    u32 codes = word(raw.codes, 2 * lower + half);
-    auto even = [&](u32 v) { return fma_pair(((v & 0x000f000f) * 0x1040) & 0x81c081c0, scale); };
-    auto odd = [&](u32 v) { return fma_pair(((v & 0x00f000f0) * 0x104) & 0x81c081c0, scale); };
-    return {even(codes), odd(codes), even(codes >> 8), odd(codes >> 8)};
+    u32 scales = permute(raw.exponents, 0, lower ? 0x4341 : 0x4240) << 7;
+    return e2m1_operand(word(raw.codes, 2 * lower + half), doubled(scales, half));
   }
   INLINE float2 scale(const Raw&, int) const { return row_values; }
 };

@@ -111,7 +111,15 @@ struct Fp8Int4 : PackedTile<1536, true> {
   INLINE float2 scale(const Raw& raw, int term) const { return term ? raw.scale : row_values; }
 };
 
-// A code in a bf16's bits is its value times 2^-126. The group's scale, times 2^118, goes into the operand
+// A code in a bf16's bits is its value times 2^-126, which `scale` then multiplies. formats/nvfp4.py lays three
+// pairs where a rotation puts them in place. A product gathers the fourth's bits.
+INLINE uint4 e2m1_operand(u32 codes, u32 scale) {
+  auto widen = [&](u32 placed) { return fma_pair(placed & 0x81c081c0, scale); };
+  return {widen(codes), widen(__funnelshift_r(codes, codes, 3)), widen(__funnelshift_r(codes, codes, 6)),
+          widen((codes & 0x001b001b) * 0x4108)};
+}
+
+// The group's scale, times 2^118, goes into the operand
 // (2 and 4 significant bits multiply exactly), and the 2^8 that is left joins the tensor's scale.
 struct Nvfp4 : PackedTile<576, true> {
   struct Raw { uint4 codes; u32 group_scales; };
@@ -122,12 +130,7 @@ struct Nvfp4 : PackedTile<576, true> {
   }
   INLINE uint4 operand(const Raw& raw, int, int lower, int half) const {
     u32 both = fma_pair(widen_e4m3(raw.group_scales, lower), 0x7a807a80);
-    u32 scale = doubled(both, half);
-    u32 codes = word(raw.codes, 2 * lower + half);
-    // formats/nvfp4.py lays three pairs where a rotation puts them in place. A product gathers the fourth's bits.
-    auto widen = [&](u32 placed) { return fma_pair(placed & 0x81c081c0, scale); };
-    return {widen(codes), widen(__funnelshift_r(codes, codes, 3)), widen(__funnelshift_r(codes, codes, 6)),
-            widen((codes & 0x001b001b) * 0x4108)};
+    return e2m1_operand(word(raw.codes, 2 * lower + half), doubled(both, half));
   }
   INLINE float2 scale(const Raw&, int) const { return {row_values.x * 256, row_values.y * 256}; }
 };
