@@ -35,6 +35,13 @@ def test_products_are_right_and_have_the_same_bits_in_any_batch(variant):
     assert torch.equal(matrix.to_bf16(), defined.bfloat16())
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("variant", [(4, 32, torch.float16, False), (8, None, torch.float32, False)], ids=str)
+def test_an_embeddings_rows_are_not_rounded(variant):
+    weight, ids = stored_integers(301, 150, *variant, device="cuda"), torch.tensor([300, 0, 24]).cuda()
+    assert torch.equal(linear.PackedMatrix([[weight]]).rows(ids), weight.dequantize()[ids])
+
+
 def decoded(weight):
     return linear.PackedMatrix([[weight]]).multiply(torch.eye(weight.shape[1]).bfloat16().cuda()).T
 

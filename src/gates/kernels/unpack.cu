@@ -1,6 +1,6 @@
 // Turns packed weights back into bf16 values.
 
-// Calls emit(lower, column, 8 values from that column on) for the lane's share of a tile.
+// Calls emit(lower, column, 8 values from that column on, the same before their rounding) for the lane's share of a tile.
 template <class Emit>
 INLINE void read_tile(const Weights& weights, int tile, Emit emit) {
   FORMAT reader;
@@ -13,9 +13,15 @@ INLINE void read_tile(const Weights& weights, int tile, Emit emit) {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const int lower = i / 2, half = i % 2;
+      float exact[8];
       auto pair = [&](int j) {
-        if (!FORMAT::SCALED) return word(reader.operand(raw, 0, lower, half), j);
-        float first = 0, second = 0;
+        float &first = exact[2 * j], &second = exact[2 * j + 1];
+        if (!FORMAT::SCALED) {
+          u32 values = word(reader.operand(raw, 0, lower, half), j);
+          first = first_of(values), second = second_of(values);
+          return values;
+        }
+        first = second = 0;
 #pragma unroll
         for (int term = 0; term < FORMAT::TERMS; ++term) {
           u32 codes = word(reader.operand(raw, term, lower, half), j);
@@ -24,14 +30,14 @@ INLINE void read_tile(const Weights& weights, int tile, Emit emit) {
         }
         return round_pair(first, second);
       };
-      emit(lower, unit * UNIT + half * 32 + lane_column(), uint4{pair(0), pair(1), pair(2), pair(3)});
+      emit(lower, unit * UNIT + half * 32 + lane_column(), uint4{pair(0), pair(1), pair(2), pair(3)}, exact);
     }
   }
 }
 
 // The whole matrix as [OUT, PADDED_IN] bf16, for cuBLAS. One block for each tile.
 extern "C" __global__ void __launch_bounds__(WARPS * 32) unpack(WEIGHT_PARAMETERS, char* matrix) {
-  read_tile(WEIGHTS, blockIdx.x, [&](int lower, int column, uint4 values) {
+  read_tile(WEIGHTS, blockIdx.x, [&](int lower, int column, uint4 values, const float*) {
     i64 row = matrix_row(blockIdx.x, lower, lane_row());
     if (row >= 0) *(uint4*)(matrix + (row * PADDED_IN + column) * 2) = values;
   });
@@ -40,10 +46,10 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32) unpack(WEIGHT_PARAMETER
 // Rows of an embedding as [ids, IN] fp32. One block for each id.
 extern "C" __global__ void __launch_bounds__(WARPS * 32) gather(WEIGHT_PARAMETERS, const i64* ids, float* rows) {
   const int id = max((int)ids[blockIdx.x], 0);
-  read_tile(WEIGHTS, id / 16, [&](int lower, int column, uint4 values) {
+  read_tile(WEIGHTS, id / 16, [&](int lower, int column, uint4, const float* exact) {
     if (lower * 8 + lane_row() != id % 16) return;
 #pragma unroll
-    for (int j = 0; j < 8 && column + j < IN; ++j)
-      rows[(i64)blockIdx.x * IN + column + j] = j % 2 ? second_of(word(values, j / 2)) : first_of(word(values, j / 2));
+    for (int j = 0; j < 8; ++j)
+      if (column + j < IN) rows[(i64)blockIdx.x * IN + column + j] = exact[j];
   });
 }
