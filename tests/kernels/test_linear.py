@@ -19,7 +19,7 @@ SHAPES = [(5, 3), (301, 150), (4104, 576), (16390, 200), (19, 33000)]
 BATCHES = [1, 2, 7, 16, 33]
 
 # Each ends in part of a tile and part of a unit, and has a last range that is short.
-WIDE_CASES = [(2056, 9000, 33), (4090, 2950, 90), (4104, 1590, 250), (8712, 2950, 200), (28680, 900, 300)]
+WIDE_CASES = [(2056, 9000, 33), (4090, 2950, 90), (4104, 1590, 250), (8712, 5000, 200), (28680, 900, 300)]
 
 
 def place(parts, bias=None, gated=False):

@@ -88,9 +88,9 @@ def wide_tiling_for(out: int, columns: int, rows: int, multiprocessors: int) -> 
         return None
 
     def cost(tiling: WideTiling) -> float:
-        """Fitted on an H200. Its choice is 1% slower than the best there, on average over 12 shapes."""
+        """Fitted on an H200. Its choice is 2% slower than the best there, on average over 12 shapes."""
         jobs = _ceil(out, tiling.tiles * TILE) * _ceil(rows, tiling.rows)
-        steps = _ceil(columns, UNIT) / tiling.splits + 2 * tiling.splits
+        steps = _ceil(columns, UNIT) / tiling.splits + 4 * tiling.splits
         waves = _ceil(jobs, multiprocessors // tiling.splits)
         return waves * steps * (128 + tiling.rows) * (4 + tiling.tiles)
 
