@@ -13,7 +13,7 @@ from gates.results.schema import json_schema
 
 CHECKOUT = Path(__file__).parents[2]
 WRITTEN = CHECKOUT / "tests/release_0_1/written"
-GONE = object()
+GONE = ...
 
 
 def stored(name):
