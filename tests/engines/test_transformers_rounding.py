@@ -113,10 +113,11 @@ def mixture(block, x, round_up, round_down):
 def test_each_expert_rounds_its_own_input(folder_of, device):
     engine = engine_of(folder_of("mixtral"), everywhere("row_fp8", activations="fp8_token"), device)
     seen, block = outputs(engine), engine.decoder.module.model.layers[1].mlp
-    plain = load_reference(folder_of("mixtral")).model.layers[1].mlp.to(device)
+    # On the CPU: CUDA divides by a number through its reciprocal, which moves a scale and breaks ties.
+    plain = load_reference(folder_of("mixtral")).model.layers[1].mlp
     plain.load_state_dict(block.state_dict())
     for phase in ("prefill", "decode"):
-        x, actual = seen[phase, "mlp_norm", 1], seen[phase, "down", 1]
+        x, actual = seen[phase, "mlp_norm", 1].cpu(), seen[phase, "down", 1]
         expected = mixture(plain, x, *[lambda x, expert: by_token(x)] * 2)
         assert distance(actual, expected) < 5e-3 < 2e-2 < distance(actual, plain(x[None])[0])
 
