@@ -12,19 +12,26 @@ MAX_DEPTH = 32
 MAX_VALUES = 1_000_000
 MAX_CHARACTERS = 64 * 2**20
 
+_FASTEST = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
+
 
 def require_bounded(text: str | BinaryIO, name: str, max_values: int = MAX_VALUES) -> None:
-    """Raises `InputError` past a limit, and `yaml.YAMLError` for what is not YAML. Builds nothing."""
-    for _ in bounded_events(text, name, max_values):
+    """Raises `InputError` past a limit, and `yaml.YAMLError` for what is not YAML. Builds nothing.
+
+    It parses as OmegaConf does. libyaml would place a fault at the end of a file on a line that it lacks.
+    """
+    for _ in bounded_events(text, name, max_values, yaml.BaseLoader):
         pass
 
 
-def bounded_events(text: str | BinaryIO, name: str, max_values: int = MAX_VALUES) -> Iterator[Any]:
+def bounded_events(
+    text: str | BinaryIO, name: str, max_values: int = MAX_VALUES, loader: Any = _FASTEST
+) -> Iterator[Any]:
     """The parser's events, up to the first that passes a limit."""
     values = characters = 0
     opened: list[tuple[str | None, int, int]] = []
     sizes: dict[str, tuple[int, int] | None] = {}  # of what each anchor names; None until it is closed
-    for event in _events(text, name):
+    for event in _events(text, name, loader):
         if isinstance(event, yaml.AliasEvent):
             size = sizes.get(event.anchor, (1, 0))  # An unknown alias is for the loader to refuse.
             if size is None:
@@ -59,9 +66,9 @@ def too_deep(where: str) -> InputError:
     return InputError(f"{where} is nested deeper than the limit of {MAX_DEPTH} levels. Flatten it.")
 
 
-def _events(text: str | BinaryIO, name: str) -> Iterator[Any]:
+def _events(text: str | BinaryIO, name: str, loader: Any) -> Iterator[Any]:
     try:
-        yield from yaml.parse(text, Loader=getattr(yaml, "CBaseLoader", yaml.BaseLoader))
+        yield from yaml.parse(text, Loader=loader)
     except yaml.MarkedYAMLError as error:
         if "nesting" in str(error.problem):  # libyaml's own bound, which it meets while looking ahead
             raise too_deep(_line(name, error.problem_mark)) from None
