@@ -26,7 +26,8 @@ def validate(result: Any) -> Result:
         _CHECKS.validate_python({name: result["gates"][name] for name in unknown}, strict=True)
     except ValidationError as error:
         first = error.errors()[0]
-        raise ValueError(f"its '{'.'.join(map(str, first['loc']))}' is not valid: {first['msg']}") from None
+        keys = [key for key in map(str, first["loc"]) if not key[:1].isupper()]  # a union adds a type's name
+        raise ValueError(f"its '{'.'.join(keys)}' is not valid: {first['msg']}") from None
     if problem := next(_contradictions(cast(Result, result)), None):
         raise ValueError(problem)
     return cast(Result, result)
