@@ -1,6 +1,7 @@
 """The aligner and the Python API, on clean pairs, users' modules and sides of a few lines."""
 
 import copy
+import pickle
 import threading
 
 import numpy as np
@@ -248,7 +249,8 @@ def test_a_users_module(model):
     module.model.layers[1].self_attn.scaling *= 2
     trace = gates.align(reference, gates.module_side(module, LLAMA), TOKENS)
     assert (trace["causes"][0]["kind"], trace["causes"][0]["layer"]) == ("rope_or_cache", 1)
-    assert not any(part._forward_hooks or "forward" in vars(part) for part in module.modules())
+    assert not any("forward" in vars(part) for part in module.modules())
+    assert b"gates.modes" not in pickle.dumps(module)  # a hook that was left would be named, or fail it
 
 
 def test_a_users_module_with_a_cache_of_its_own(model):
