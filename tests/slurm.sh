@@ -18,8 +18,10 @@ state=$(mktemp -d)
 daemons=()
 stop() {
     timeout 10 scancel --user=root || true
-    kill "${daemons[@]}" || true
-    wait
+    # A step that ends after the controller has gone retries without end, and slurmd waits for it.
+    timeout 20 sh -c 'while [ -n "$(squeue --noheader)" ]; do sleep 0.5; done' || true
+    kill -KILL "${daemons[@]}" || true
+    wait 2>/dev/null
     rm -rf "$state"
 }
 
