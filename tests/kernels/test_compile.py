@@ -24,7 +24,7 @@ def reader(format, columns):
     return find_format(format).quantize(torch.zeros(1, columns)).reader
 
 
-def cubin(kernel, format, out, columns, *, rows=1, gated=False, x_scaled=False, arch=90):
+def cubin(kernel, format, out, columns, *, rows=1, gated=None, x_scaled=False, arch=90):
     tiling = tiling_for(format, out, columns, rows)
     constants = linear.constants(reader(format, columns), out, columns, gated, tiling, x_scaled)
     return bytes(nvrtc.compile_files(linear.SOURCES[kernel], constants, arch).code)
@@ -32,7 +32,7 @@ def cubin(kernel, format, out, columns, *, rows=1, gated=False, x_scaled=False, 
 
 @pytest.mark.parametrize("format", BUILT_IN)
 def test_each_format_compiles(format):
-    assert b"linear" in cubin("linear", format, 28672, 4096, gated=True)
+    assert b"linear" in cubin("linear", format, 28672, 4096, gated="silu")
     assert b"linear" in cubin("linear", format, 301, 150, rows=33, arch=80)
     assert b"unpack" in cubin("unpack", format, 960, 576)
 
@@ -43,7 +43,7 @@ def test_the_wide_kernel_compiles_and_fits(format):
     tiling = wide_tiling_for(4096, 14336, 256, multiprocessors=132)
     assert (tiling.rows, tiling.tiles, tiling.splits) == (128, 8, 2)
     assert tiling.shared_bytes <= SHARED_LIMITS[nvrtc.HOPPER]
-    constants = linear.constants(reader(format, 14336), 4096, 14336, False, tiling, format == "row_fp8")
+    constants = linear.constants(reader(format, 14336), 4096, 14336, None, tiling, format == "row_fp8")
     assert b"arrange" in bytes(nvrtc.compile_files(linear.SOURCES["wide"], constants, nvrtc.HOPPER).code)
 
 
@@ -54,6 +54,7 @@ def test_each_cuda_kernel_compiles(arch):
     assert b"rescore" in cubin("rescore", "bf16", 128256, 4096, arch=arch)
     most_shared = cubin("linear", "row_fp8", 2048, 2048, rows=32, x_scaled=True, arch=arch)
     assert b"linear" in most_shared
+    assert b"linear" in cubin("linear", "bf16", 4224, 2816, gated="gelu_tanh", arch=arch)
     assert b"read_all" in bytes(nvrtc.compile_files(("bandwidth.cu",), (("LOADS", 8),), arch).code)
 
 

@@ -17,7 +17,7 @@ from gates.kernels import linear, nvrtc
 @pytest.mark.parametrize("variant", INTEGER_VARIANTS, ids=str)
 def test_each_variant_compiles(variant):
     weight = stored_integers(1, 150, *variant)
-    constants = linear.constants(weight.reader, 301, 150, False, tiling_for(weight.name, 301, 150, 1), False)
+    constants = linear.constants(weight.reader, 301, 150, None, tiling_for(weight.name, 301, 150, 1), False)
     assert b"linear" in bytes(nvrtc.compile_files(linear.SOURCES["linear"], constants, 80).code)
 
 
@@ -26,7 +26,7 @@ def test_each_variant_compiles(variant):
 def test_products_are_right_and_have_the_same_bits_in_any_batch(variant):
     parts = [stored_integers(2052, 1110, *variant, seed=seed, device="cuda") for seed in (0, 1)]
     defined = torch.cat([part.dequantize() for part in parts])
-    matrix = linear.PackedMatrix([[part] for part in parts], gated=variant[3])
+    matrix = linear.PackedMatrix([[part] for part in parts], gated="silu" if variant[3] else None)
     x = normal(130, 1110, seed=5).bfloat16().cuda()
     together = matrix.multiply(x)
     assert relative_error(together, x.double() @ defined.double().T) < 2e-5

@@ -17,12 +17,13 @@ from gates.kernels.tiling import wide_tiling_for
 
 SHAPES = [(5, 3), (301, 150), (4104, 576), (16390, 200), (19, 33000)]
 BATCHES = [1, 2, 7, 16, 33]
+ACTIVATIONS = {"silu": F.silu, "gelu_tanh": lambda x: F.gelu(x, approximate="tanh")}
 
 # Each ends in part of a tile and part of a unit, and has a last range that is short.
 WIDE_CASES = [(2056, 9000, 33), (4090, 2950, 90), (4104, 1590, 250), (8712, 5000, 200), (28680, 900, 300)]
 
 
-def place(parts, bias=None, gated=False):
+def place(parts, bias=None, gated=None):
     if parts[0].dequantize().device.type == "cpu":
         return DenseMatrix(parts, bias)
     from gates.kernels.linear import PackedMatrix
@@ -51,18 +52,18 @@ def test_products_are_right_and_have_the_same_bits_in_any_batch_and_slot(format,
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("format", BUILT_IN)
-def test_a_gated_matrix_gives_swiglu_and_its_halves(format):
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_a_gated_matrix_gives_its_activation_and_its_halves(format, activation):
     parts = [
         find_format(format).quantize(rough_weight(203, 150, seed).cuda() * (1 + seed)) for seed in (0, 7)
     ]
     bias, x = normal(406).cuda(), normal(9, 150, seed=5).bfloat16().cuda()
     expected = x.double() @ torch.cat([part.dequantize() for part in parts]).double().T + bias
-    matrix = place(parts, bias, gated=True)
+    matrix = place(parts, bias, gated=activation)
     activated, halves = matrix.multiply_gated(x, keep_halves=True)
     assert relative_error(halves, expected) < 2e-5
-    torch.testing.assert_close(
-        activated.float(), F.silu(halves[:, :203]) * halves[:, 203:], rtol=2**-8, atol=1e-30
-    )
+    gate, up = halves.double().chunk(2, dim=1)
+    torch.testing.assert_close(activated.double(), ACTIVATIONS[activation](gate) * up, rtol=2**-8, atol=1e-12)
     assert same_bits(matrix.multiply_gated(x, keep_halves=False)[0], activated)
     assert relative_error(matrix.vendor(x), expected) < 1e-2
 
@@ -84,8 +85,8 @@ def test_the_wide_cases_reach_every_choice_of_the_wide_kernel():
 @pytest.mark.parametrize(("out", "columns", "rows"), WIDE_CASES)
 @pytest.mark.parametrize("format", BUILT_IN)
 def test_a_wide_batch_has_the_bits_of_narrow_ones(format, out, columns, rows):
-    gated = rows > 128
-    weights = rough_weight(out, columns).cuda().chunk(1 + gated)
+    gated = "silu" if rows > 128 else None
+    weights = rough_weight(out, columns).cuda().chunk(2 if gated else 1)
     matrix = place([find_format(format).quantize(weight) for weight in weights], normal(out).cuda(), gated)
     x = normal(rows, columns, seed=5).bfloat16().cuda()
     x[4] *= 2.0**40

@@ -36,13 +36,14 @@ SCALES_BYTES = 1024
 
 
 def constants(
-    reader: str, out: int, columns: int, gated: bool, tiling: Tiling | WideTiling, x_scaled: bool
+    reader: str, out: int, columns: int, gated: str | None, tiling: Tiling | WideTiling, x_scaled: bool
 ) -> Constants:
     return (
         ("FORMAT", reader),
         ("OUT", out),
         ("IN", columns),
-        ("GATED", int(gated)),
+        ("GATED", int(gated is not None)),
+        ("ACTIVATION", gated or "silu"),
         ("X_SCALED", int(x_scaled)),
         ("SMALLEST_FACTOR", f"{SMALLEST_FACTOR}f"),
         ("LARGEST_FACTOR", f"{LARGEST_FACTOR}f"),
@@ -55,11 +56,12 @@ class PackedMatrix:
 
     kernel = "cuda_mma"
 
-    def __init__(self, parts: Parts, bias: Tensor | None = None, gated: bool = False) -> None:
+    def __init__(self, parts: Parts, bias: Tensor | None = None, gated: str | None = None) -> None:
+        """`gated` is the activation of a gate and its up: `silu` or `gelu_tanh`."""
         self.format, self.columns = parts[0][0].name, parts[0][0].shape[1]
         self.reader = parts[0][0].reader
         self.out = sum(map(row_count, parts))
-        self.packed, self.bias, self.gated = pack(parts, gated), bias, gated
+        self.packed, self.bias, self.gated = pack(parts, gated is not None), bias, gated
         self.nbytes = sum(tensor.nbytes for tensor in self.packed if tensor is not None)
         self.vendor_kernel = "cublas" if self.format == Bf16.name else "unpack+cublas"
         self._tiles = -(-self.out // 2 // HALF_TILE) if gated else -(-self.out // TILE)

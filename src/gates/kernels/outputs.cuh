@@ -1,4 +1,12 @@
-// What becomes of a finished sum: a bias is added, and a gated matrix can also give SiLU(gate) x up.
+// What becomes of a finished sum: a bias is added, and a gated matrix can also give ACTIVATION(gate) x up.
+
+INLINE float silu(float x) { return x / (1 + expf(-x)); }
+
+// (1 + tanh(u)) / 2 is the sigmoid of 2u, which does not cancel for a negative x.
+INLINE float gelu_tanh(float x) {
+  const float doubled = __fmul_rn(x, __fmaf_rn(__fmul_rn(x, x), 0.0713548162726f, 1.5957691216057f));
+  return x / (1 + expf(-doubled));
+}
 
 struct Outputs {  // each may be null
   const float* bias;
@@ -24,7 +32,7 @@ struct RowPair {
     if (rows[1] >= 0) outputs.products[n * OUT + rows[1]] = lower + biases[1];
   }
   INLINE void store_activated(i64 n, float upper, float lower) const {
-    const float gate = upper + biases[0], silu = gate / (1 + expf(-gate));
-    if (rows[0] >= 0) outputs.activated[n * (OUT / 2) + rows[0]] = round_pair(__fmul_rn(silu, lower + biases[1]), 0);
+    const float gate = ACTIVATION(upper + biases[0]);
+    if (rows[0] >= 0) outputs.activated[n * (OUT / 2) + rows[0]] = round_pair(__fmul_rn(gate, lower + biases[1]), 0);
   }
 };

@@ -147,7 +147,8 @@ class WeightStore:
         if layer is not None and role in self.spec.biased_roles:
             biases = [self.vector(f"{layer_module(layer, part)}.bias") for part in ROLE_PARTS[role]]
         if can_fuse(parts):
-            pieces = [self._place(parts, torch.cat(biases) if biases else None, gated=role == "gate_up")]
+            gated = "silu" if role == "gate_up" else None
+            pieces = [self._place(parts, torch.cat(biases) if biases else None, gated)]
         else:
             pieces = [self._place([part], biases[i] if biases else None) for i, part in enumerate(parts)]
         weights = [part[0] for part in parts]
@@ -155,7 +156,7 @@ class WeightStore:
         widening = sum(each.nbytes - each.stored_bytes for each in weights if isinstance(each, Dequantized))
         return Held(pieces, _label(weights), note, widened, widening, isinstance(weights[0], Integers))
 
-    def _place(self, parts: list[list[Weight]], bias: Tensor | None, gated: bool = False) -> Matrix:
+    def _place(self, parts: list[list[Weight]], bias: Tensor | None, gated: str | None = None) -> Matrix:
         if self.device.type == "cpu" or not parts[0][0].has_kernel:
             return DenseMatrix([slab for part in parts for slab in part], bias)
         from gates.kernels.linear import PackedMatrix
