@@ -59,20 +59,95 @@ VARIANTS = {
     "mistral": {"family": "mistral", "sliding_window": 8},
 }
 
+_YARN = {"rope_type": "yarn", "rope_theta": 500.0, "factor": 128.0, "original_max_position_embeddings": 32}
+_LONGROPE = {"rope_type": "longrope", "rope_theta": 500.0, "partial_rotary_factor": 0.75}
+_LONGROPE |= {"short_factor": [1 + i / 8 for i in range(12)], "long_factor": [2.0 + i for i in range(12)]}
+_GRANITE = {"embedding_multiplier": 6.0, "residual_multiplier": 0.6, "attention_multiplier": 0.125}
+_GRANITE |= {"logits_scaling": 4.0}
+_GEMMA = {"head_dim": 48, "sliding_window": 8, "tie_word_embeddings": True}
+_GEMMA |= {"layer_types": ["sliding_attention", "sliding_attention", "full_attention"]}
+_GEMMA3 = _GEMMA | {"family": "gemma3_text", "query_pre_attn_scalar": 20}
+_GEMMA3["rope_parameters"] = {
+    "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
+    "full_attention": _LINEAR,
+}
+_GEMMA4 = _GEMMA | {"family": "gemma4_text", "hidden_size_per_layer_input": 0, "global_head_dim": 64}
+_GEMMA4 |= {"final_logit_softcapping": 5.0}
+_GEMMA4["rope_parameters"] = {
+    "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
+    "full_attention": {"rope_type": "proportional", "rope_theta": 2000.0, "partial_rotary_factor": 0.25},
+}
+_GEMMA4_ROUTED = _GEMMA4 | {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+_GEMMA4_ROUTED |= {
+    "enable_moe_block": True,
+    "num_experts": 6,
+    "top_k_experts": 2,
+    "moe_intermediate_size": 96,
+}
+_QWEN3_MOE = {"family": "qwen3_moe", "head_dim": 48, "moe_intermediate_size": 96}
+_QWEN3_MOE |= {"num_experts": 6, "num_experts_per_tok": 2}
+_EXPERTS = {"intermediate_size": 96, "num_local_experts": 6, "num_experts_per_tok": 2}
+
+# These join `VARIANTS` as the engine comes to run them.
+NEW_VARIANTS = {
+    "qwen3_yarn": {"family": "qwen3", "rope_parameters": _YARN},
+    "qwen3_moe": _QWEN3_MOE | {"norm_topk_prob": True},
+    # Of its four layers only the second is routed, and the chosen experts' weights do not sum to one.
+    "qwen3_moe_sparse": _QWEN3_MOE
+    | {"num_hidden_layers": 4, "decoder_sparse_step": 2, "mlp_only_layers": [3]}
+    | {"use_sliding_window": True, "sliding_window": 8},
+    "mixtral": _EXPERTS | {"family": "mixtral", "sliding_window": 8},
+    "granite": _GRANITE | {"family": "granite", "attention_bias": True, "mlp_bias": True},
+    "granitemoe": _GRANITE | _EXPERTS | {"family": "granitemoe", "tie_word_embeddings": True},
+    "gemma3": _GEMMA3,
+    "gemma3_wrapped": _GEMMA3 | {"wrapper": "gemma3"},
+    "gemma4": _GEMMA4,
+    "gemma4_moe": _GEMMA4_ROUTED,
+    "gemma4_moe_wrapped": _GEMMA4_ROUTED | {"wrapper": "gemma4"},
+    "mistral3_wrapped": {"family": "mistral", "sliding_window": None, "wrapper": "mistral3"},
+    "phi3": {"family": "phi3", "pad_token_id": 0, "sliding_window": 8},
+    "phi3_longrope": {"family": "phi3", "pad_token_id": 0, "rope_parameters": _LONGROPE}
+    | {"original_max_position_embeddings": 32},
+}
+
+_VISION = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+# A wrapper's model_type -> its vision_config.
+_TOWERS = {
+    "gemma3": _VISION | {"image_size": 32, "patch_size": 2},
+    "gemma4": _VISION | {"num_key_value_heads": 2, "head_dim": 8, "position_embedding_size": 16},
+    "mistral3": _VISION | {"model_type": "pixtral", "image_size": 8, "patch_size": 2, "head_dim": 8},
+}
+
 
 def write_checkpoint(
-    folder, family="llama", seed=0, *, dtype=torch.bfloat16, shard_size="1GB", old_keys=False, **config
+    folder,
+    family="llama",
+    seed=0,
+    *,
+    dtype=torch.bfloat16,
+    shard_size="1GB",
+    old_keys=False,
+    wrapper=None,
+    old_names=True,
+    **config,
 ):
-    """`config` overrides `DEFAULTS`. `old_keys` spells config.json as transformers 4 did."""
+    """`config` overrides `DEFAULTS`. `old_keys` spells config.json as transformers 4 did.
+
+    `wrapper` is the model_type of a model with a vision tower around it. Without `old_names`, the tensors are
+    named as transformers 5 holds them, with every family's experts stacked.
+    """
     folder = Path(folder)
     keys = DEFAULTS | ({"head_dim": 48} if family == "qwen3" else {}) | json.loads(json.dumps(config))
+    if wrapper:
+        text = keys | {"model_type": family}
+        keys = {"text_config": text, "vision_config": dict(_TOWERS[wrapper])}
+        keys["tie_word_embeddings"] = text["tie_word_embeddings"]
     with torch.random.fork_rng(devices=[]):
-        model = transformers.AutoModelForCausalLM.from_config(
-            transformers.AutoConfig.for_model(family, **keys)
-        )
+        model = _auto(wrapper).from_config(transformers.AutoConfig.for_model(wrapper or family, **keys))
     _randomize(model, seed)
+    _balance(model, seed)
     transformers.logging.disable_progress_bar()
-    model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
+    model.to(dtype).save_pretrained(folder, max_shard_size=shard_size, save_original_format=old_names)
     make_tokenizer().save_pretrained(folder)
     if old_keys:
         _use_old_keys(folder / "config.json", config)
@@ -80,14 +155,18 @@ def write_checkpoint(
 
 
 def write_variant(folder, name, **overrides):
-    return write_checkpoint(folder, **VARIANTS[name] | overrides)
+    return write_checkpoint(folder, **(VARIANTS | NEW_VARIANTS)[name] | overrides)
 
 
 def load_reference(folder):
     """The checkpoint as transformers runs it, in fp32."""
-    return transformers.AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.float32, attn_implementation="eager"
-    ).eval()
+    auto = _auto("text_config" in json.loads((Path(folder) / "config.json").read_text()))
+    eager = {"attn_implementation": "eager", "experts_implementation": "eager"}
+    return auto.from_pretrained(folder, dtype=torch.float32, **eager).eval()
+
+
+def _auto(wrapped):
+    return transformers.AutoModelForImageTextToText if wrapped else transformers.AutoModelForCausalLM
 
 
 def open_path(path):
@@ -134,6 +213,30 @@ def _randomize(model, seed):
             # Scores with a deviation of about 2 make attention sharp, but not chaotic.
             gain = 1.4 if "q_proj" in name or "k_proj" in name else 1.0
             parameter.copy_(gain * noise / parameter.shape[1] ** 0.5)
+
+
+@torch.no_grad()
+def _balance(model, seed):
+    """Undoes what a family's multipliers do to the sizes that `_randomize` aims at."""
+    config = model.config.get_text_config()
+    if not config.model_type.startswith(("gemma3_", "gemma4_", "granite")):
+        return
+    decoder = model.get_decoder()
+    gemma = config.model_type.startswith("gemma")
+    if gemma or getattr(config, "embedding_multiplier", 1) > 1:
+        decoder.embed_tokens.weight /= 16
+        decoder.norm.weight *= 16 if config.tie_word_embeddings else 1
+        decoder.norm.weight *= 1 if gemma else config.logits_scaling
+    if config.model_type == "gemma3_text":
+        for name, parameter in decoder.named_parameters():
+            parameter -= float(name.endswith("norm.weight"))
+    if config.model_type == "gemma4_text":
+        scalars = 0.5 + 0.3 * torch.rand(len(decoder.layers), generator=torch.Generator().manual_seed(seed))
+        for layer, scalar in zip(decoder.layers, scalars, strict=True):
+            layer.layer_scalar.fill_(scalar)
+            layer.self_attn.q_norm.weight *= 0.2
+            if config.enable_moe_block:
+                layer.router.proj.weight *= config.hidden_size**0.5
 
 
 def _use_old_keys(path, given):
