@@ -5,6 +5,7 @@ import tiny
 import torch
 from driving import everywhere, forced_logits, open_engine, open_store, random_tokens, relative_error
 
+from gates.checkpoint.spec import Rope
 from gates.engines.native.engine import NativeEngine
 from gates.formats.registry import BUILT_IN, find_format
 from gates.settings.policy import Policy
@@ -31,15 +32,17 @@ def test_each_family_matches_through_prefill_and_decode(variant, device, tmp_pat
 @pytest.mark.parametrize(
     ("variant", "wrong"),
     [
-        ("mistral", {"windows": (9, 9, 9)}),
+        ("mistral", {"window": 9}),
         ("qwen2", {"biased_roles": frozenset()}),
         ("qwen3", {"qk_norm": False}),
         ("llama", {"norm_eps": 1e-2}),
-        ("llama_llama3_rope", {"rope_frequencies": tuple(500.0 ** (-i / 16) for i in range(16))}),
+        ("llama_llama3_rope", {"rope": Rope(tuple(500.0 ** (-i / 16) for i in range(16)))}),
     ],
 )
 def test_the_limit_notices_one_wrong_detail(variant, wrong, tmp_path):
     store = open_store(tiny.write_variant(tmp_path, variant), "cpu")
+    if wrong.keys() <= vars(store.spec.attention[0]).keys():
+        wrong = {"attention": tuple(dataclasses.replace(each, **wrong) for each in store.spec.attention)}
     store.spec = dataclasses.replace(store.spec, **wrong)
     expected = reference_logits(tiny.load_reference(tmp_path), TOKENS)
     assert (

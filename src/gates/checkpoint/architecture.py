@@ -9,15 +9,7 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from gates.checkpoint.families import FAMILIES
 from gates.checkpoint.files import first_line
-from gates.checkpoint.spec import (
-    EMBEDDING,
-    FINAL_NORM,
-    HEAD,
-    LAYER_NORMS,
-    ROLE_PARTS,
-    ModelSpec,
-    layer_module,
-)
+from gates.checkpoint.spec import EMBEDDING, FINAL_NORM, HEAD, Attention, ModelSpec, Rope
 from gates.common.errors import InputError
 
 ROPE_TYPES = ("default", "linear", "llama3")
@@ -90,6 +82,7 @@ def _spec(config: PreTrainedConfig) -> ModelSpec:
         raise ValueError(f"head_dim={head_dim} is odd")
     if not 0 <= config.rms_norm_eps < math.inf:
         raise ValueError(f"rms_norm_eps={config.rms_norm_eps} is negative or not finite")
+    rope = Rope(_rope_frequencies(config))
     return ModelSpec(
         family=config.model_type,
         vocab_size=config.vocab_size,
@@ -97,11 +90,10 @@ def _spec(config: PreTrainedConfig) -> ModelSpec:
         intermediate_size=config.intermediate_size,
         layers=config.num_hidden_layers,
         heads=heads,
-        kv_heads=kv_heads,
-        head_dim=head_dim,
         norm_eps=config.rms_norm_eps,
-        rope_frequencies=_rope_frequencies(config),
-        windows=_windows(config),
+        attention=tuple(
+            Attention(kv_heads, head_dim, rope, head_dim**-0.5, each) for each in _windows(config)
+        ),
         tied_head=config.tie_word_embeddings,
         biased_roles=frozenset(r for r, key in family.biases.items() if key is True or getattr(config, key)),
         qk_norm=family.qk_norm,
@@ -137,23 +129,16 @@ def _windows(config: PreTrainedConfig) -> tuple[int | None, ...]:
 def matrix_shapes(spec: ModelSpec) -> dict[str, tuple[int, int]]:
     """Module -> [out, in]. A tied head is not listed."""
     shapes = {EMBEDDING: (spec.vocab_size, spec.hidden_size)}
-    for layer in range(spec.layers):
-        for role, parts in ROLE_PARTS.items():
-            for part, shape in zip(parts, spec.part_shapes(role), strict=True):
-                shapes[layer_module(layer, part)] = shape
+    for site in spec.sites():
+        shapes |= spec.modules(*site)
     return shapes if spec.tied_head else shapes | {HEAD: shapes[EMBEDDING]}
 
 
 def vector_sizes(spec: ModelSpec) -> dict[str, int]:
     """Tensor -> length, for the norms' weights and the biases."""
-    norms = {"attn_norm": spec.hidden_size, "mlp_norm": spec.hidden_size}
-    if spec.qk_norm:
-        norms |= {"q_norm": spec.head_dim, "k_norm": spec.head_dim}
     sizes = {f"{FINAL_NORM}.weight": spec.hidden_size}
     for layer in range(spec.layers):
-        for norm, size in norms.items():
-            sizes[layer_module(layer, f"{LAYER_NORMS[norm]}.weight")] = size
+        sizes |= dict(spec.vectors(layer).values())
         for role in sorted(spec.biased_roles):
-            for part, (rows, _) in zip(ROLE_PARTS[role], spec.part_shapes(role), strict=True):
-                sizes[layer_module(layer, f"{part}.bias")] = rows
+            sizes |= {f"{module}.bias": rows for module, (rows, _) in spec.modules(role, layer).items()}
     return sizes

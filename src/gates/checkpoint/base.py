@@ -10,9 +10,10 @@ from transformers import PreTrainedTokenizerBase
 
 from gates.checkpoint.declared import Declared
 from gates.checkpoint.serving import Serving
-from gates.checkpoint.spec import ModelSpec
+from gates.checkpoint.spec import ModelSpec, Site
 from gates.formats.base import Weight
 from gates.results.artifact import ArtifactDifference
+from gates.settings.policy import ROLES
 
 
 class Model(ABC):
@@ -38,6 +39,11 @@ class Model(ABC):
     """How a server would run it otherwise than it runs here. Those of a candidate are judged."""
     declared: Declared = Declared()
     """Its matrices' stored formats, and the schemes of their inputs and of its cache."""
+
+    @property
+    def sites(self) -> list[Site]:
+        """The matrices of its layers that a policy can name."""
+        return [(role, layer) for layer in range(self.layer_count) for role in ROLES]
 
     def vocabulary(self) -> dict[str, int]:
         """Token -> id. Empty where the model comes without a tokenizer."""
@@ -76,6 +82,10 @@ class Checkpoint(Model):
     """The mean bits a weight of the layers' matrices as `matrix` returns them, for estimates of memory."""
     table_bits: tuple[float, float] = (16, 16)
     """The same for the embedding, and for the head."""
+
+    @property
+    def sites(self) -> list[Site]:
+        return self.spec.sites()
 
     @abstractmethod
     def matrix(self, module: str, device: torch.device) -> Weight:

@@ -2,15 +2,15 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import NamedTuple, Self
 
+from gates.checkpoint.spec import Site
 from gates.formats.base import Weight
 from gates.formats.fp8_cache import Fp8Cache
 from gates.formats.inputs import UNROUNDED, InputScheme
 from gates.formats.row_fp8 import RowFp8
-
-Site = tuple[str, int | None]
-"""(role, layer). The head's layer is None."""
+from gates.settings.policy import Policy
 
 
 class Refusal(NamedTuple):
@@ -35,6 +35,14 @@ class Declared:
     fp8_cache: bool = False
     cache_scales: Mapping[int, Fp8Cache] | Refusal = field(default_factory=dict)
     """By layer. A checkpoint may hold them without declaring an fp8 cache."""
+
+    def format_of(self, policy: Policy, role: str, layer: int | None) -> str:
+        """What the policy asks for on this checkpoint."""
+        return policy.format_of(role, layer, (role, layer) in self._quantized_sites)
+
+    @cached_property
+    def _quantized_sites(self) -> set[Site]:
+        return {matrix.site for matrix in self.matrices.values() if matrix.format != "bf16"}
 
     def fused(self, module: str, weight: Weight) -> Weight:
         """A module's stored weight, as a server holds it once it has fused the parts of a matrix."""

@@ -4,15 +4,16 @@ import math
 import re
 from collections.abc import Iterator
 from dataclasses import fields
+from typing import Any
 
 from gates.checkpoint.base import Checkpoint, Model
-from gates.checkpoint.spec import ModelSpec
+from gates.checkpoint.spec import Attention, ModelSpec
 from gates.common.errors import InputError
 
 # Converters store a tied head twice, call Mistral a Llama, and pad the vocabulary.
 _FREE = ("tied_head", "family", "vocab_size")
 _PADDING = re.compile(r"[\[<].*pad.*[\]>]", re.IGNORECASE)
-# GGUF rounds the norm's epsilon and the rope's factors to fp32.
+# GGUF rounds the norm's epsilon, the multipliers and the rope's factors to fp32.
 _TOLERANCE = 1e-5
 
 
@@ -48,17 +49,43 @@ def _differences(first: Model, second: Model) -> Iterator[str]:
 
 
 def spec_differences(first: ModelSpec, second: ModelSpec) -> Iterator[str]:
-    for name in (field.name for field in fields(ModelSpec) if field.name not in _FREE):
-        one, other = getattr(first, name), getattr(second, name)
-        if name == "rope_frequencies":
-            if not all(math.isclose(a, b, rel_tol=_TOLERANCE) for a, b in zip(one, other, strict=True)):
-                yield "their rope_theta or rope scaling differs"
-        elif name == "windows":
-            for layer, (a, b) in enumerate(zip(one, other, strict=True)):
-                if a != b:
-                    yield f"the sliding window of layer {layer} is {a} against {b}"
+    for name, one, other in _unequal(first, second):
+        if name == "attention":
+            for layer, pair in enumerate(zip(one, other, strict=True)):
+                yield from _attention_differences(layer, *pair)
         elif name == "biased_roles":
-            if one != other:
-                yield f"only one has biases in {', '.join(sorted(one ^ other))}"
-        elif not math.isclose(one, other, rel_tol=_TOLERANCE if name == "norm_eps" else 0):
+            yield f"only one has biases in {', '.join(sorted(one ^ other))}"
+        elif name == "mixture" and one and other:
+            yield from (
+                f"their mixtures differ in {each}: {a} against {b}" for each, a, b in _unequal(one, other)
+            )
+        elif name == "mixture":
+            yield "only one has experts"
+        elif name not in _FREE:
             yield f"{name} is {one} against {other}"
+
+
+def _attention_differences(layer: int, first: Attention, second: Attention) -> Iterator[str]:
+    for name, one, other in _unequal(first, second):
+        if name == "window":
+            yield f"the sliding window of layer {layer} is {one} against {other}"
+        elif name != "rope":
+            yield f"{name} is {one} against {other}"
+        elif any(_unequal(one, other)):
+            yield "their rope_theta or rope scaling differs"
+
+
+def _unequal(first: Any, second: Any) -> Iterator[tuple[str, Any, Any]]:
+    """The fields in which two dataclasses differ, with both values."""
+    for field in fields(first):
+        one, other = getattr(first, field.name), getattr(second, field.name)
+        if not _close(one, other):
+            yield field.name, one, other
+
+
+def _close(one: object, other: object) -> bool:
+    if isinstance(one, tuple) and isinstance(other, tuple):
+        return len(one) == len(other) and all(map(_close, one, other))
+    if isinstance(one, float) and isinstance(other, float):
+        return math.isclose(one, other, rel_tol=_TOLERANCE)
+    return one == other

@@ -8,7 +8,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from gates.checkpoint.spec import LAYER_NORMS
 from gates.engines.devices import activate
 from gates.engines.engine import Engine, ProbedEngine
 from gates.engines.native.cache import DTYPES, PagedCache
@@ -61,9 +60,9 @@ class Grafts:
 
     def _in_layer(self, layer: int) -> Iterator[tuple[Part, Decoder]]:
         host, own = self._host, self._host.layers[layer]
-        for role in (*LAYER_NORMS, *ROLES):
+        for role in (*host.spec.vectors(layer), *ROLES):
             ours, theirs = getattr(own, role), getattr(self._donor.layers[layer], role)
-            if not (self._same_product(role, ours, theirs) if role in ROLES else _same(ours, theirs)):
+            if not (self._same_product(role, layer, ours, theirs) if role in ROLES else _same(ours, theirs)):
                 layers = list(host.layers)
                 layers[layer] = replace(own, **{role: theirs})
                 yield Part(role, layer), replace(host, layers=layers)
@@ -73,8 +72,8 @@ class Grafts:
         if not _same(ours, theirs):
             yield Part("kv_cache", layer), _OtherCache(**vars(host), layer=layer, scales=theirs)
 
-    def _same_product(self, role: str, *products: Callable[[Tensor], Tensor]) -> bool:
-        x = self._inputs(self._host.spec.part_shapes(role)[0][1])
+    def _same_product(self, role: str, layer: int, *products: Callable[[Tensor], Tensor]) -> bool:
+        x = self._inputs(next(iter(self._host.spec.modules(role, layer).values()))[1])
         return _same(*(product(x) for product in products))
 
     def _inputs(self, width: int) -> Tensor:

@@ -4,7 +4,8 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import TypeVar
 
-from gates.checkpoint.declared import Declared, Refusal, Site, StoredMatrix
+from gates.checkpoint.declared import Declared, Refusal, StoredMatrix
+from gates.checkpoint.spec import Site
 from gates.common.errors import InputError
 from gates.formats.fp8_cache import Fp8Cache
 from gates.formats.inputs import UNROUNDED, InputScheme
@@ -46,8 +47,7 @@ class Rounding:
         return self._sites.get((role, layer), [StoredMatrix((role, layer))])
 
     def _format(self, matrix: StoredMatrix, phase: str) -> str:
-        role, layer = matrix.site
-        asked = self._policy.head if layer is None else self._policy.format_of(role, layer)
+        asked = self._declared.format_of(self._policy, *matrix.site)
         kept = asked == AS_STORED or (phase == "prefill" and self._policy.prefill == "bf16")
         return matrix.format if kept else asked
 

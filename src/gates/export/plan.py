@@ -5,8 +5,7 @@ from itertools import product
 from typing import NamedTuple
 
 from gates.checkpoint import Checkpoint
-from gates.checkpoint.declared import Site
-from gates.checkpoint.spec import role_modules
+from gates.checkpoint.spec import Site
 from gates.common.errors import InputError
 from gates.engines.rounding import Rounding
 from gates.export.schemes import Scheme, Unloadable, scheme_of
@@ -28,10 +27,7 @@ class Matrix(NamedTuple):
     """The format that it comes to on the checkpoint."""
     scheme: Scheme | None
     inputs: InputScheme
-
-    @property
-    def modules(self) -> list[str]:
-        return role_modules(self.role, self.layer)
+    modules: list[str]
 
 
 @dataclass(frozen=True)
@@ -82,7 +78,7 @@ class Planner:
 
     def _matrix(self, site: Site, asked: str, activations: str | None = None) -> Matrix:
         role, layer = site
-        spec, modules = self._model.spec, role_modules(role, layer)
+        modules = self._model.spec.modules(role, layer)
         policy = Policy(
             head=asked,
             layers={} if layer is None else {layer: {role: asked}},
@@ -97,8 +93,10 @@ class Planner:
             found = sorted(labels) if len(labels) > 1 else sorted(f"{each.name} inputs" for each in inputs)
             raise Unloadable(f"the parts of a fused matrix need one scheme, and have {' and '.join(found)}")
         (label,), (scheme,) = labels, inputs
-        shapes = [(spec.vocab_size, spec.hidden_size)] if layer is None else spec.part_shapes(role)
-        return Matrix(role, layer, asked, label, scheme_of(label, scheme, shapes, layer is None), scheme)
+        shapes = list(modules.values())
+        return Matrix(
+            role, layer, asked, label, scheme_of(label, scheme, shapes, layer is None), scheme, list(modules)
+        )
 
     def _remedy(self) -> str:
         nearest = {site: self._nearest(site, self._policy.activations) for site in self.sites}

@@ -41,7 +41,8 @@ def differences(written: Checkpoint, source: Checkpoint, weights: JudgedWeights,
     for layer in range(source.layer_count):
         caches = rounding.cache(layer), plan.caches.get(layer)
         read, judged = (
-            cache.scales(source.spec.kv_heads, _CPU).tolist() if cache else None for cache in caches
+            cache.scales(source.spec.attention[layer].kv_heads, _CPU).tolist() if cache else None
+            for cache in caches
         )
         if read != judged:
             yield f"the cache of layer {layer}"

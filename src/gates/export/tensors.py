@@ -72,9 +72,9 @@ def _cache_scales(plan: Plan, spec: ModelSpec) -> Iterator[Named]:
     by_head = scales_by_head(plan)
     queries = any(set(cache.q) != {1.0} for cache in plan.caches.values())
     for layer, cache in plan.caches.items():
-        q, k, v = cache.scales(spec.kv_heads, torch.device("cpu"))
+        q, k, v = cache.scales(spec.attention[layer].kv_heads, torch.device("cpu"))
         parts = {"k": k, "v": v} | (
-            {"q": q.repeat_interleave(spec.heads // spec.kv_heads)} if queries else {}
+            {"q": q.repeat_interleave(spec.heads // spec.attention[layer].kv_heads)} if queries else {}
         )
         for part, scales in parts.items():
             shaped = scales.view(-1, 1, 1) if by_head else scales[:1]

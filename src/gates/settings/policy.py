@@ -6,6 +6,10 @@ from gates.common.errors import InputError, require_one_of
 from gates.settings.server import ServerSettings
 
 ROLES = ("qkv", "attn_out", "gate_up", "down")
+"""Those of a dense layer."""
+EXPERT_ROLES = {"expert_gate_up": "gate_up", "expert_down": "down"}
+"""Each with the role that it follows where a policy does not name it."""
+ROUTED_ROLES = ("router", *EXPERT_ROLES)
 ACTIVATIONS = ("stored", "bf16", "fp8_token", "fp8_group", "int8_token", "nvfp4")
 KV_CACHES = ("stored", "bf16", "fp8")
 
@@ -18,6 +22,9 @@ class RoleFormats:
     attn_out: str = "bf16"
     gate_up: str = "bf16"
     down: str = "bf16"
+    expert_gate_up: str | None = None
+    expert_down: str | None = None
+    router: str = "bf16"
 
 
 @dataclass
@@ -53,16 +60,23 @@ class Policy:
         """Its weights are not ours to load."""
         return self.server.url is not None or self.recording is not None
 
-    def format_of(self, role: str, layer: int) -> str:
-        return self.layers.get(layer, {}).get(role, getattr(self.weights, role))
+    def format_of(self, role: str, layer: int | None, stored_quantized: bool = False) -> str:
+        """Experts that are not named follow the dense roles, unless the checkpoint stores them quantized."""
+        if layer is None:
+            return self.head
+        named = self.layers.get(layer, {}).get(role, getattr(self.weights, role))
+        if named is not None:
+            return named
+        return "bf16" if stored_quantized else self.format_of(EXPERT_ROLES[role], layer)
 
     def validate(self, side: str) -> None:
         """`side` is the config key, `policy` or `baseline`, so that messages name a real override."""
+        roles = ROLES + ROUTED_ROLES
         for layer, formats in self.layers.items():
             for role in formats:
-                if role not in ROLES:
+                if role not in roles:
                     raise InputError(
-                        f"{side}.layers.{layer} names the role '{role}'. Choose from: {', '.join(ROLES)}."
+                        f"{side}.layers.{layer} names the role '{role}'. Choose from: {', '.join(roles)}."
                     )
         self.server.validate(f"{side}.server")
         if self.remote:

@@ -21,9 +21,9 @@ def test_tensors_rope_and_windows_equal_transformers(variant, tmp_path):
     read = {f"{m}.weight": checkpoint.matrix(m, CPU).dequantize() for m in [*matrix_shapes(spec), "lm_head"]}
     read |= {name: checkpoint.vector(name, CPU) for name in vector_sizes(spec)}
     torch.testing.assert_close(read, dict(reference.state_dict()), rtol=0, atol=0)
-    assert spec.rope_frequencies == tuple(reference.model.rotary_emb.inv_freq.tolist())
+    assert spec.attention[0].rope.frequencies == tuple(reference.model.rotary_emb.inv_freq.tolist())
     windows = {"mistral": (8, 8, 8), "qwen2_window_on": (None, 8, 8)}
-    assert spec.windows == windows.get(variant, (None, None, None))
+    assert tuple(each.window for each in spec.attention) == windows.get(variant, (None, None, None))
     assert spec.tied_head == (variant == "llama_tied")
     assert checkpoint.notes == ()
 

@@ -73,7 +73,7 @@ def attention_window(engine):
 
 def rotated_by(engine, angles):
     def rope_store(qkv, rotation, batch, cache):
-        turns = angles(torch.arange(64.0)[:, None], torch.tensor(engine.spec.rope_frequencies))
+        turns = angles(torch.arange(64.0)[:, None], torch.tensor(engine.spec.attention[0].rope.frequencies))
         return torch_ops.rope_store(qkv, rotation._replace(cos=turns.cos(), sin=turns.sin()), batch, cache)
 
     replace_op(engine, "rope_store", rope_store)
@@ -88,8 +88,8 @@ def rope_position_in_decode(engine):
 
 
 def rope_pairing(engine):
-    size = engine.spec.head_dim
-    rotated_width = (engine.spec.heads + engine.spec.kv_heads) * size
+    size = engine.spec.attention[0].head_dim
+    rotated_width = (engine.spec.heads + engine.spec.attention[0].kv_heads) * size
 
     def rope_store(qkv, rotation, batch, cache):
         qkv = qkv.clone()
@@ -127,7 +127,7 @@ def gate_and_up_swapped(engine):
 
 
 def keys_and_values_swapped(engine):
-    piece, queries = matrix(engine, "qkv"), engine.spec.heads * engine.spec.head_dim
+    piece, queries = matrix(engine, "qkv"), engine.spec.heads * engine.spec.attention[0].head_dim
     piece.values[queries:] = piece.values[queries:].roll((len(piece.values) - queries) // 2, dims=0)
 
 

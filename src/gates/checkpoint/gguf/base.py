@@ -16,7 +16,7 @@ from gates.checkpoint.base import Checkpoint, not_emulated_note, storage_notes
 from gates.checkpoint.declared import Declared, StoredMatrix
 from gates.checkpoint.gguf.tensor import GgufTensor
 from gates.checkpoint.serving import Serving
-from gates.checkpoint.spec import EMBEDDING, HEAD, role_sites
+from gates.checkpoint.spec import EMBEDDING, HEAD, Rope
 from gates.checkpoint.tensors import FLOATS, Expected, require_finite
 from gates.common.errors import InputError
 from gates.formats.base import Weight
@@ -91,21 +91,24 @@ class GgmlCheckpoint(Checkpoint):
         types = tuple({tensor.dtype for tensor in self._tensors.values()})
         expected = {self._stored_name(name): Expected(types, (shape,)) for name, shape in shapes.items()}
         if self._neighbours and ROPE_DIVISORS in self._tensors:
-            expected[ROPE_DIVISORS] = Expected(FLOATS, ((self.spec.head_dim // 2,),))
+            expected[ROPE_DIVISORS] = Expected(FLOATS, ((self.spec.attention[0].head_dim // 2,),))
         return expected
 
     def _scale_rope(self) -> None:
         """llama3's rope scaling is stored as one divisor for each frequency."""
         divisors = torch.from_numpy(self._tensors[ROPE_DIVISORS].values())
-        frequencies = torch.tensor(self.spec.rope_frequencies) / divisors
+        frequencies = torch.tensor(self.spec.attention[0].rope.frequencies) / divisors
         if not (frequencies.isfinite() & (frequencies > 0)).all():
             raise InputError(f"{ROPE_DIVISORS} in {self.name} must be positive. Convert the model again.")
-        self.spec = replace(self.spec, rope_frequencies=tuple(frequencies.tolist()))
+        rope = Rope(tuple(frequencies.tolist()))
+        self.spec = replace(
+            self.spec, attention=tuple(replace(each, rope=rope) for each in self.spec.attention)
+        )
 
     def _account(self) -> None:
         """Set what follows from the matrices' types."""
         stored = {m: self._tensors[self._stored_name(f"{m}.weight")] for m in matrix_shapes(self.spec)}
-        sites = role_sites(self.layer_count)
+        sites = self.spec.module_sites()
         self.declared = Declared({m: StoredMatrix(sites[m], stored[m].label) for m in sites if m in stored})
         bits = {module: tensor.bits if self._width(tensor) else 16 for module, tensor in stored.items()}
         self.table_bits = bits[EMBEDDING], bits.get(HEAD, bits[EMBEDDING])
@@ -132,5 +135,7 @@ class GgmlCheckpoint(Checkpoint):
     def _ordered(self, name: str, rows: Tensor) -> Tensor:
         """llama.cpp rotates the neighbours (2i, 2i + 1) of a head, and we the pair (i, i + head_dim / 2)."""
         if self._neighbours and name.split(".")[-2] in ("q_proj", "k_proj"):
-            return rows.unflatten(0, (-1, self.spec.head_dim // 2, 2)).transpose(1, 2).flatten(0, 2)
+            return (
+                rows.unflatten(0, (-1, self.spec.attention[0].head_dim // 2, 2)).transpose(1, 2).flatten(0, 2)
+            )
         return rows

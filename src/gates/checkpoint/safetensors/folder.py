@@ -20,7 +20,7 @@ from gates.checkpoint.safetensors.quantization import parse_quantization
 from gates.checkpoint.safetensors.scales import ScaleReader, is_scale, zero_biases
 from gates.checkpoint.safetensors.shards import Shards
 from gates.checkpoint.serving import Serving, fingerprint_tokenizer, folder_serving
-from gates.checkpoint.spec import EMBEDDING, HEAD, role_sites
+from gates.checkpoint.spec import EMBEDDING, HEAD
 from gates.checkpoint.tensors import FLOATS, Expected, require_finite, require_tensors
 from gates.checkpoint.tokenizer import load_tokenizer, read_end_tokens
 from gates.common.errors import InputError
@@ -76,11 +76,12 @@ class FolderCheckpoint(FolderModel, Checkpoint):
             name: self._quantization.layout_of(name, self._shards.entries) for name in self._shapes
         }
         self._check_tensors()
-        sites = {
-            module: site for module, site in role_sites(self.layer_count).items() if module in self._shapes
-        }
+        sites = {module: site for module, site in self.spec.module_sites().items() if module in self._shapes}
         scales = ScaleReader(self._quantization, self._shards, sites, self._shapes, name)
-        self.declared, self.hazards = scales.declared(self.spec.heads, self.spec.kv_heads), scales.hazards()
+        self.declared, self.hazards = (
+            scales.declared(self.spec.heads, self.spec.attention[0].kv_heads),
+            scales.hazards(),
+        )
         self.stored_bits = self._mean_bits()
         self.notes = tuple(self._notes(untied=declared.tied_head != self.spec.tied_head))
 

@@ -8,12 +8,13 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from gates.checkpoint.declared import Declared, Refusal, Site, StoredMatrix
+from gates.checkpoint.declared import Declared, Refusal, StoredMatrix
 from gates.checkpoint.safetensors.layouts import Fp4, Fp8, Plain, Shape
 from gates.checkpoint.safetensors.makers.base import Quantization
 from gates.checkpoint.safetensors.makers.gptq import Gptq
 from gates.checkpoint.safetensors.schemes import Cache, Foreign
 from gates.checkpoint.safetensors.shards import Shards
+from gates.checkpoint.spec import Site
 from gates.common.errors import InputError
 from gates.formats.fp8_cache import Fp8Cache
 from gates.formats.inputs import UNROUNDED, InputScheme

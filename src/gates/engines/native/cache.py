@@ -21,7 +21,7 @@ class PagedCache:
     ) -> None:
         """`scales`, [layers, 3, kv_heads], makes it an fp8 cache."""
         pages = sum(map(pages_for, lengths))
-        shape = (spec.layers, 2, pages, spec.kv_heads, PAGE, spec.head_dim)
+        shape = (spec.layers, 2, pages, spec.attention[0].kv_heads, PAGE, spec.attention[0].head_dim)
         self.pool = torch.empty(shape, dtype=DTYPES["bf16" if scales is None else "fp8"], device=device)
         self.layers = [
             LayerCache(keys, values, None if scales is None else scales[layer])
@@ -31,7 +31,7 @@ class PagedCache:
         self._free = list(range(pages))
         self._pages: list[list[int]] = [[] for _ in lengths]
 
-        frequencies = torch.tensor(spec.rope_frequencies, dtype=torch.float32, device=device)
+        frequencies = torch.tensor(spec.attention[0].rope.frequencies, dtype=torch.float32, device=device)
         angles = torch.arange(self.width * PAGE, device=device)[:, None] * frequencies
         self.cos, self.sin = angles.double().cos().float(), angles.double().sin().float()
 

@@ -66,10 +66,10 @@ class Decoder:
         own = self.ops.rope_store(qkv, rotation, batch, pages)
         rotated = _show(tap, "rope", index, own)
         if rotated is not own:
-            keys = rotated[:, self.spec.heads * self.spec.head_dim :]
+            keys = rotated[:, self.spec.heads * self.spec.attention[index].head_dim :]
             torch_ops.store(pages.keys, batch, keys, pages.scale(KEYS))
         mixed = _show(
-            tap, "attention", index, self.ops.attend(rotated, batch, pages, self.spec.windows[index])
+            tap, "attention", index, self.ops.attend(rotated, batch, pages, self.spec.attention[index].window)
         )
         return _show(tap, "attn_out", index, layer.attn_out(mixed))
 

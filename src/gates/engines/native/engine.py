@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from gates.checkpoint.spec import FINAL_NORM, LAYER_NORMS, layer_module, role_modules
+from gates.checkpoint.spec import FINAL_NORM
 from gates.engines.devices import activate
 from gates.engines.engine import ProbedEngine
 from gates.engines.native.decoder import Decoder, Layer
@@ -39,7 +39,7 @@ class NativeEngine(ProbedEngine):
         self._vectors: dict[int, Tensor] = {}
         self._rounding = Rounding(policy, store.checkpoint.declared)
         caches = [self._rounding.cache(layer) for layer in range(self.spec.layers)]
-        scales = [cache.scales(self.spec.kv_heads, self.device) for cache in caches if cache]
+        scales = [cache.scales(self.spec.attention[0].kv_heads, self.device) for cache in caches if cache]
         self._cache_scales = torch.stack(scales) if scales else None
 
         self.prefiller, self.decoder = self._build("prefill"), self._build("decode")
@@ -52,7 +52,7 @@ class NativeEngine(ProbedEngine):
         return self.bytes_held - sum(stored.widening for stored in self._held)
 
     def cache_bytes_read(self, length: int) -> int:
-        tokens = sum(min(length, window or length) for window in self.spec.windows)
+        tokens = sum(min(length, each.window or length) for each in self.spec.attention)
         return token_bytes(self.spec, self._rounding.kv_cache) * tokens
 
     def open(self, lengths: Sequence[int], chunk: int | None = None) -> NativeSession:
@@ -79,7 +79,6 @@ class NativeEngine(ProbedEngine):
         head_format = AS_STORED if as_stored else self._policy.head
         self._held.add(embedding := self._store.embedding(head_format))
         head = self._head(phase, head_format)
-        norms = [name for name in LAYER_NORMS if self.spec.qk_norm or name not in ("q_norm", "k_norm")]
         layers = []
         for layer in range(self.spec.layers):
             qkv, attn_out, gate_up, down = (
@@ -88,16 +87,16 @@ class NativeEngine(ProbedEngine):
                 )
                 for role in ROLES
             )
-            weights = {name: self._norm(layer_module(layer, LAYER_NORMS[name])) for name in norms}
+            weights = {name: self._norm(tensor) for name, (tensor, _) in self.spec.vectors(layer).items()}
             layers.append(Layer(qkv, attn_out, gate_up, down, **weights))
-        norm = self._norm(FINAL_NORM)
+        norm = self._norm(f"{FINAL_NORM}.weight")
         return Decoder(self.spec, self._ops, embedding.pieces[0], layers, norm, head, self._cache_scales)
 
     def _hold(self, vector: Tensor) -> Tensor:
         return self._vectors.setdefault(id(vector), vector)
 
     def _norm(self, module: str) -> Tensor:
-        return self._hold(self._store.vector(f"{module}.weight"))
+        return self._hold(self._store.vector(module))
 
     def _matrix(self, role: str, layer: int | None, format: str) -> Held:
         stored = self._store.matrix(role, layer, format, self._policy.for_export)
@@ -115,12 +114,14 @@ class NativeEngine(ProbedEngine):
         )
         placement.dequantized = stored.dequantized or (not self.invariant and stored.format != Bf16.name)
         self.placements.append(placement)
-        schemes = [self._rounding.inputs(module, role, layer, phase) for module in role_modules(role, layer)]
+        schemes = [
+            self._rounding.inputs(module, role, layer, phase) for module in self.spec.modules(role, layer)
+        ]
         placement.activations = scheme_label(schemes)
         placement.kv_cache = self._rounding.kv_cache if role == "qkv" else None
         if set(schemes) == {UNROUNDED}:
             return Linear(stored.pieces, own, placement)
-        sizes = [self.spec.vocab_size] if layer is None else [out for out, _ in self.spec.part_shapes(role)]
+        sizes = [out for out, _ in self.spec.modules(role, layer).values()]
         return RoundedLinear(stored.pieces, own, placement, list(zip(schemes, sizes, strict=True)))
 
     def _head(self, phase: str, format: str) -> Head:

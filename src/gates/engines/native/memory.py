@@ -13,7 +13,7 @@ from gates.settings.policy import ROLES, Policy
 
 def token_bytes(spec: ModelSpec, kv_cache: str) -> int:
     """The key and the value of one token in one layer."""
-    return 2 * spec.kv_heads * spec.head_dim * DTYPES[kv_cache].itemsize
+    return 2 * spec.attention[0].kv_heads * spec.attention[0].head_dim * DTYPES[kv_cache].itemsize
 
 
 def cache_bytes(spec: ModelSpec, lengths: Sequence[int], kv_cache: str = "bf16") -> int:
@@ -46,7 +46,7 @@ def weight_bytes(
     else:  # the embedding is the head, as stored unless every policy has it in a lossless format
         total = size(table, heads if all(map(is_lossless, heads)) else heads | {AS_STORED}, head_bits)
     for role in ROLES:
-        count = sum(rows * columns for rows, columns in spec.part_shapes(role))
+        count = sum(rows * columns for rows, columns in spec.modules(role, 0).values())
         for layer in range(spec.layers):
             total += size(count, copy | {policy.format_of(role, layer) for policy in policies}, stored_bits)
     return round(total)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from gates.checkpoint.base import Checkpoint
-from gates.checkpoint.spec import EMBEDDING, ROLE_PARTS, layer_module, role_modules
+from gates.checkpoint.spec import EMBEDDING
 from gates.engines.devices import activate, synchronize
 from gates.engines.native.dense import DenseMatrix
 from gates.engines.native.heads import score_slack
@@ -110,7 +110,7 @@ class WeightStore:
     def key(self, role: str, layer: int | None, format: str, for_export: bool) -> Key:
         """A matrix that an export leaves as it is, such as a plain one, is shared with other policies."""
         declared = self.checkpoint.declared.matrices
-        modules = role_modules(role, layer) if for_export and role != "embedding" else []
+        modules = self.spec.modules(role, layer) if for_export and role != "embedding" else {}
         stored = [declared[module].format for module in modules if module in declared]
         return role, layer, format, for_export and depends_on_export(format, stored)
 
@@ -133,10 +133,12 @@ class WeightStore:
             return [table if isinstance(table, Bf16 | Integers) else Bf16.quantize(table.dequantize())]
         loaded = self._matrices.get((role, layer, AS_STORED, False))
         if loaded and loaded.format == Bf16.name:
-            rows = self.spec.vocab_size if layer is None else [out for out, _ in self.spec.part_shapes(role)]
+            rows = [out for out, _ in self.spec.modules(role, layer).values()]
             return [Bf16(part) for part in loaded.pieces[0].to_bf16().split(rows)]
         fused = self.checkpoint.declared.fused
-        return [fused(name, self.checkpoint.matrix(name, self.device)) for name in role_modules(role, layer)]
+        return [
+            fused(name, self.checkpoint.matrix(name, self.device)) for name in self.spec.modules(role, layer)
+        ]
 
     def _build(self, key: Key) -> Held:
         role, layer, _, _ = key
@@ -145,7 +147,7 @@ class WeightStore:
             self.digests[key] = list(map(codes_digest, parts))
         biases = []
         if layer is not None and role in self.spec.biased_roles:
-            biases = [self.vector(f"{layer_module(layer, part)}.bias") for part in ROLE_PARTS[role]]
+            biases = [self.vector(f"{module}.bias") for module in self.spec.modules(role, layer)]
         if can_fuse(parts):
             gated = "silu" if role == "gate_up" else None
             pieces = [self._place(parts, torch.cat(biases) if biases else None, gated)]

@@ -19,7 +19,8 @@ from gates.engines.transformers.stored import StoredWeight
 def config_for(spec: ModelSpec, context: int) -> Any:
     from transformers import AutoConfig
 
-    window = next((window for window in spec.windows if window), None)
+    windows = [each.window for each in spec.attention]
+    window = next((window for window in windows if window), None)
     return AutoConfig.for_model(
         "qwen3" if spec.qk_norm else "qwen2",
         vocab_size=spec.vocab_size,
@@ -27,14 +28,14 @@ def config_for(spec: ModelSpec, context: int) -> Any:
         intermediate_size=spec.intermediate_size,
         num_hidden_layers=spec.layers,
         num_attention_heads=spec.heads,
-        num_key_value_heads=spec.kv_heads,
-        head_dim=spec.head_dim,
+        num_key_value_heads=spec.attention[0].kv_heads,
+        head_dim=spec.attention[0].head_dim,
         rms_norm_eps=float(spec.norm_eps),
         max_position_embeddings=context,
         tie_word_embeddings=spec.tied_head,
         use_sliding_window=window is not None,
         sliding_window=window,
-        layer_types=["sliding_attention" if window else "full_attention" for window in spec.windows],
+        layer_types=["sliding_attention" if window else "full_attention" for window in windows],
     )
 
 
@@ -63,5 +64,7 @@ def fill(
         if tied := quantized.get(f"{EMBEDDING}.weight"):
             quantized[f"{HEAD}.weight"] = tied
     rope = module.model.rotary_emb
-    rope.inv_freq = rope.original_inv_freq = torch.tensor(checkpoint.spec.rope_frequencies, device=device)
+    rope.inv_freq = rope.original_inv_freq = torch.tensor(
+        checkpoint.spec.attention[0].rope.frequencies, device=device
+    )
     return quantized

@@ -10,11 +10,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from gates.checkpoint.declared import Declared, Refusal, Site
+from gates.checkpoint.declared import Declared, Refusal
 from gates.checkpoint.safetensors.layouts import Layout, Plain, Shape, read_matrix
 from gates.checkpoint.safetensors.makers.base import Quantization
 from gates.checkpoint.safetensors.scales import ScaleReader, is_scale, zero_biases
 from gates.checkpoint.safetensors.shards import Entry, Shards
+from gates.checkpoint.spec import Site
 from gates.checkpoint.tensors import FLOATS, Expected, require_finite, require_tensors
 from gates.common.errors import InputError
 from gates.common.hashing import digest
