@@ -14,6 +14,7 @@ from torch import Tensor
 
 from gates.common.hashing import digest
 from gates.formats.base import BLOCK, Weight, slabs, spread, to_e4m3
+from gates.formats.inputs import InputScheme
 from gates.formats.nvfp4 import Nvfp4
 from gates.formats.registry import AS_STORED
 from gates.formats.row_fp8 import RowFp8
@@ -46,6 +47,13 @@ def settled(weight: Weight) -> Weight:
     return replace(
         weight, tensor_scale=weight.tensor_scale.cpu().reciprocal().reciprocal().to(weight.codes.device)
     )
+
+
+def settled_inputs(inputs: InputScheme) -> InputScheme:
+    """With an NVFP4 global scale that an fp32 divisor gives."""
+    if inputs.name != Nvfp4.name or inputs.scale is None:
+        return inputs
+    return replace(inputs, scale=1 / torch.tensor(1 / inputs.scale).item())
 
 
 def _with_bf16_scales(format: Any, slab: Tensor) -> Weight:
