@@ -12,7 +12,7 @@ from gates.engines.devices import describe_device
 from gates.engines.protocols import Generated
 from gates.sides import provenance
 from gates.sides.job import Job
-from gates.sides.tokens_file import TOKENS_FILE, read_tokens
+from gates.sides.tokens_file import TOKENS_FILE
 
 _DIFFERENCES = {
     "checkpoint": "other weights",
@@ -58,8 +58,10 @@ def save_tokens(job: Job, name: str, sequences: Sequence[Generated]) -> str:
     return f"The baseline's tokens were written to {name}."
 
 
-def load_tokens(job: Job, name: str) -> StoredTokens:
-    stored = read_tokens(name)
+def load_tokens(job: Job) -> StoredTokens | None:
+    if (stored := job.tokens_file) is None:
+        return None
+    name = job.settings.gate.baseline_tokens
     for condition, value in _conditions(job).items():
         if (written := stored["conditions"].get(condition)) != value:
             detail = _DIFFERENCES.get(condition, f"{condition}={json.dumps(written)}")

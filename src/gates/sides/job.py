@@ -4,6 +4,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -18,7 +19,7 @@ from gates.settings.policy import Policy
 from gates.settings.run import Settings
 from gates.sides import provenance
 from gates.sides.side import Side
-from gates.sides.tokens_file import keep_arithmetic_of_0_1, written_by_0_1
+from gates.sides.tokens_file import keep_arithmetic_of_0_1, read_tokens, written_by_0_1
 
 
 @dataclass(frozen=True)
@@ -34,8 +35,8 @@ class Job:
     arguments: Sequence[str]
     """Those of `python -m gates` that repeat this run, for the commands that a result prints."""
     started: float
-    as_0_1: bool = False
-    """Its file of tokens is from release 0.1, so prompts, end tokens and arithmetic are as they were then."""
+    tokens_file: dict[str, Any] | None = None
+    """What `gate.baseline_tokens` holds. From release 0.1, it keeps prompts and arithmetic as they were."""
 
     @property
     def sides(self) -> tuple[Side, Side]:
@@ -53,7 +54,7 @@ class Job:
     @property
     def stored_baseline(self) -> bool:
         """A file of tokens stands in for the baseline, so that nothing is known to be equal."""
-        return self.settings.mode == "gate" and self.settings.gate.baseline_tokens is not None
+        return self.tokens_file is not None
 
     @property
     def served(self) -> bool:
@@ -79,7 +80,8 @@ def open_job(settings: Settings, folder: Path, arguments: Sequence[str] = ()) ->
     settings.validate()
     require_formats(settings)
     provenance.code_fingerprint()  # now, while the files on disk are still those that were imported
-    as_0_1 = written_by_0_1(settings)
+    tokens_file = read_tokens(settings)
+    as_0_1 = written_by_0_1(tokens_file)
     engine, policies = settings.model.engine, (settings.baseline, settings.policy)
     backend = make_backend(engine, remote=all(policy.remote for policy in policies))
     model = backend.open(settings.model)
@@ -102,4 +104,4 @@ def open_job(settings: Settings, folder: Path, arguments: Sequence[str] = ()) ->
     raw = settings.mode == "trace" and settings.trace.tokens is not None
     new_tokens = settings.generation.max_new_tokens
     prompts = [] if raw else encode_prompts(settings.prompts, encoder, new_tokens, as_0_1)
-    return Job(settings, folder, model, *sides, prompts, arguments, started, as_0_1)
+    return Job(settings, folder, model, *sides, prompts, arguments, started, tokens_file)

@@ -17,10 +17,19 @@ TOKENS_FILE = StoredFile(
 _VERSION_OF_0_1 = 1
 
 
-def written_by_0_1(settings: Settings) -> bool:
-    """Whether the run's baseline is a file from release 0.1, which holds only for what that release ran."""
-    name = settings.gate.baseline_tokens
-    return settings.mode == "gate" and name is not None and read_tokens(name)["version"] == _VERSION_OF_0_1
+def read_tokens(settings: Settings) -> dict[str, Any] | None:
+    """The file that stands in for the run's baseline, if one does."""
+    if settings.mode != "gate" or (name := settings.gate.baseline_tokens) is None:
+        return None
+    stored = TOKENS_FILE.read(name)
+    if not isinstance(stored.get("conditions"), dict) or not isinstance(stored.get("tokens"), list):
+        raise TOKENS_FILE.damaged(name)
+    return stored
+
+
+def written_by_0_1(stored: dict[str, Any] | None) -> bool:
+    """Whether it is a file from release 0.1, which holds only for what that release ran."""
+    return stored is not None and stored["version"] == _VERSION_OF_0_1
 
 
 def keep_arithmetic_of_0_1(baseline: Model, candidate: Model) -> None:
@@ -48,10 +57,3 @@ def _run_weights_alone(model: Model) -> None:
             "without the scales and the rounding of activations or cache that a server would apply. "
             "Write them again with gate.save_baseline_tokens to judge those too.",
         )
-
-
-def read_tokens(name: str) -> dict[str, Any]:
-    stored = TOKENS_FILE.read(name)
-    if not isinstance(stored.get("conditions"), dict) or not isinstance(stored.get("tokens"), list):
-        raise TOKENS_FILE.damaged(name)
-    return stored

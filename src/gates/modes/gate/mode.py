@@ -6,7 +6,6 @@ from gates.modes.gate.checks.artifact import add_artifact, known_differences
 from gates.modes.gate.checks.prefill import require_long_prompt
 from gates.modes.gate.early import early_rejection
 from gates.modes.gate.local import check_local
-from gates.modes.gate.served import check_served, require_servable
 from gates.modes.gate.verdict import gate_result
 from gates.results.result import Result
 from gates.sides import baseline_tokens, coverage
@@ -17,12 +16,17 @@ from gates.sides.tokens_file import TOKENS_FILE
 def run_gate(job: Job) -> Result:
     gate = job.settings.gate
     require_checkable(job)
-    stored = None if gate.baseline_tokens is None else baseline_tokens.load_tokens(job, gate.baseline_tokens)
+    stored = baseline_tokens.load_tokens(job)
     differences = known_differences(job)
     if rejection := early_rejection(job, differences):
         return rejection
 
-    runners, record, gates, notes = (check_served if job.served else check_local)(job, stored, differences)
+    if job.served:
+        from gates.modes.gate.served import check_served
+
+        runners, record, gates, notes = check_served(job, stored, differences)
+    else:
+        runners, record, gates, notes = check_local(job, stored, differences)
     result = gate_result(job, runners, record, gates)
     add_artifact(result, gates["artifact"])
     result["notes"] += notes
@@ -54,6 +58,8 @@ def require_checkable(job: Job) -> None:
         for side in job.sides if asked else ():
             side.require(ability, check, "Use gate=release without it, which judges a server by its top k.")
     if job.served:
+        from gates.modes.gate.served import require_servable
+
         require_servable(job)
     coverage.require_decode_step(job)
     if gate.prefill.enabled:
