@@ -2,6 +2,7 @@ import os
 
 import pytest
 import torch
+from tiny import write_checkpoint
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -30,3 +31,14 @@ def smollm2():
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return torch.device("cuda", 0) if request.param == "cuda" else torch.device("cpu")
+
+
+@pytest.fixture(scope="session")
+def model(tmp_path_factory):
+    """A tiny checkpoint of one layer. Copy it before changing it."""
+    return write_checkpoint(tmp_path_factory.mktemp("model"), num_hidden_layers=1)
+
+
+@pytest.fixture(scope="session")
+def other_weights(tmp_path_factory):
+    return write_checkpoint(tmp_path_factory.mktemp("other"), seed=1, num_hidden_layers=1)
