@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from functools import cache
 from pathlib import Path
 
 from gates.common.errors import InputError
@@ -17,3 +18,10 @@ def file_digest(path: Path) -> str:
         return hashlib.sha256(path.read_bytes()).hexdigest()
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
+
+
+@cache
+def code_fingerprint() -> str:
+    root = Path(__file__).parents[1]
+    sources = (path for path in root.rglob("*") if path.suffix in (".py", ".cu", ".cuh", ".h"))
+    return digest({path.relative_to(root).as_posix(): file_digest(path) for path in sources})

@@ -6,7 +6,6 @@ from pkgutil import resolve_name
 
 import torch
 
-from gates.export.run import run_and_export
 from gates.results.result import Result
 from gates.settings.run import Settings
 from gates.sides import account
@@ -25,7 +24,11 @@ def run(settings: Settings, folder: Path, arguments: Sequence[str] = ()) -> Resu
     """Raises `InputError` for bad input, and lets faults through."""
     job = open_job(settings, folder, arguments)
     mode = resolve_name(MODES[settings.mode])
-    return mode(job) if settings.export.path is None else run_and_export(job, mode)
+    if settings.export.path is None:
+        return mode(job)
+    from gates.export.run import run_and_export
+
+    return run_and_export(job, mode)
 
 
 def fingerprints(settings: Settings) -> dict[str, str]:

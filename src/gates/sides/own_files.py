@@ -27,10 +27,8 @@ Tokenizer = PreTrainedTokenizerBase | None
 
 
 def file_differences(job: Job) -> Iterator[ArtifactDifference]:
-    """No weight is read. A baseline without a tokenizer goes by the files of `model=`."""
+    """Of two models. No weight is read. A baseline without a tokenizer goes by the files of `model=`."""
     candidate = job.candidate.model
-    if candidate is job.baseline.model:
-        return
     baseline = job.baseline.model if _tokenizer(job.baseline.model) is not None else job.model
     before, after = baseline.serving(), candidate.serving()
     if baseline is candidate or candidate.random:

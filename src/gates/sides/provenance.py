@@ -9,20 +9,13 @@ from pathlib import Path
 import torch
 
 from gates.common import VERSION
-from gates.common.hashing import digest, file_digest
+from gates.common.hashing import code_fingerprint as code_fingerprint
 from gates.engines.devices import describe_device
 
 _LIBRARIES = ("torch", "transformers", "triton", "cuda-core", "numpy", "safetensors", "gguf")
 _CUDA_LIBRARIES = ("nvidia-cublas", "nvidia-cuda-nvrtc")
 # Variables by which the math libraries and the compilers are told to take another path.
 _NUMERIC_VARIABLES = ("ATEN_", "CUBLAS", "DNNL_", "MKL_", "NVIDIA_TF32", "ONEDNN_", "TORCH_", "TRITON_")
-
-
-@cache
-def code_fingerprint() -> str:
-    root = Path(__file__).parents[1]
-    sources = (path for path in root.rglob("*") if path.suffix in (".py", ".cu", ".cuh", ".h"))
-    return digest({path.relative_to(root).as_posix(): file_digest(path) for path in sources})
 
 
 def versions() -> dict[str, str]:

@@ -7,19 +7,22 @@ from gates.results.artifact import NAMES, UNCHECKED, ArtifactCheck, ArtifactDiff
 from gates.results.result import Result
 from gates.settings.gate import GateSettings
 from gates.sides.job import Job
-from gates.sides.own_files import file_differences
 
 
 def known_differences(job: Job) -> list[ArtifactDifference]:
     """Those that show before any weights load."""
     for name in job.settings.gate.allow:
         require_one_of("gate.allow", name, NAMES)
+    if job.candidate.model is job.baseline.model:
+        return list(job.candidate.model.hazards)
+    from gates.sides.own_files import file_differences  # it imports transformers
+
     return [*file_differences(job), *job.candidate.model.hazards, *_rest_differences(job)]
 
 
 def _rest_differences(job: Job) -> Iterator[ArtifactDifference]:
     baseline, candidate = (side.model for side in job.sides)
-    if baseline is candidate or any(side.policy.remote for side in job.sides):
+    if any(side.policy.remote for side in job.sides):
         return
     if baseline.rest_fingerprint() != candidate.rest_fingerprint():
         summary = (
