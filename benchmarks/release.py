@@ -88,7 +88,7 @@ def gate_with_fault(depth: int, overrides: list[str], path: Path) -> None:
         def opening(*arguments: object) -> NativeSession:
             session = open_session(*arguments)  # type: ignore[arg-type]
             assert isinstance(session, NativeSession)
-            for table in (session.cache.cos, session.cache.sin):
+            for table in session.angles.of(0):
                 table[depth + 1 :] = table[depth : depth + 1].clone()
             return session
 

@@ -62,9 +62,9 @@ def measure(model: str, prompts: int, tokens: int, folder: Path, device: torch.d
     )
     result = json.loads((folder / "run/result.json").read_text())
     lengths = sorted(len(prompt["prompt_tokens"]) + tokens for prompt in result["prompts"])[-BATCH:]
-    spec = open_checkpoint(ModelSettings(**read_yaml(CONF / f"model/{model}.yaml"))).spec
-    needed = memory.weight_bytes(spec, [Policy(), shipped_policies()[POLICY]], device)
-    needed += memory.cache_bytes(spec, lengths)
+    checkpoint = open_checkpoint(ModelSettings(**read_yaml(CONF / f"model/{model}.yaml")))
+    needed = memory.weight_bytes(checkpoint, [Policy(), shipped_policies()[POLICY]], device)
+    needed += memory.cache_bytes(checkpoint.spec, lengths, device)
     return {
         "Model": f"`{model}`",
         "Prompts × tokens": f"{prompts} × {tokens:,}",

@@ -80,8 +80,8 @@ def test_the_estimate_is_near_what_a_gpu_holds(tmp_path):
     before = torch.cuda.memory_stats().get("requested_bytes.all.current", 0)
     engines = [NativeEngine(store, policy) for policy in policies]
     held = torch.cuda.memory_stats()["requested_bytes.all.current"] - before
-    assert held == pytest.approx(weight_bytes(store.spec, policies, store.device), rel=0.02)
-    assert engines[0].open([17, 40]).cache.pool.nbytes == cache_bytes(store.spec, [17, 40])
+    assert held == pytest.approx(weight_bytes(store.checkpoint, policies, store.device), rel=0.02)
+    assert engines[0].open([17, 40]).cache.pool.nbytes == cache_bytes(store.spec, [17, 40], store.device)
 
 
 @pytest.mark.parametrize("name", ["gpu", "cuda:", "cuda:99", "mps"])

@@ -60,7 +60,11 @@ def test_each_cuda_kernel_compiles(arch):
 
 @pytest.mark.parametrize(
     ("arch", "dim", "window", "fp8"),
-    [*((arch, 256, None, False) for arch in SHARED_LIMITS), (80, 30, 8, False), (86, 64, None, True)],
+    [
+        *((arch, dim, None, False) for arch in SHARED_LIMITS for dim in (256, 512)),
+        (80, 30, 8, False),
+        (86, 64, None, True),
+    ],
 )
 def test_each_triton_launch_compiles_and_fits(arch, dim, window, fp8, monkeypatch):
     compiled = {}
@@ -81,7 +85,7 @@ def test_each_triton_launch_compiles_and_fits(arch, dim, window, fp8, monkeypatc
         )
         assert binary.metadata.shared <= SHARED_LIMITS[arch], kernel.__name__
         assert options["enable_fp_fusion"] is True
-        if kernel.__name__ == "_attend_prefill" and arch in (80, 90):
+        if kernel.__name__ == "_attend_prefill" and arch in (80, 90) and dim <= 256:
             assert given["KEYS"] == 64  # another number would change the bits of stored tokens
         compiled[kernel.__name__] = binary.asm["ptx"]
 
@@ -91,15 +95,18 @@ def test_each_triton_launch_compiles_and_fits(arch, dim, window, fp8, monkeypatc
     x, pages = torch.zeros(2, 10 * dim), torch.zeros(1, 2, PAGE, dim).bfloat16()
     tokens, norm = torch.zeros(2, dtype=torch.int64), torch.ones(dim) if window else None
     ops.add_norm(x, x, x[0], 1e-5)
-    ops.swiglu(x)
+    ops.norm(x, x[0], 1e-5)
+    ops.activate(x, "gelu_tanh" if window else "silu")
     ops.argmax(x)
     codes = pages.to(torch.float8_e4m3fn)
     cache = LayerCache(codes, codes, torch.ones(3, 2)) if fp8 else LayerCache(pages, pages)
     for prefill in (False, True):
         batch = Batch(tokens, tokens.int(), tokens.int()[:, None], prefill)
-        ops.attend(ops.rope_store(x, Rotation(x, x, norm, norm, 1e-6), batch, cache), batch, cache, window)
+        angles = x[:, : dim // (4 if window else 2)]
+        rotated = ops.rope_store(x, Rotation(angles, angles, norm, norm, 1e-6, bool(window)), batch, cache)
+        ops.attend(rotated, batch, cache, window, dim**-0.5)
 
-    overlapping = {"_add_norm", "_swiglu", "_best", "_rope_store", "_attend_split", "_merge_splits"}
+    overlapping = {"_add_norm", "_activate", "_best", "_rope_store", "_attend_split", "_merge_splits"}
     assert compiled.keys() == overlapping | {"_attend_prefill"}
     waiting = {name for name, ptx in compiled.items() if "griddepcontrol.wait" in ptx}
     assert waiting == (overlapping if arch >= 90 else set())

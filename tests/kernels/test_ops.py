@@ -26,11 +26,18 @@ def on_gpu(op, *arguments):
 @pytest.mark.parametrize("width", [150, 576, 4096])
 def test_row_kernels(width):
     x, update, gain = normal(7, width), normal(7, width, seed=1), normal(width, seed=2)
-    assert relative_error(on_gpu("swiglu", 5 * x), torch_ops.swiglu(5 * x)) < BF16
+    for name in ("silu", "gelu_tanh"):
+        assert relative_error(on_gpu("activate", 5 * x, name), torch_ops.activate(5 * x, name)) < BF16
+    assert relative_error(on_gpu("norm", x, gain, 0.5), torch_ops.norm(x, gain, 0.5)) < 1e-6
     total, normed = on_gpu("add_norm", x, update, gain, 0.5)
     assert same_bits(total, x + update)
     assert relative_error(normed, torch_ops.add_norm(x, update, gain, 0.5)[1]) < BF16
     assert same_bits(on_gpu("add_norm", x + update, None, gain, 0.5)[1], normed)
+
+
+def test_a_soft_cap_does_not_hide_what_is_not_finite(device):
+    capped = ops_for(device).soft_cap(torch.tensor([[0, 30, -1e9, torch.inf]], device=device), 30.0)
+    assert capped[0].tolist() == pytest.approx([0, 22.847825, -30, torch.inf])
 
 
 @pytest.mark.parametrize("vocab", [301, 128256])
@@ -47,13 +54,22 @@ def test_argmax_takes_the_lowest_id_and_flags_what_is_not_finite(vocab, device):
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "dim", "window", "normed"),
-    [(9, 3, 64, None, False), (5, 5, 30, 70, False), (18, 1, 80, None, True), (8, 2, 128, 3, True)],
+    [
+        (9, 3, 64, None, False),
+        (5, 5, 30, 70, False),
+        (18, 1, 80, None, True),
+        (8, 2, 128, 3, True),
+        (4, 2, 256, 100, True),
+        (8, 1, 512, None, True),
+    ],
 )
 def test_rope_and_attention_over_scattered_pages(heads, kv_heads, dim, window, normed):
     pages = 80
-    angles = torch.arange(pages * PAGE)[:, None] * 100.0 ** -torch.linspace(0, 1, dim // 2)
+    angles = torch.arange(pages * PAGE)[:, None] * 100.0 ** -torch.linspace(
+        0, 1, dim // (4 if dim == 80 else 2)
+    )
     norms = [1 + 0.3 * normal(dim, seed=seed) if normed else None for seed in (1, 2)]
-    rotation = Rotation(angles.cos(), angles.sin(), *norms, 1e-2)
+    rotation = Rotation(angles.cos(), angles.sin(), *norms, 1e-2, value_norm=dim > 128)
     cache = LayerCache(*torch.full((2, pages, kv_heads, PAGE, dim), torch.nan, dtype=torch.bfloat16))
     gpu_cache = to_gpu(cache)
     table = torch.randperm(pages, generator=torch.Generator().manual_seed(0)).int()[None]
@@ -69,9 +85,10 @@ def test_rope_and_attention_over_scattered_pages(heads, kv_heads, dim, window, n
         rotated = torch_ops.rope_store(qkv, rotation, batch, cache)
         gpu_rotated = on_gpu("rope_store", qkv, rotation, batch, gpu_cache)
         assert relative_error(gpu_rotated, rotated) < BF16
-        assert same_bits(gpu_cache.values.nan_to_num(), cache.values.nan_to_num())
-        mixed = on_gpu("attend", gpu_rotated, batch, gpu_cache, window)
-        assert relative_error(mixed, torch_ops.attend(rotated, batch, cache, window)) < BF16
+        values = gpu_cache.values.nan_to_num().cpu(), cache.values.nan_to_num()
+        assert torch.allclose(*values, rtol=BF16) if rotation.value_norm else same_bits(*values)
+        mixed = on_gpu("attend", gpu_rotated, batch, gpu_cache, window, dim**-0.5)
+        assert relative_error(mixed, torch_ops.attend(rotated, batch, cache, window, dim**-0.5)) < BF16
 
 
 @pytest.mark.gpu
@@ -91,7 +108,9 @@ def test_an_fp8_cache_holds_the_code_of_every_bf16_value():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("heads", "kv_heads", "dim", "window"), [(9, 3, 64, None), (5, 5, 30, 70)])
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "dim", "window"), [(9, 3, 64, None), (5, 5, 30, 70), (8, 1, 512, None)]
+)
 def test_attention_over_a_long_fp8_cache(heads, kv_heads, dim, window):
     """The kernels round a softmax's weights block by block, so they differ by that rounding alone."""
     pool = (40 * normal(2 * 40 * kv_heads * PAGE, dim)).to(torch.float8_e4m3fn)
@@ -101,5 +120,5 @@ def test_attention_over_a_long_fp8_cache(heads, kv_heads, dim, window):
     for positions, prefill in ((torch.arange(300, 600), True), (torch.tensor([0, 127, 128, 639]), False)):
         batch = Batch(positions, positions.int(), table if prefill else table.repeat(4, 1), prefill)
         rotated = normal(len(positions), (heads + kv_heads) * dim).bfloat16()
-        expected = torch_ops.attend(rotated, batch, cache, window)
-        assert relative_error(on_gpu("attend", rotated, batch, cache, window), expected) < 2**-4
+        expected = torch_ops.attend(rotated, batch, cache, window, dim**-0.5)
+        assert relative_error(on_gpu("attend", rotated, batch, cache, window, dim**-0.5), expected) < 2**-4

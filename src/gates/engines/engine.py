@@ -48,7 +48,7 @@ class Engine(ABC):
     bytes_held: int
     """All weights, those shared with the other side included."""
     bytes_read: int
-    """The weights that one decode step reads."""
+    """The weights that one decode step reads for one row."""
 
     @property
     def format_bytes(self) -> int:
@@ -114,6 +114,11 @@ class Engine(ABC):
 
     def score(self, prompts: Tokens, sequences: Tokens, batch_size: int) -> Iterator[Scored]:
         """Teacher forcing, through decode. The last token of each is never fed."""
+        return (scored for scored, _ in self._forced(prompts, sequences, batch_size))
+
+    def _forced(
+        self, prompts: Tokens, sequences: Tokens, batch_size: int
+    ) -> Iterator[tuple[Scored, Session]]:
         order = sorted((i for i, each in enumerate(sequences) if each), key=lambda i: -len(sequences[i]))
         batches = [order[start : start + batch_size] for start in range(0, len(order), batch_size)]
         if not batches:
@@ -125,7 +130,7 @@ class Engine(ABC):
             padded = torch.tensor([[*sequences[i], *[0] * (steps - len(sequences[i]))] for i in batch])
             for slot, prompt in enumerate(batch):
                 first = _copy(session.prefill(slot, prompts[prompt], steps - 1), 1)
-                yield Scored(0, [prompt], first)
+                yield Scored(0, [prompt], first), session
             # The other side may have chosen a row of padding that this one lacks.
             fed = (
                 padded.where(padded < first.logits.shape[1], 0).T.contiguous().to(self.device)
@@ -133,9 +138,8 @@ class Engine(ABC):
             for step in range(1, steps):
                 live = [i for i in batch if len(sequences[i]) > step]
                 rows = min(len(batch), len(live) + -len(live) % _ROW_GROUP)
-                yield Scored(
-                    step, live, _copy(session.decode(list(range(rows)), fed[step - 1, :rows]), len(live))
-                )
+                output = session.decode(list(range(rows)), fed[step - 1, :rows])
+                yield Scored(step, live, _copy(output, len(live))), session
 
     def score_top(
         self,
@@ -150,6 +154,17 @@ class Engine(ABC):
     def experts(self) -> dict[int, Experts]:
         """By layer, as decode has them."""
         return {}
+
+    def routes(self, prompts: Tokens, sequences: Tokens, batch_size: int) -> list[Tensor] | None:
+        """The experts that `score` takes for each token that it reads. None where the model has none.
+
+        For each prompt: [len(prompt) + len(sequence) - 1, routed layers, chosen], on the host.
+        """
+        return None
+
+    def weight_bytes_read(self, session: Session) -> int:
+        """`bytes_read` for the session's last decode step, with all the experts that its rows took."""
+        return self.bytes_read
 
     def reached_experts(self, prompts: Tokens, sequences: Tokens) -> dict[int, set[int]]:
         """By layer, those on which the logits before some token of `sequences` depend."""

@@ -10,11 +10,10 @@ from torch import Tensor
 
 from gates.engines.devices import activate
 from gates.engines.engine import Engine, ProbedEngine
-from gates.engines.native.cache import DTYPES, PagedCache
-from gates.engines.native.decoder import Decoder
+from gates.engines.native.cache import DTYPES
+from gates.engines.native.decoder import Decoder, Pass
 from gates.engines.native.engine import NativeEngine
-from gates.engines.protocols import Tap
-from gates.kernels.contract import Batch, LayerCache
+from gates.kernels.contract import LayerCache
 from gates.settings.policy import ROLES
 
 _EMBEDDED_AT_ONCE = 4096
@@ -89,13 +88,13 @@ class _OtherCache(Decoder):
     layer: int = 0
     scales: Tensor | None = None
 
-    def hidden(self, batch: Batch, cache: PagedCache, tap: Tap | None) -> tuple[Tensor, Tensor | None]:
-        pages = cache.layers[self.layer]
+    def hidden(self, run: Pass) -> tuple[Tensor, Tensor | None]:
+        pages = run.cache.layers[self.layer]
         if pages.scales is not self.scales:  # a prompt's later chunks find them in place
             dtype = DTYPES["bf16" if self.scales is None else "fp8"]
             keys, values = pages.keys.new_empty((2, *pages.keys.shape), dtype=dtype)
-            cache.layers[self.layer] = LayerCache(keys, values, self.scales)
-        return super().hidden(batch, cache, tap)
+            run.cache.layers[self.layer] = LayerCache(keys, values, self.scales)
+        return super().hidden(run)
 
 
 def _same(first: Tensor | None, second: Tensor | None) -> bool:

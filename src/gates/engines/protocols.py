@@ -21,8 +21,6 @@ ABSENT = -1
 """In place of an id, where a server gave fewer logprobs at a step than at others, or none."""
 
 Tokens = Sequence[Sequence[int]]
-Experts = dict[str, Sequence[Tensor] | Tensor]
-"""A layer's experts: for each of their tensors' names, one entry for each expert."""
 Advance = Callable[[int], None]
 Tap = Callable[[str, int | None, Tensor], Tensor]
 """Called at each breakpoint with (op, layer, [rows, width] output). The pass goes on with what it returns.
@@ -30,6 +28,18 @@ Tap = Callable[[str, int | None, Tensor], Tensor]
 `rope` holds the rotated queries, then the rotated keys. In prefill, `final_norm` and `logits` hold the
 prompt's last row alone, and a prompt of several chunks passes the other breakpoints once for each chunk.
 """
+
+
+class ByExpert(Protocol):
+    """A tensor for each of a layer's experts. Engines that share those weights give the same object."""
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, expert: int, /) -> Tensor: ...
+
+
+Experts = dict[str, ByExpert]
+"""A layer's experts, by the names of their tensors."""
 
 
 class Ability(Enum):

@@ -23,6 +23,8 @@ MERGED_AT_ONCE = 8
 PREFILL_QUERIES = 64
 PREFILL_KEYS = 64
 WIDE_HEAD_BYTES = 106_496  # of shared memory, for that many keys of a head wider than 128
+# A head wider than this takes smaller blocks, which fit every GPU's shared memory.
+WIDE_HEAD, WIDEST_QUERIES, WIDEST_KEYS = 256, 16, 32
 NO_WINDOW = 1 << 30
 SMALLEST_DOT = 16
 
@@ -179,8 +181,9 @@ def _attend_prefill(
     mixed = tl.zeros((QUERIES, SPAN), tl.float32)
     for first in range(tl.maximum(start + first_row - WINDOW + 1, 0) // KEYS * KEYS, end, KEYS):
         tokens = first + tl.arange(0, KEYS)
-        places = _cache_places(table, tokens, tokens < end, head // GROUP, KV_HEADS, DIM, PAGE) + dims
-        cached = (tokens[:, None] < end) & (dims < DIM)
+        held = (tokens < end) & (start - tokens < WINDOW)  # pages that the window has left hold anything
+        places = _cache_places(table, tokens, held, head // GROUP, KV_HEADS, DIM, PAGE) + dims
+        cached = held[:, None] & (dims < DIM)
         age = start + row - tokens[None, :]
         scores = tl.dot(q, tl.trans(_cached(keys + places, cached, scales))) * SCALE
         if scales is not None:
@@ -198,23 +201,25 @@ def _attend_prefill(
     tl.store(out + (row.to(tl.int64) * GROUP * KV_HEADS + head) * DIM + dims, mixed / total, inside)
 
 
-def attend(rotated: Tensor, batch: Batch, cache: LayerCache, window: int | None) -> Tensor:
+def attend(rotated: Tensor, batch: Batch, cache: LayerCache, window: int | None, scale: float) -> Tensor:
     _, kv_heads, _, dim = cache.keys.shape
     rows, heads = len(rotated), rotated.shape[1] // dim - kv_heads
     group, span = heads // kv_heads, max(triton.next_power_of_2(dim), SMALLEST_DOT)
     window = min(window or NO_WINDOW, NO_WINDOW)
     inputs = (rotated, *cache.operands(), batch.positions, batch.tables)
-    shape = (math.log2(math.e) * dim**-0.5, window, kv_heads, group, dim, span, PAGE)
+    shape = (math.log2(math.e) * scale, window, kv_heads, group, dim, span, PAGE)
     out = rotated.new_empty(rows, heads * dim)
     if batch.prefill:
-        grid = (heads, triton.cdiv(rows, PREFILL_QUERIES))
         fits = span <= 128 or shared_limit(out.device) >= WIDE_HEAD_BYTES
-        keys = PREFILL_KEYS if fits else PREFILL_KEYS // 2
-        _attend_prefill[grid](*inputs, rows, out, *shape, PREFILL_QUERIES, keys, num_stages=2, **FUSED)
+        queries, keys = PREFILL_QUERIES, PREFILL_KEYS if fits else PREFILL_KEYS // 2
+        if span > WIDE_HEAD:
+            queries, keys = WIDEST_QUERIES, WIDEST_KEYS
+        grid = (heads, triton.cdiv(rows, queries))
+        _attend_prefill[grid](*inputs, rows, out, *shape, queries, keys, num_stages=2, **FUSED)
         return out
 
-    width = batch.tables.shape[1]
-    splits = triton.cdiv(width * PAGE, SPLIT)
+    width, split = batch.tables.shape[1], WIDEST_KEYS if span > WIDE_HEAD else SPLIT
+    splits = triton.cdiv(width * PAGE, split)
     means = out.new_empty(rows, heads, splits, dim, dtype=torch.float32)
     log_weights = means.new_empty(rows, heads, splits)
     group_span, overlap = max(triton.next_power_of_2(group), SMALLEST_DOT), overlapped(out)
@@ -226,10 +231,10 @@ def attend(rotated: Tensor, batch: Batch, cache: LayerCache, window: int | None)
         log_weights,
         *shape,
         group_span,
-        SPLIT,
+        split,
         **overlap,
     )
-    merging = (window, heads, dim, span, SPLIT, MERGED_AT_ONCE)
+    merging = (window, heads, dim, span, split, MERGED_AT_ONCE)
     _merge_splits[heads, rows](
         means, log_weights, batch.positions, splits, out, *merging, num_warps=1, **overlap
     )

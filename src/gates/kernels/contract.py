@@ -38,11 +38,19 @@ class LayerCache(NamedTuple):
 class Rotation(NamedTuple):
     """What happens to queries and keys between their projection and the attention."""
 
-    cos: Tensor  # [positions, head_dim / 2] fp32
+    cos: Tensor  # [positions, pairs] fp32. What a head has beyond those pairs is not rotated
     sin: Tensor
     q_norm: Tensor | None  # [head_dim] fp32
     k_norm: Tensor | None
     eps: float
+    value_norm: bool = False
+
+
+class Route(NamedTuple):
+    """The experts that each row takes: the best first, and the lowest id on a tie."""
+
+    experts: Tensor  # [rows, chosen] int32
+    weights: Tensor  # [rows, chosen] fp32
 
 
 def guard_factor(factor: Tensor) -> Tensor:

@@ -3,6 +3,6 @@
 from gates.kernels.argmax import argmax
 from gates.kernels.attention import attend
 from gates.kernels.rope import rope_store
-from gates.kernels.rows import add_norm, swiglu
+from gates.kernels.rows import activate, add_norm, norm, soft_cap
 
-__all__ = ["add_norm", "argmax", "attend", "rope_store", "swiglu"]
+__all__ = ["activate", "add_norm", "argmax", "attend", "norm", "rope_store", "soft_cap"]

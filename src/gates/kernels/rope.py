@@ -18,12 +18,13 @@ def _rotate(
     cos: tl.tensor,
     sin: tl.tensor,
     EPS: tl.constexpr,
+    PAIRS: tl.constexpr,
     DIM: tl.constexpr,
     SPAN: tl.constexpr,
 ) -> tl.tensor:
     """source: [heads, 1] pointers. `sin` is negated in the first half, whose partners are in the second."""
     dims = tl.arange(0, SPAN)[None, :]
-    partners = (dims + DIM // 2) % DIM
+    partners = (dims + PAIRS) % (2 * PAIRS)
     own, partner = tl.load(source + dims, inside, other=0.0), tl.load(source + partners, inside, other=0.0)
     if norm is not None:
         factor = tl.rsqrt(tl.sum(own * own, 1, keep_dims=True) / DIM + EPS)
@@ -46,9 +47,11 @@ def _rope_store(
     q_norm: tl.tensor,
     k_norm: tl.tensor,
     EPS: tl.constexpr,
+    VALUE_NORM: tl.constexpr,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     GROUP_SPAN: tl.constexpr,
+    PAIRS: tl.constexpr,
     DIM: tl.constexpr,
     SPAN: tl.constexpr,
     PAGE: tl.constexpr,
@@ -60,16 +63,20 @@ def _rope_store(
     dims, members = tl.arange(0, SPAN)[None, :], tl.arange(0, GROUP_SPAN)[:, None]
     position = tl.load(positions + row)
     page = tl.load(tables + row * table_stride + position // PAGE).to(tl.int64)
-    angles = position * (DIM // 2) + dims % (DIM // 2)
-    cos, sin = tl.load(cosines + angles), tl.load(sines + angles) * tl.where(dims < DIM // 2, -1.0, 1.0)
+    angles = position * PAIRS + dims % PAIRS
+    cos, sin = tl.load(cosines + angles), tl.load(sines + angles) * tl.where(dims < PAIRS, -1.0, 1.0)
+    if 2 * PAIRS < DIM:
+        cos, sin = tl.where(dims < 2 * PAIRS, cos, 1.0), tl.where(dims < 2 * PAIRS, sin, 0.0)
     wait(OVERLAP)
 
     source, target = qkv + row * (GROUP + 2) * KV_HEADS * DIM, rotated + row * (GROUP + 1) * KV_HEADS * DIM
     q_start, k_start = (kv_head * GROUP + members) * DIM, (GROUP * KV_HEADS + kv_head) * DIM
     inside = dims < DIM
-    q = _rotate(source + q_start, inside & (members < GROUP), q_norm, cos, sin, EPS, DIM, SPAN)
-    k = _rotate(source + k_start, inside, k_norm, cos, sin, EPS, DIM, SPAN)
-    v = tl.load(source + k_start + KV_HEADS * DIM + dims, inside)
+    q = _rotate(source + q_start, inside & (members < GROUP), q_norm, cos, sin, EPS, PAIRS, DIM, SPAN)
+    k = _rotate(source + k_start, inside, k_norm, cos, sin, EPS, PAIRS, DIM, SPAN)
+    v = tl.load(source + k_start + KV_HEADS * DIM + dims, inside, other=0.0)
+    if VALUE_NORM:
+        v *= tl.rsqrt(tl.sum(v * v, 1, keep_dims=True) / DIM + EPS)
     cached = ((page * KV_HEADS + kv_head) * PAGE + position % PAGE) * DIM + dims
     tl.store(target + q_start + dims, q, inside & (members < GROUP))
     tl.store(target + k_start + dims, k, inside)
@@ -85,7 +92,8 @@ def rope_store(qkv: Tensor, rotation: Rotation, batch: Batch, cache: LayerCache)
     group = qkv.shape[1] // (kv_heads * dim) - 2
     rotated = qkv.new_empty(len(qkv), (group + 1) * kv_heads * dim, dtype=torch.bfloat16)
     table_stride = 0 if batch.prefill else batch.tables.shape[1]
-    shape = (kv_heads, group, triton.next_power_of_2(group), dim, triton.next_power_of_2(dim), PAGE)
+    pairs = rotation.cos.shape[1]
+    shape = (kv_heads, group, triton.next_power_of_2(group), pairs, dim, triton.next_power_of_2(dim), PAGE)
     _rope_store[len(qkv), kv_heads](
         qkv,
         rotated,

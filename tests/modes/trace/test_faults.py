@@ -68,7 +68,11 @@ def attention_scale(engine):
 
 
 def attention_window(engine):
-    replace_op(engine, "attend", lambda rotated, batch, cache, _: torch_ops.attend(rotated, batch, cache, 5))
+    replace_op(
+        engine,
+        "attend",
+        lambda rotated, batch, cache, _, scale: torch_ops.attend(rotated, batch, cache, 5, scale),
+    )
 
 
 def rotated_by(engine, angles):
@@ -114,9 +118,9 @@ def cache_slot_off_by_one(engine):
 
 
 def cache_length_off_by_one(engine):
-    def attend(rotated, batch, cache, window):
+    def attend(rotated, batch, *rest):
         short = batch if batch.prefill else batch._replace(positions=batch.positions - 1)
-        return torch_ops.attend(rotated, short, cache, window)
+        return torch_ops.attend(rotated, short, *rest)
 
     replace_op(engine, "attend", attend)
 

@@ -25,9 +25,9 @@ class NativeBackend:
         self, model: Model, policies: Sequence[Policy], device: torch.device, lengths: Sequence[int]
     ) -> Footprint:
         assert isinstance(model, Checkpoint)
-        weights = memory.weight_bytes(model.spec, policies, device, model.stored_bits, model.table_bits)
+        weights = memory.weight_bytes(model, policies, device)
         kinds = [Rounding(policy, model.declared).kv_cache for policy in policies]
-        caches = sorted(memory.cache_bytes(model.spec, lengths, kind) for kind in kinds)
+        caches = sorted(memory.cache_bytes(model.spec, lengths, device, kind) for kind in kinds)
         return Footprint(weights, sum(caches[-2:]))
 
     def build(self, model: Model, policy: Policy, device: torch.device) -> NativeEngine:

@@ -1,33 +1,42 @@
 """The one decoder. It knows nothing of formats or devices: those are behind `Linear` and `Ops`."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 
+import torch
 from torch import Tensor
 
-from gates.checkpoint.spec import ModelSpec
+from gates.checkpoint.spec import Mixture, ModelSpec
 from gates.engines.native import torch_ops
+from gates.engines.native.angles import Angles
 from gates.engines.native.cache import PagedCache
-from gates.engines.native.linear import Linear, Matrix
+from gates.engines.native.layer import Layer
+from gates.engines.native.linear import Matrix
 from gates.engines.native.ops import Ops
 from gates.engines.protocols import Tap
 from gates.kernels.contract import KEYS, Batch, Rotation
 
 
 @dataclass
-class Layer:
-    qkv: Linear
-    attn_out: Linear
-    gate_up: Linear
-    down: Linear
-    attn_norm: Tensor
-    mlp_norm: Tensor
-    q_norm: Tensor | None = None
-    k_norm: Tensor | None = None
+class Pass:
+    """One trip of some rows through the layers."""
+
+    batches: Sequence[Batch]
+    """The same rows, with the tables of each kind of layer."""
+    cache: PagedCache
+    angles: Angles
+    tap: Tap | None = None
+    prompt_length: int = 0
+    routes: list[Tensor] = field(default_factory=list)
+    """Each routed layer leaves its [rows, chosen] experts here."""
 
 
 def _show(tap: Tap | None, op: str, layer: int | None, output: Tensor) -> Tensor:
     return output if tap is None else tap(op, layer, output).to(output).contiguous()
+
+
+def _scaled(x: Tensor, factor: float) -> Tensor:
+    return x if factor == 1 else x * factor
 
 
 @dataclass
@@ -38,44 +47,79 @@ class Decoder:
     layers: list[Layer]
     final_norm: Tensor
     head: Callable[[Tensor], Tensor]
-    cache_scales: Tensor | None = None
-    """[layers, 3, kv_heads], where the cache is in fp8."""
+    cache_scales: list[Tensor] | None = None
+    """[3, kv_heads] for each layer, where the cache is in fp8."""
 
-    def hidden(self, batch: Batch, cache: PagedCache, tap: Tap | None) -> tuple[Tensor, Tensor | None]:
+    def hidden(self, run: Pass) -> tuple[Tensor, Tensor | None]:
         """The residual after the last layer, and an update that the next norm has yet to add to it."""
-        ops, eps = self.ops, self.spec.norm_eps
-        residual = _show(tap, "embedding", None, self.embedding.rows(batch.tokens))  # [rows, hidden]
-        update = None
+        spec, ops, tap = self.spec, self.ops, run.tap
+        embedded = _scaled(self.embedding.rows(run.batches[0].tokens), spec.embedding_scale)
+        residual, update = _show(tap, "embedding", None, embedded), None  # [rows, hidden]
         for index, layer in enumerate(self.layers):
-            residual, x = ops.add_norm(residual, update, layer.attn_norm, eps)
-            update = self._attention(index, _show(tap, "attn_norm", index, x), batch, cache, tap)
-            residual, x = ops.add_norm(residual, update, layer.mlp_norm, eps)
-            update = self._mlp(index, _show(tap, "mlp_norm", index, x), tap)
-            if tap is not None:  # the same fp32 sum that the next norm would make
-                residual, update = _show(tap, "layer_output", index, residual + update), None
+            residual, x = ops.add_norm(residual, update, layer.attn_norm, spec.norm_eps)
+            update = self._attention(index, _show(tap, "attn_norm", index, x), run)
+            update = _scaled(self._normed(update, layer.attn_out_norm), spec.update_scale)
+            residual, x = ops.add_norm(residual, update, layer.mlp_norm, spec.norm_eps)
+            update = self._mlp(index, residual, _show(tap, "mlp_norm", index, x), run)
+            update = _scaled(self._normed(update, layer.mlp_out_norm), spec.update_scale)
+            if tap is not None or layer.layer_scale is not None:  # the sum that the next norm would make
+                total = residual + update
+                total = total if layer.layer_scale is None else total * layer.layer_scale
+                residual, update = _show(tap, "layer_output", index, total), None
         return residual, update
 
     def logits(self, residual: Tensor, update: Tensor | None, tap: Tap | None) -> Tensor:
         _, x = self.ops.add_norm(residual, update, self.final_norm, self.spec.norm_eps)
-        return _show(tap, "logits", None, self.head(_show(tap, "final_norm", None, x)))
+        logits = _scaled(self.head(_show(tap, "final_norm", None, x)), self.spec.logit_scale)
+        cap = self.spec.logit_cap
+        return _show(tap, "logits", None, logits if cap is None else self.ops.soft_cap(logits, cap))
 
-    def _attention(self, index: int, x: Tensor, batch: Batch, cache: PagedCache, tap: Tap | None) -> Tensor:
-        layer, pages = self.layers[index], cache.layers[index]
-        qkv = _show(tap, "qkv", index, layer.qkv(x))
-        rotation = Rotation(cache.cos, cache.sin, layer.q_norm, layer.k_norm, self.spec.norm_eps)
-        own = self.ops.rope_store(qkv, rotation, batch, pages)
-        rotated = _show(tap, "rope", index, own)
-        if rotated is not own:
-            keys = rotated[:, self.spec.heads * self.spec.attention[index].head_dim :]
-            torch_ops.store(pages.keys, batch, keys, pages.scale(KEYS))
-        mixed = _show(
-            tap, "attention", index, self.ops.attend(rotated, batch, pages, self.spec.attention[index].window)
+    def _normed(self, x: Tensor, weight: Tensor | None) -> Tensor:
+        return x if weight is None else self.ops.norm(x, weight, self.spec.norm_eps)
+
+    def _attention(self, index: int, x: Tensor, run: Pass) -> Tensor:
+        layer, attention, tap = self.layers[index], self.spec.attention[index], run.tap
+        batch, pages = run.batches[run.cache.kind_of[index]], run.cache.layers[index]
+        queries, qkv = self.spec.heads * attention.head_dim, layer.qkv(x)
+        if attention.keys_as_values:
+            qkv = torch.cat((qkv, qkv[:, queries:]), dim=1)
+        cos, sin = run.angles.of(index, run.prompt_length)
+        rotation = Rotation(cos, sin, layer.q_norm, layer.k_norm, self.spec.norm_eps, self.spec.value_norm)
+        own = self.ops.rope_store(_show(tap, "qkv", index, qkv), rotation, batch, pages)
+        if (rotated := _show(tap, "rope", index, own)) is not own:
+            torch_ops.store(pages.keys, batch, rotated[:, queries:], pages.scale(KEYS))
+        mixed = self.ops.attend(rotated, batch, pages, attention.window, attention.scale)
+        return _show(tap, "attn_out", index, layer.attn_out(_show(tap, "attention", index, mixed)))
+
+    def _mlp(self, index: int, residual: Tensor, x: Tensor, run: Pass) -> Tensor:
+        layer, mixture = self.layers[index], self.spec.routed(index)
+        if mixture is None:
+            return self._dense(index, x, run.tap)
+        if not mixture.beside_dense:
+            return self._routed(index, mixture, x, x, run)
+        dense = self._normed(self._dense(index, x, run.tap), layer.dense_out_norm)
+        router_x = self._normed(residual, layer.router_scale).bfloat16()
+        routed = self._routed(
+            index, mixture, router_x, self._normed(residual, layer.experts_norm).bfloat16(), run
         )
-        return _show(tap, "attn_out", index, layer.attn_out(mixed))
+        return dense + self._normed(routed, layer.experts_out_norm)
 
-    def _mlp(self, index: int, x: Tensor, tap: Tap | None) -> Tensor:
-        layer = self.layers[index]
-        activated, own = layer.gate_up.gated(x, self.ops, keep_halves=tap is not None)
+    def _dense(self, index: int, x: Tensor, tap: Tap | None) -> Tensor:
+        layer, activation = self.layers[index], self.spec.activation
+        assert layer.gate_up is not None
+        assert layer.down is not None
+        activated, own = layer.gate_up.gated(x, self.ops, activation, keep_halves=tap is not None)
         if own is not None and (gate_up := _show(tap, "gate_up", index, own)) is not own:
-            activated = self.ops.swiglu(gate_up)
+            activated = self.ops.activate(gate_up, activation)
         return _show(tap, "down", index, layer.down(activated))
+
+    def _routed(self, index: int, mixture: Mixture, router_x: Tensor, x: Tensor, run: Pass) -> Tensor:
+        layer, ops = self.layers[index], self.ops
+        assert layer.router is not None
+        assert layer.expert_gate_up is not None
+        assert layer.expert_down is not None
+        scores = _show(run.tap, "router", index, layer.router(router_x))
+        route = ops.route(scores, mixture.chosen, mixture.normalized, layer.expert_scales)
+        run.routes.append(route.experts)
+        activated = layer.expert_gate_up.gated(x, route, ops, self.spec.activation)
+        return _show(run.tap, "experts", index, ops.combine(layer.expert_down(activated, route), route))

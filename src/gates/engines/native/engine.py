@@ -1,6 +1,7 @@
 """A policy applied to a checkpoint: picks each role's matrix and kernel, and records what it picked."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -8,23 +9,23 @@ from torch import Tensor
 from gates.checkpoint.spec import FINAL_NORM
 from gates.engines.devices import activate
 from gates.engines.engine import ProbedEngine
-from gates.engines.native.decoder import Decoder, Layer
+from gates.engines.native.cache import PREFILL_CHUNK
+from gates.engines.native.decoder import Decoder
 from gates.engines.native.heads import Head, make_head
+from gates.engines.native.layer import Layer
 from gates.engines.native.linear import Linear
 from gates.engines.native.memory import token_bytes
+from gates.engines.native.mixture import ExpertLinear
 from gates.engines.native.ops import ops_for
 from gates.engines.native.rounded import RoundedLinear
 from gates.engines.native.session import NativeSession
 from gates.engines.native.weights import Held, WeightStore
-from gates.engines.protocols import Placement, Tap
+from gates.engines.protocols import Experts, Placement, Session, Tap, Tokens
 from gates.engines.rounding import Rounding, scheme_label
 from gates.formats.bf16 import Bf16
 from gates.formats.inputs import UNROUNDED
 from gates.formats.registry import AS_STORED, HEAD_ONLY
-from gates.settings.policy import ROLES, Policy
-
-# A GPU unpacks each matrix once a chunk, so it wants long ones. The CPU holds a chunk's attention scores.
-PREFILL_CHUNK = {"cuda": 2048, "cpu": 512}
+from gates.settings.policy import EXPERT_ROLES, Policy
 
 
 class NativeEngine(ProbedEngine):
@@ -35,12 +36,15 @@ class NativeEngine(ProbedEngine):
         self.chunk: int = chunk or PREFILL_CHUNK[self.device.type]
         self.placements = []
         self._store, self._policy, self._ops = store, policy, ops_for(store.device)
-        self._held: set[Held] = set()
+        self._held: set[Held[Any]] = set()
         self._vectors: dict[int, Tensor] = {}
         self._rounding = Rounding(policy, store.checkpoint.declared)
         caches = [self._rounding.cache(layer) for layer in range(self.spec.layers)]
-        scales = [cache.scales(self.spec.attention[0].kv_heads, self.device) for cache in caches if cache]
-        self._cache_scales = torch.stack(scales) if scales else None
+        self._cache_scales = [
+            cache.scales(attention.kv_heads, self.device)
+            for cache, attention in zip(caches, self.spec.attention, strict=True)
+            if cache
+        ] or None
 
         self.prefiller, self.decoder = self._build("prefill"), self._build("decode")
         vector_bytes = sum(vector.nbytes for vector in self._vectors.values())
@@ -52,15 +56,56 @@ class NativeEngine(ProbedEngine):
         return self.bytes_held - sum(stored.widening for stored in self._held)
 
     def cache_bytes_read(self, length: int) -> int:
-        tokens = sum(min(length, each.window or length) for each in self.spec.attention)
-        return token_bytes(self.spec, self._rounding.kv_cache) * tokens
+        kind = self._rounding.kv_cache
+        return sum(
+            token_bytes(each, kind) * min(length, each.window or length) for each in self.spec.attention
+        )
+
+    def weight_bytes_read(self, session: Session) -> int:
+        assert isinstance(session, NativeSession)
+        if (mixture := self.spec.mixture) is None:
+            return self.bytes_read
+        counts = [len(layer.unique()) for layer in session.routes().cpu().unbind(1)]
+        further = {
+            layer: count - mixture.chosen for layer, count in zip(sorted(mixture.layers), counts, strict=True)
+        }
+        return self.bytes_read + sum(
+            place.bytes_read * further[place.layer] // mixture.chosen
+            for place in self.placements
+            if place.phase == "decode" and place.role in EXPERT_ROLES and place.layer is not None
+        )
 
     def open(self, lengths: Sequence[int], chunk: int | None = None) -> NativeSession:
         return NativeSession(self.prefiller, self.decoder, lengths, chunk or self.chunk)
 
+    def routes(self, prompts: Tokens, sequences: Tokens, batch_size: int) -> list[Tensor] | None:
+        if (mixture := self.spec.mixture) is None:
+            return None
+        found = [[torch.empty(0, len(mixture.layers), mixture.chosen, dtype=torch.int32)] for _ in prompts]
+        for scored, session in self._forced(prompts, sequences, batch_size):
+            assert isinstance(session, NativeSession)
+            routes = session.routes().cpu()
+            for prompt, rows in zip(
+                scored.prompts, routes.split(1) if scored.step else [routes], strict=False
+            ):
+                found[prompt].append(rows)
+        return list(map(torch.cat, found))
+
+    def experts(self) -> dict[int, Experts]:
+        found: dict[int, Experts] = {}
+        for index, layer in enumerate(self.decoder.layers):
+            if layer.router is not None:
+                found[index] = {role: getattr(layer, role).stack for role in EXPERT_ROLES}
+                found[index]["router"] = self.values("router", index).float()
+            if layer.expert_scales is not None:
+                found[index]["expert_scales"] = layer.expert_scales
+        return found
+
     def values(self, role: str, layer: int) -> Tensor:
+        linear = getattr(self.decoder.layers[layer], role)
         with activate(self.device):
-            return torch.cat([piece.to_bf16() for piece in getattr(self.decoder.layers[layer], role).pieces])
+            pieces = [linear.stack] if role in EXPERT_ROLES else linear.pieces
+            return torch.cat([piece.to_bf16() for piece in pieces])
 
     def read(self, tokens: Sequence[int], count: int, tap: Tap) -> Tensor:
         outputs = []
@@ -81,29 +126,31 @@ class NativeEngine(ProbedEngine):
         head = self._head(phase, head_format)
         layers = []
         for layer in range(self.spec.layers):
-            qkv, attn_out, gate_up, down = (
-                self._linear(
-                    role, layer, phase, AS_STORED if as_stored else self._policy.format_of(role, layer)
-                )
-                for role in ROLES
-            )
-            weights = {name: self._norm(tensor) for name, (tensor, _) in self.spec.vectors(layer).items()}
-            layers.append(Layer(qkv, attn_out, gate_up, down, **weights))
-        norm = self._norm(f"{FINAL_NORM}.weight")
+            parts: dict[str, Any] = {}
+            for role in self.spec.roles(layer):
+                asked = self._store.checkpoint.declared.format_of(self._policy, role, layer)
+                make = self._experts if role in EXPERT_ROLES else self._linear
+                parts[role] = make(role, layer, phase, AS_STORED if as_stored else asked)
+            parts |= {name: self._vector(tensor) for name, (tensor, _) in self.spec.vectors(layer).items()}
+            layers.append(Layer(**parts))
+        norm = self._vector(f"{FINAL_NORM}.weight")
         return Decoder(self.spec, self._ops, embedding.pieces[0], layers, norm, head, self._cache_scales)
 
     def _hold(self, vector: Tensor) -> Tensor:
         return self._vectors.setdefault(id(vector), vector)
 
-    def _norm(self, module: str) -> Tensor:
-        return self._hold(self._store.vector(module))
+    def _vector(self, name: str) -> Tensor:
+        return self._hold(self._store.vector(name))
 
-    def _matrix(self, role: str, layer: int | None, format: str) -> Held:
+    def _matrix(self, role: str, layer: int | None, format: str) -> Held[Any]:
         stored = self._store.matrix(role, layer, format, self._policy.for_export)
         self._held.add(stored)
         return stored
 
-    def _linear(self, role: str, layer: int | None, phase: str, format: str) -> Linear:
+    def _place(
+        self, role: str, layer: int | None, phase: str, format: str
+    ) -> tuple[list[Any], bool, Placement]:
+        """The pieces of a matrix, whether they use our own kernels, and the record of that."""
         stored = self._matrix(role, layer, format)
         # Prefill multiplies one sequence at a time, in chunks that depend on its length alone, so torch's
         # product is invariant there. The head sees one row of it, as in decode.
@@ -114,15 +161,25 @@ class NativeEngine(ProbedEngine):
         )
         placement.dequantized = stored.dequantized or (not self.invariant and stored.format != Bf16.name)
         self.placements.append(placement)
+        return stored.pieces, own, placement
+
+    def _experts(self, role: str, layer: int, phase: str, format: str) -> ExpertLinear:
+        assert self.spec.mixture
+        (stack,), own, placement = self._place(role, layer, phase, format)
+        placement.bytes_read = stack.nbytes * self.spec.mixture.chosen // len(stack)
+        return ExpertLinear(stack, own, placement)
+
+    def _linear(self, role: str, layer: int | None, phase: str, format: str) -> Linear:
+        pieces, own, placement = self._place(role, layer, phase, format)
         schemes = [
             self._rounding.inputs(module, role, layer, phase) for module in self.spec.modules(role, layer)
         ]
         placement.activations = scheme_label(schemes)
         placement.kv_cache = self._rounding.kv_cache if role == "qkv" else None
         if set(schemes) == {UNROUNDED}:
-            return Linear(stored.pieces, own, placement)
+            return Linear(pieces, own, placement)
         sizes = [out for out, _ in self.spec.modules(role, layer).values()]
-        return RoundedLinear(stored.pieces, own, placement, list(zip(schemes, sizes, strict=True)))
+        return RoundedLinear(pieces, own, placement, list(zip(schemes, sizes, strict=True)))
 
     def _head(self, phase: str, format: str) -> Head:
         if format not in HEAD_ONLY:

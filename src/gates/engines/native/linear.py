@@ -36,7 +36,7 @@ class Matrix(Protocol):
         """The batch-invariant product. `x_scales` [rows, blocks] multiplies each 128 columns of `x`."""
 
     def multiply_gated(self, x: Tensor, keep_halves: bool) -> tuple[Tensor, Tensor | None] | None:
-        """`swiglu` of the product, and the product if asked for. None if no one kernel does both."""
+        """`activate` of the product, and the product if asked for. None if no one kernel does both."""
 
     def score(self, x: Tensor, ids: Tensor) -> tuple[Tensor, Tensor]:
         """Each row's `multiply(x)[row, max(ids[row], 0)]`, and `guard_factor` of its L2 norm."""
@@ -62,10 +62,10 @@ class Linear:
         products = [piece.multiply(x) if self.invariant else piece.vendor(x) for piece in self.pieces]
         return products[0] if len(products) == 1 else torch.cat(products, dim=1)
 
-    def gated(self, x: Tensor, ops: Ops, keep_halves: bool) -> tuple[Tensor, Tensor | None]:
-        """`swiglu` of the product, and the product itself at least where `keep_halves` asks for it."""
+    def gated(self, x: Tensor, ops: Ops, activation: str, keep_halves: bool) -> tuple[Tensor, Tensor | None]:
+        """`activate` of the product, and the product itself at least where `keep_halves` asks for it."""
         if self.invariant and (fused := self.pieces[0].multiply_gated(x, keep_halves)):
             self.placement.calls += 1
             return fused
         halves = self(x)
-        return ops.swiglu(halves), halves
+        return ops.activate(halves, activation), halves

@@ -1,33 +1,29 @@
 """How much memory a run will need, from shapes alone."""
 
+import math
 from collections.abc import Sequence
 
 import torch
 
-from gates.checkpoint.spec import ModelSpec
-from gates.engines.native.cache import DTYPES, pages_for
+from gates.checkpoint.base import Checkpoint
+from gates.checkpoint.spec import Attention, ModelSpec
+from gates.engines.native.cache import DTYPES, PREFILL_CHUNK, layer_shape
 from gates.formats.registry import AS_STORED, find_format, head_matrices, is_lossless
-from gates.kernels.contract import PAGE
-from gates.settings.policy import ROLES, Policy
+from gates.settings.policy import Policy
 
 
-def token_bytes(spec: ModelSpec, kv_cache: str) -> int:
+def token_bytes(attention: Attention, kv_cache: str) -> int:
     """The key and the value of one token in one layer."""
-    return 2 * spec.attention[0].kv_heads * spec.attention[0].head_dim * DTYPES[kv_cache].itemsize
+    return 2 * attention.kv_heads * attention.head_dim * DTYPES[kv_cache].itemsize
 
 
-def cache_bytes(spec: ModelSpec, lengths: Sequence[int], kv_cache: str = "bf16") -> int:
-    return spec.layers * token_bytes(spec, kv_cache) * PAGE * sum(map(pages_for, lengths))
+def cache_bytes(spec: ModelSpec, lengths: Sequence[int], device: torch.device, kv_cache: str = "bf16") -> int:
+    shapes = (layer_shape(attention, lengths, PREFILL_CHUNK[device.type]) for attention in spec.attention)
+    return sum(map(math.prod, shapes)) * DTYPES[kv_cache].itemsize
 
 
-def weight_bytes(
-    spec: ModelSpec,
-    policies: Sequence[Policy],
-    device: torch.device,
-    stored_bits: float = 16,
-    table_bits: tuple[float, float] = (16, 16),
-) -> int:
-    """For policies that share a `WeightStore`. The bits are the `Checkpoint`'s."""
+def weight_bytes(model: Checkpoint, policies: Sequence[Policy], device: torch.device) -> int:
+    """For policies that share a `WeightStore`."""
 
     def bits(name: str, as_stored: float) -> float:
         if device.type == "cpu" or not find_format(name).has_kernel:
@@ -37,16 +33,17 @@ def weight_bytes(
     def size(count: int, formats: set[str], as_stored: float) -> float:
         return sum(count * bits(name, as_stored) / 8 for name in formats)
 
+    spec = model.spec
     copy = {AS_STORED} if any(policy.prefill == "bf16" for policy in policies) else set()
     heads = copy | {name for policy in policies for name in head_matrices(policy.head)}
     table = spec.vocab_size * spec.hidden_size
-    embedding_bits, head_bits = table_bits
+    embedding_bits, head_bits = model.table_bits
     if not spec.tied_head:
         total = size(table, heads, head_bits) + size(table, {AS_STORED}, embedding_bits)
     else:  # the embedding is the head, as stored unless every policy has it in a lossless format
         total = size(table, heads if all(map(is_lossless, heads)) else heads | {AS_STORED}, head_bits)
-    for role in ROLES:
-        count = sum(rows * columns for rows, columns in spec.modules(role, 0).values())
-        for layer in range(spec.layers):
-            total += size(count, copy | {policy.format_of(role, layer) for policy in policies}, stored_bits)
+    for site in spec.sites():
+        count = sum(map(math.prod, spec.modules(*site).values()))
+        formats = {model.declared.format_of(policy, *site) for policy in policies}
+        total += size(count, copy | formats, model.stored_bits)
     return round(total)

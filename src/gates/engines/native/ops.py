@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from gates.engines.native import torch_ops
-from gates.kernels.contract import Batch, LayerCache, Rotation
+from gates.kernels.contract import Batch, LayerCache, Rotation, Route
 
 
 class Ops(Protocol):
@@ -17,14 +17,28 @@ class Ops(Protocol):
     ) -> tuple[Tensor, Tensor]:
         """The residual plus the update, and the RMS norm of that sum."""
 
+    def norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        """The RMS norm, in fp32."""
+
     def rope_store(self, qkv: Tensor, rotation: Rotation, batch: Batch, cache: LayerCache) -> Tensor:
         """Rotate queries and keys, cache keys and values, and return [rows, queries + keys]."""
 
-    def attend(self, rotated: Tensor, batch: Batch, cache: LayerCache, window: int | None) -> Tensor:
+    def attend(
+        self, rotated: Tensor, batch: Batch, cache: LayerCache, window: int | None, scale: float
+    ) -> Tensor:
         """Causal attention of `rope_store`'s queries over the cache."""
 
-    def swiglu(self, gate_up: Tensor) -> Tensor:
-        """SiLU of the first half, times the second."""
+    def activate(self, gate_up: Tensor, activation: str) -> Tensor:
+        """`silu` or `gelu_tanh` of the first half, times the second."""
+
+    def route(self, scores: Tensor, chosen: int, normalized: bool, gains: Tensor | None) -> Route:
+        """The softmax is over the chosen if `normalized`, else over all. `gains` has a factor an expert."""
+
+    def combine(self, products: Tensor, route: Route) -> Tensor:
+        """[rows × chosen, width] -> each row's weighted sum, the best expert first."""
+
+    def soft_cap(self, logits: Tensor, cap: float) -> Tensor:
+        """`cap` × tanh(logits / `cap`). What is not finite stays so."""
 
     def argmax(self, logits: Tensor, out: Tensor | None = None) -> Tensor:
         """The lowest id among a row's largest, or -1 if the row is not finite."""

@@ -44,9 +44,9 @@ class RoundedLinear(Linear):
             [products[scheme].split(sizes, 1)[i] for i, (scheme, _) in enumerate(self._parts)], 1
         )
 
-    def gated(self, x: Tensor, ops: Ops, keep_halves: bool) -> tuple[Tensor, Tensor | None]:
+    def gated(self, x: Tensor, ops: Ops, activation: str, keep_halves: bool) -> tuple[Tensor, Tensor | None]:
         halves = self(x)
-        return ops.swiglu(halves), halves
+        return ops.activate(halves, activation), halves
 
     def _whole(self, scheme: InputScheme, x: Tensor) -> Tensor:
         products = []

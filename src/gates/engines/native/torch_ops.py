@@ -4,7 +4,8 @@ Torch's vector code and its scalar tail round some functions differently, so a v
 where its row lies in memory. Those steps run one row at a time.
 """
 
-from functools import partial
+from collections.abc import Callable
+from functools import partial, reduce
 
 import torch
 import torch.nn.functional as F
@@ -12,17 +13,22 @@ from torch import Tensor
 
 from gates.engines.protocols import NOT_FINITE
 from gates.formats.fp8_cache import cache_codes, fp8_softmax
-from gates.kernels.contract import KEYS, PAGE, VALUES, Batch, LayerCache, Rotation
+from gates.kernels.contract import KEYS, PAGE, VALUES, Batch, LayerCache, Rotation, Route
+
+_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "silu": F.silu,
+    "gelu_tanh": partial(F.gelu, approximate="tanh"),
+}
 
 
-def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+def norm(x: Tensor, weight: Tensor | float, eps: float) -> Tensor:
     return x / (x.square().mean(-1, keepdim=True) + eps).sqrt() * weight
 
 
 def add_norm(residual: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
     if update is not None:
         residual = residual + update
-    return residual, _rms_norm(residual, weight, eps).bfloat16()
+    return residual, norm(residual, weight, eps).bfloat16()
 
 
 def store(pages: Tensor, batch: Batch, rows: Tensor, scales: Tensor | None = None) -> None:
@@ -39,10 +45,13 @@ def rope_store(qkv: Tensor, rotation: Rotation, batch: Batch, cache: LayerCache)
     heads = qkv.unflatten(1, (-1, head_dim))
     q, k, v = heads.split((heads.shape[1] - 2 * kv_heads, kv_heads, kv_heads), dim=1)
     if rotation.q_norm is not None and rotation.k_norm is not None:
-        q, k = _rms_norm(q, rotation.q_norm, rotation.eps), _rms_norm(k, rotation.k_norm, rotation.eps)
-    first, second = torch.cat((q, k), dim=1).chunk(2, dim=2)
+        q, k = norm(q, rotation.q_norm, rotation.eps), norm(k, rotation.k_norm, rotation.eps)
+    if rotation.value_norm:
+        v = norm(v, 1.0, rotation.eps)
+    pairs = rotation.cos.shape[1]
+    first, second, rest = torch.cat((q, k), dim=1).split((pairs, pairs, head_dim - 2 * pairs), dim=2)
     cos, sin = rotation.cos[batch.positions, None], rotation.sin[batch.positions, None]
-    rotated = torch.cat((first * cos - second * sin, second * cos + first * sin), dim=2).bfloat16()
+    rotated = torch.cat((first * cos - second * sin, second * cos + first * sin, rest), dim=2).bfloat16()
     store(cache.keys, batch, rotated[:, -kv_heads:], cache.scale(KEYS))
     store(cache.values, batch, v, cache.scale(VALUES))
     return rotated.flatten(1)
@@ -54,7 +63,7 @@ def _gather(pages: Tensor, tables: Tensor) -> Tensor:
     return found.to(torch.float32, memory_format=torch.contiguous_format).flatten(2, 3)
 
 
-def attend(rotated: Tensor, batch: Batch, cache: LayerCache, window: int | None) -> Tensor:
+def attend(rotated: Tensor, batch: Batch, cache: LayerCache, window: int | None, scale: float) -> Tensor:
     _, kv_heads, _, head_dim = cache.keys.shape
     q = rotated[:, : -kv_heads * head_dim].float().unflatten(1, (kv_heads, -1, head_dim))
     ends = [position + 1 for position in batch.positions.tolist()]
@@ -63,9 +72,10 @@ def attend(rotated: Tensor, batch: Batch, cache: LayerCache, window: int | None)
     if cache.scales is not None:
         q_scales, k_scales, v_scales = cache.scales[:, :, None, None]
         q, keys, values = cache_codes(q, q_scales).float() * q_scales, keys * k_scales, values * v_scales
-    q = q * head_dim**-0.5
+    q = q * scale
     if batch.prefill:
         end = ends[-1]
+        values[:, :, : max(0, ends[0] - (window or end))] = 0  # pages that the window has left hold anything
         scores = q.transpose(0, 1).flatten(1, 2) @ keys[0, :, :end].mT  # [kv_heads, rows × group, end]
         age = batch.positions.repeat_interleave(q.shape[2])[:, None] - torch.arange(end, device=q.device)
         weights = softmax(scores.masked_fill_((age < 0) | (age >= (window or end)), -torch.inf))
@@ -77,9 +87,29 @@ def attend(rotated: Tensor, batch: Batch, cache: LayerCache, window: int | None)
     return torch.stack(mixed).flatten(1).bfloat16()
 
 
-def swiglu(gate_up: Tensor) -> Tensor:
+def _by_row(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    return torch.stack([function(row) for row in x])
+
+
+def activate(gate_up: Tensor, activation: str) -> Tensor:
     gate, up = gate_up.chunk(2, dim=1)
-    return (torch.stack([F.silu(row) for row in gate]) * up).bfloat16()
+    return (_by_row(_ACTIVATIONS[activation], gate) * up).bfloat16()
+
+
+def route(scores: Tensor, chosen: int, normalized: bool, gains: Tensor | None) -> Route:
+    ranked, experts = scores.sort(dim=1, descending=True, stable=True)  # a NaN comes first
+    experts = experts[:, :chosen]
+    weights = _by_row(partial(torch.softmax, dim=0), ranked[:, :chosen] if normalized else ranked)[:, :chosen]
+    return Route(experts.int(), weights if gains is None else weights * gains[experts])
+
+
+def combine(products: Tensor, route: Route) -> Tensor:
+    terms = products.unflatten(0, route.weights.shape) * route.weights[:, :, None]
+    return reduce(torch.add, terms.unbind(1))
+
+
+def soft_cap(logits: Tensor, cap: float) -> Tensor:
+    return torch.where(logits.isfinite(), cap * _by_row(torch.tanh, logits / cap), logits)
 
 
 def argmax(logits: Tensor, out: Tensor | None = None) -> Tensor:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
 from weakref import WeakValueDictionary
 
 import torch
@@ -13,22 +14,25 @@ from gates.engines.devices import activate, synchronize
 from gates.engines.native.dense import DenseMatrix
 from gates.engines.native.heads import score_slack
 from gates.engines.native.linear import Matrix
+from gates.engines.native.stacks import DenseStack, Stack
 from gates.formats.base import Weight
 from gates.formats.bf16 import Bf16, Dequantized
 from gates.formats.exportable import codes_digest, depends_on_export, quantize_for_export, settled
 from gates.formats.integers import Integers
 from gates.formats.packing import can_fuse
 from gates.formats.registry import AS_STORED, find_format, is_lossless
+from gates.settings.policy import EXPERT_ROLES
 
 Key = tuple[str, int | None, str, bool]
 """(role, layer, format, whether its scales are those of an export)."""
+Piece = TypeVar("Piece", Matrix, Stack)
 
 
 @dataclass(frozen=True, eq=False)
-class Held:
+class Held(Generic[Piece]):
     """One role of one layer, the head or the embedding, in one format."""
 
-    pieces: list[Matrix]
+    pieces: list[Piece]
     format: str
     note: str | None
     dequantized: bool
@@ -79,18 +83,24 @@ class WeightStore:
 
     def __init__(self, checkpoint: Checkpoint, device: torch.device) -> None:
         self.checkpoint, self.spec, self.device = checkpoint, checkpoint.spec, device
-        self._matrices: WeakValueDictionary[Key, Held] = WeakValueDictionary()
+        self._matrices: WeakValueDictionary[Key, Held[Any]] = WeakValueDictionary()
         self._vectors: dict[str, Tensor] = {}
         self._slack: Tensor | None = None
         self.digests: dict[Key, list[str]] | None = None
         """Where it is set, each matrix that is loaded leaves the `codes_digest` of its parts there."""
 
     def vector(self, name: str) -> Tensor:
+        """As the decoder applies it."""
         if name not in self._vectors:
-            self._vectors[name] = self.checkpoint.vector(name, self.device)
+            values = self.checkpoint.vector(name, self.device)
+            if name.endswith(".router.scale"):
+                values = values * self.spec.hidden_size**-0.5
+            elif name.endswith(".weight") and self.spec.norm_offset:
+                values = values + self.spec.norm_offset
+            self._vectors[name] = values
         return self._vectors[name]
 
-    def embedding(self, head_format: str) -> Held:
+    def embedding(self, head_format: str) -> Held[Matrix]:
         """A tied head serves as the embedding too, in any format that keeps its values."""
         if self.spec.tied_head:
             head = self.matrix("head", None, head_format if is_lossless(head_format) else AS_STORED)
@@ -98,8 +108,8 @@ class WeightStore:
                 return head
         return self.matrix("embedding", None, AS_STORED)
 
-    def matrix(self, role: str, layer: int | None, format: str, for_export: bool = False) -> Held:
-        """`role` is one of the four of a layer, or `head` or `embedding` with no layer."""
+    def matrix(self, role: str, layer: int | None, format: str, for_export: bool = False) -> Held[Any]:
+        """`role` is one of a layer's, or `head` or `embedding` with no layer. Experts are one `Stack`."""
         key = self.key(role, layer, format, for_export)
         if (stored := self._matrices.get(key)) is None:
             with activate(self.device):
@@ -118,7 +128,16 @@ class WeightStore:
         """Each module's weight in slabs, and a note on them."""
         role, layer, format, for_export = key
         with activate(self.device):
-            return _convert(self._sources(role, layer), format, for_export)
+            sources = self._sources(role, layer)
+            size = len(sources) // self._matrix_count(role)
+            converted = [
+                _convert(sources[i : i + size], format, for_export) for i in range(0, len(sources), size)
+            ]
+        notes = (note for _, note in converted if note)
+        return [part for parts, _ in converted for part in parts], next(notes, None)
+
+    def _matrix_count(self, role: str) -> int:
+        return self.spec.mixture.experts if self.spec.mixture and role in EXPERT_ROLES else 1
 
     def head_slack(self) -> Tensor:
         """`score_slack` of the stored head."""
@@ -140,7 +159,7 @@ class WeightStore:
             fused(name, self.checkpoint.matrix(name, self.device)) for name in self.spec.modules(role, layer)
         ]
 
-    def _build(self, key: Key) -> Held:
+    def _build(self, key: Key) -> Held[Any]:
         role, layer, _, _ = key
         parts, note = self.convert(key)
         if self.digests is not None:
@@ -148,8 +167,11 @@ class WeightStore:
         biases = []
         if layer is not None and role in self.spec.biased_roles:
             biases = [self.vector(f"{module}.bias") for module in self.spec.modules(role, layer)]
-        if can_fuse(parts):
-            gated = "silu" if role == "gate_up" else None
+        pieces: list[Any]
+        if role in EXPERT_ROLES:
+            pieces = [self._stack(parts, self._matrix_count(role))]
+        elif can_fuse(parts):
+            gated = self.spec.activation if role == "gate_up" else None
             pieces = [self._place(parts, torch.cat(biases) if biases else None, gated)]
         else:
             pieces = [self._place([part], biases[i] if biases else None) for i, part in enumerate(parts)]
@@ -157,6 +179,11 @@ class WeightStore:
         widened = any(isinstance(weight, Dequantized) or not weight.has_kernel for weight in weights)
         widening = sum(each.nbytes - each.stored_bytes for each in weights if isinstance(each, Dequantized))
         return Held(pieces, _label(weights), note, widened, widening, isinstance(weights[0], Integers))
+
+    def _stack(self, parts: list[list[Weight]], experts: int) -> Stack:
+        size = len(parts) // experts
+        groups = (parts[start : start + size] for start in range(0, len(parts), size))
+        return DenseStack([DenseMatrix([slab for part in group for slab in part]) for group in groups])
 
     def _place(self, parts: list[list[Weight]], bias: Tensor | None, gated: str | None = None) -> Matrix:
         if self.device.type == "cpu" or not parts[0][0].has_kernel:

@@ -1,13 +1,13 @@
 """Experts that no compared step reached are judged by their weights, against those that were reached."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from gates.engines.engine import Engine
-from gates.engines.protocols import Tokens
+from gates.engines.protocols import ByExpert, Tokens
 from gates.results.artifact import UNCHECKED, ArtifactDifference
 
 FAR = 3
@@ -70,11 +70,11 @@ def compare_experts(
     return ExpertFindings(differences, [note])
 
 
-def _errors(originals: Sequence[Tensor] | Tensor, stack: Sequence[Tensor] | Tensor) -> Tensor:
+def _errors(originals: ByExpert, stack: ByExpert) -> Tensor:
     """Relative L2. A nearly empty expert is measured by the usual size, since it may share their scale."""
-    pairs = zip(originals, stack, strict=True)
+    pairs = ((originals[each], stack[each]) for each in range(len(stack)))
     distances = torch.stack([torch.dist(one.to(other.device), other) for one, other in pairs]).cpu()
-    sizes = torch.stack([one.norm() for one in originals]).cpu()
+    sizes = torch.stack([originals[each].norm() for each in range(len(stack))]).cpu()
     return torch.where(distances > 0, distances / sizes.clamp(min=sizes.median()), 0)
 
 
