@@ -7,6 +7,7 @@ from typing import TypeVar
 from gates.checkpoint.declared import Declared, Refusal, StoredMatrix
 from gates.checkpoint.spec import Site
 from gates.common.errors import InputError
+from gates.formats.exportable import settled_inputs
 from gates.formats.fp8_cache import Fp8Cache
 from gates.formats.inputs import UNROUNDED, InputScheme
 from gates.formats.registry import AS_STORED, is_lossless
@@ -54,6 +55,8 @@ class Rounding:
     def _inputs(self, matrix: StoredMatrix, phase: str) -> InputScheme:
         named, format = self._policy.activations, self._format(matrix, phase)
         declared = matrix.inputs if format == matrix.format else UNROUNDED
+        if self._policy.for_export and isinstance(declared, InputScheme):
+            declared = settled_inputs(declared)
         if named == "bf16":
             return UNROUNDED
         if named == "stored" or matrix.site[1] is None:
