@@ -5,7 +5,7 @@ import torch
 
 from gates.formats.registry import BUILT_IN, find_format
 from gates.kernels.contract import PAGE, Batch, LayerCache, Rotation
-from gates.kernels.tiling import tiling_for, wide_tiling_for
+from gates.kernels.tiling import grouped_tiling_for, single_tiling_for, tiling_for, wide_tiling_for
 
 triton = pytest.importorskip("triton", reason="Triton exists for Linux only")
 pytest.importorskip("cuda.core", reason="cuda-core is installed on Linux only")
@@ -14,7 +14,7 @@ from triton.backends.compiler import GPUTarget  # noqa: E402
 from triton.compiler import ASTSource  # noqa: E402
 from triton.runtime.jit import mangle_type  # noqa: E402
 
-from gates.kernels import attention, linear, nvrtc, ops, overlap  # noqa: E402
+from gates.kernels import attention, linear, nvrtc, ops, overlap, routing, stacks  # noqa: E402
 
 # Bytes for one block, from the CUDA programming guide's table of compute capabilities.
 SHARED_LIMITS = {80: 166_912, 86: 101_376, 89: 101_376, 90: 232_448, 100: 232_448, 120: 101_376}
@@ -56,6 +56,31 @@ def test_each_cuda_kernel_compiles(arch):
     assert b"linear" in most_shared
     assert b"linear" in cubin("linear", "bf16", 4224, 2816, gated="gelu_tanh", arch=arch)
     assert b"read_all" in bytes(nvrtc.compile_files(("bandwidth.cu",), (("LOADS", 8),), arch).code)
+
+
+@pytest.mark.parametrize(
+    ("arch", "reader", "bits"),
+    [
+        (80, "Lossless12", 12),
+        (86, "Fp32", 32),
+        (89, "RowFp8", 8),
+        (90, "Bf16", 16),
+        (100, "Nvfp4", 4),
+        (120, "Mxfp4", 4),
+    ],
+)
+def test_the_kernels_of_experts_compile(arch, reader, bits):
+    def compiled(name, out, columns, gated, tiling):
+        defined = linear.constants(
+            reader, out, columns, gated, tiling, reader == "RowFp8" and name == "grouped"
+        )
+        return bytes(nvrtc.compile_files(stacks.SOURCES[name], choice + defined, arch).code)
+
+    choice = routing.constants(128, 8, normalized=arch > 89)
+    assert b"combine" in bytes(nvrtc.compile_files(routing.SOURCES, choice, arch).code)
+    assert b"grouped" in compiled("grouped", 1408, 2816, "gelu_tanh", grouped_tiling_for(bits, 2816, 4))
+    assert b"single_gate_up" in compiled("single", 1536, 2048, "silu", single_tiling_for(bits, 2048, True, 8))
+    assert b"single_down" in compiled("single", 2816, 704, None, single_tiling_for(bits, 704, False, 8))
 
 
 @pytest.mark.parametrize(

@@ -60,7 +60,7 @@ class Nvfp4(Weight):
 
     codes: Tensor  # [out, ceil(in / 2)] uint8, the even column in the low nibble
     scales: Tensor  # [out, ceil(in / 16)] E4M3
-    tensor_scale: Tensor  # [] fp32, a multiplier
+    tensor_scale: Tensor  # [] fp32, a multiplier. In a stack of experts, [out, 1].
     columns: int
 
     @classmethod
@@ -97,7 +97,7 @@ class Nvfp4(Weight):
         scales = stack(lambda w: pad(w.scales.view(torch.uint8), columns=4))
         split = scales.view(len(codes), 2, 8, -1, 2, 2)  # tile, row, g, unit, half, t / 2
         data = torch.cat((codes, split.permute(0, 3, 2, 5, 1, 4).flatten(2)), dim=2)
-        return Packed(data, row_pairs(stack(lambda w: w.tensor_scale.reshape(1, 1).expand(w.shape[0], 1))))
+        return Packed(data, row_pairs(stack(lambda w: w.tensor_scale.expand(w.shape[0], 1))))
 
 
 def scattered(words: Tensor) -> Tensor:

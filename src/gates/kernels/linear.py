@@ -18,7 +18,7 @@ from gates.kernels.nvrtc import (
 )
 from gates.kernels.tiling import GROUP_ROWS, Tiling, WideTiling, tiling_for, wide_tiling_for
 
-READERS = ("primitives.cuh", "operands.cuh", "integers.cuh")
+READERS = ("threads.cuh", "primitives.cuh", "operands.cuh", "integers.cuh")
 SOURCES = {
     "linear": (*READERS, "multiply.cuh", "outputs.cuh", "linear.cu"),
     "wide": (*READERS, "hopper.cuh", "outputs.cuh", "wide.cu"),
@@ -97,7 +97,7 @@ class PackedMatrix:
 
     def score(self, x: Tensor, ids: Tensor) -> tuple[Tensor, Tensor]:
         scores, norms = x.new_empty(2, len(x), dtype=torch.float32)
-        self._launch("score", self._one_tile_tiling(), len(x), _operand(x), ids, scores, norms)
+        self._launch("score", self._one_tile_tiling(), len(x), operand(x), ids, scores, norms)
         return scores, norms
 
     def rescore(
@@ -105,7 +105,7 @@ class PackedMatrix:
     ) -> Tensor:
         tiling = self._one_tile_tiling()
         grid = (-(-self._tiles // (2 * tiling.warps)), -(-len(x) // GROUP_ROWS))
-        self._launch("rescore", tiling, grid, _operand(x), len(x), scores, floors, *(reach or (None, None)))
+        self._launch("rescore", tiling, grid, operand(x), len(x), scores, floors, *(reach or (None, None)))
         return scores
 
     def _one_tile_tiling(self) -> Tiling:
@@ -125,11 +125,11 @@ class PackedMatrix:
     ) -> None:
         wide = wide_tiling_for(self.out, self.columns, len(x), multiprocessors(self.device))
         if wide and architecture(self.device) == HOPPER:
-            self._wide(wide, _operand(x), x_scales, products, activated)
+            self._wide(wide, operand(x), x_scales, products, activated)
             return
         tiling = tiling_for(self.format, self.out, self.columns, len(x))
         grid = -(-self._tiles // tiling.tiles) * -(-len(x) // (tiling.groups * GROUP_ROWS))
-        arguments = (self.bias, _operand(x), x_scales, len(x), products, activated)
+        arguments = (self.bias, operand(x), x_scales, len(x), products, activated)
         self._launch("linear", tiling, grid, *arguments, x_scaled=x_scales is not None)
 
     def _wide(self, tiling: WideTiling, x: Tensor, x_scales: Tensor | None, *outputs: Tensor | None) -> None:
@@ -162,7 +162,7 @@ class PackedMatrix:
         launch(kernel, grid, 32 * tiling.warps, *self.packed, *arguments, overlap=overlap)
 
 
-def _operand(x: Tensor) -> Tensor:
+def operand(x: Tensor) -> Tensor:
     if x.dtype != torch.bfloat16:
         raise TypeError(f"The kernels take bf16 activations, not {x.dtype}.")
     return pad(x, columns=UNIT).contiguous()

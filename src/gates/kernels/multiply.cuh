@@ -9,6 +9,8 @@ struct Activations {
   const char* values;   // [rows, PADDED_IN] bf16
   const float* scales;  // [rows, SCALE_BLOCKS], if X_SCALED
   int rows;
+
+  INLINE i64 row(int n) const { return min(n, rows - 1); }  // spare columns repeat the last row
 };
 
 INLINE void multiply_unit(const FORMAT& reader, const Raw& raw, const uint4 (&x)[GROUPS][2],
@@ -39,11 +41,13 @@ INLINE void multiply_unit(const FORMAT& reader, const Raw& raw, const uint4 (&x)
 }
 
 // Calls emit(tile, x's row, g, product of the tile's row g, product of its row g + 8) once for each.
-template <class Emit>
-INLINE void multiply_tiles(const Weights& weights, int first_tile, Activations x, Emit emit) {
+// A block of several TEAMS, of WARPS warps each, makes as many products side by side.
+template <int TEAMS = 1, class Rows, class Emit>
+INLINE void multiply_tiles(const Weights& weights, int first_tile, Rows x, Emit emit) {
   static_assert(FORMAT::SCALED || !X_SCALED, "activation scales join the weights' own");
   constexpr bool EVEN = UNITS == WARPS * STEPS && STEPS % DEPTH == 0;
-  const int first = warp() * STEPS, end = min(first + STEPS, UNITS);
+  const int team = TEAMS > 1 ? warp() / WARPS : 0, range = warp() - team * WARPS;
+  const int first = range * STEPS, end = min(first + STEPS, UNITS);
 
   FORMAT readers[TILES];
   Raw raw[DEPTH][TILES];
@@ -59,12 +63,11 @@ INLINE void multiply_tiles(const Weights& weights, int first_tile, Activations x
         readers[i % TILES].finish(raw[i / TILES][i % TILES], unit - first + i / TILES, ToRegisters{});
   };
 #pragma unroll
-  for (int t = 0; t < TILES; ++t) readers[t].open(weights, min(first_tile + t, TILE_COUNT - 1), own_range());
+  for (int t = 0; t < TILES; ++t) readers[t].open(weights, min(first_tile + t, TILE_COUNT - 1), Walk{range, 1, 1});
   fetch(first);
 
   wait_for_previous_kernel();
   x.values = fenced(x.values), x.scales = fenced(x.scales);
-  auto x_row = [&](int row) { return (i64)min(row, x.rows - 1); };  // spare columns repeat the last row
 
   Sums sums[TILES] = {};
 #pragma unroll 1
@@ -76,9 +79,9 @@ INLINE void multiply_tiles(const Weights& weights, int first_tile, Activations x
       float2 scales[GROUPS] = {};
 #pragma unroll
       for (int group = 0; group < GROUPS; ++group) {
-        const char* row = x.values + (x_row(group * 8 + lane_row()) * PADDED_IN + lane_column()) * 2;
+        const char* row = x.values + (x.row(group * 8 + lane_row()) * PADDED_IN + lane_column()) * 2;
         for (int half = 0; half < 2; ++half) values[group][half] = load_activations(row + (unit + d) * 128 + half * 64);
-        auto scale = [&](int i) { return x.scales[x_row(group * 8 + lane() % 4 * 2 + i) * SCALE_BLOCKS + (unit + d) / 2]; };
+        auto scale = [&](int i) { return x.scales[x.row(group * 8 + lane() % 4 * 2 + i) * SCALE_BLOCKS + (unit + d) / 2]; };
         if (X_SCALED) scales[group] = {scale(0), scale(1)};
       }
 #pragma unroll
@@ -88,15 +91,16 @@ INLINE void multiply_tiles(const Weights& weights, int first_tile, Activations x
     fetch(unit);
   }
 
-  __shared__ float2 parts[WARPS][GROUPS * 8][8];
+  __shared__ float2 all_parts[TEAMS][WARPS][GROUPS * 8][8];
+  auto& parts = all_parts[team];
 #pragma unroll
   for (int t = 0; t < TILES; ++t) {
     if (t > 0) __syncthreads();
 #pragma unroll
     for (int i = 0; i < GROUPS * 2; ++i)
-      parts[warp()][i / 2 * 8 + lane() % 4 * 2 + i % 2][lane_row()] = {sums[t][i / 2][i % 2], sums[t][i / 2][i % 2 + 2]};
+      parts[range][i / 2 * 8 + lane() % 4 * 2 + i % 2][lane_row()] = {sums[t][i / 2][i % 2], sums[t][i / 2][i % 2 + 2]};
     __syncthreads();
-    for (int i = threadIdx.x; i < x.rows * 8 && first_tile + t < TILE_COUNT; i += WARPS * 32) {
+    for (int i = threadIdx.x - team * WARPS * 32; i < x.rows * 8 && first_tile + t < TILE_COUNT; i += WARPS * 32) {
       float2 total = parts[0][i / 8][i % 8];
 #pragma unroll
       for (int w = 1; w < WARPS; ++w) total.x += parts[w][i / 8][i % 8].x, total.y += parts[w][i / 8][i % 8].y;

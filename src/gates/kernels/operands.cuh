@@ -17,7 +17,7 @@ struct PackedTile {
   float2 row_values;
 
   INLINE void open(const Weights& all, int index, Walk) {
-    weights = all, tile = index;
+    weights = all, tile = all.expert * TILE_COUNT + index;
     if (ROW_VALUES) row_values = load_pair(weights.row_values + tile * 8 + lane_row());
   }
   INLINE const char* start(int unit) const { return weights.data + ((i64)tile * UNITS + unit) * UNIT_BYTES; }
@@ -47,7 +47,7 @@ struct Bf16 {
 
   INLINE void open(const Weights& weights, int tile, Walk) {
     for (int lower = 0; lower < 2; ++lower) {
-      i64 row = max(matrix_row(tile, lower, lane_row()), 0);
+      i64 row = weights.expert * OUT + max(matrix_row(tile, lower, lane_row()), 0);
       rows[lower] = weights.data + (row * PADDED_IN + lane_column()) * 2;
     }
   }
@@ -59,6 +59,38 @@ struct Bf16 {
   template <class Load>
   INLINE void finish(Raw&, int, Load) {}
   INLINE uint4 operand(const Raw& raw, int, int lower, int half) const { return raw.values[lower][half]; }
+  INLINE float2 scale(const Raw&, int) const { return {1, 1}; }
+};
+
+// Any values, in Bf16's layout. Three bf16 terms hold all 24 bits of each.
+struct Fp32 {
+  static constexpr int TERMS = 3;
+  static constexpr bool SCALED = false;
+  struct Raw { uint4 values[2][2][2]; };
+  const char* rows[2];
+
+  INLINE void open(const Weights& weights, int tile, Walk) {
+    for (int lower = 0; lower < 2; ++lower) {
+      i64 row = weights.expert * OUT + max(matrix_row(tile, lower, lane_row()), 0);
+      rows[lower] = weights.data + (row * PADDED_IN + lane_column()) * 4;
+    }
+  }
+  template <class Load>
+  INLINE void fetch(Raw& raw, int unit, Load load) const {
+#pragma unroll
+    for (int i = 0; i < 8; ++i) load(raw.values[i / 4][i / 2 % 2][i % 2], rows[i / 4] + unit * 256 + i / 2 % 2 * 128 + i % 2 * 16, true);
+  }
+  template <class Load>
+  INLINE void finish(Raw&, int, Load) {}
+  static INLINE u32 rest(u32 value, int term) {
+    for (int i = 0; i < term; ++i) value = __float_as_uint(__uint_as_float(value) - second_of(value));
+    return value;
+  }
+  static INLINE u32 pair(u32 first, u32 second, int term) { return permute(rest(first, term), rest(second, term), 0x7632); }
+  INLINE uint4 operand(const Raw& raw, int term, int lower, int half) const {
+    const uint4 a = raw.values[lower][half][0], b = raw.values[lower][half][1];
+    return {pair(a.x, a.y, term), pair(a.z, a.w, term), pair(b.x, b.y, term), pair(b.z, b.w, term)};
+  }
   INLINE float2 scale(const Raw&, int) const { return {1, 1}; }
 };
 

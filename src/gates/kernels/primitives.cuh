@@ -10,23 +10,19 @@ constexpr int TILE_COUNT = GATED ? (OUT / 2 + 7) / 8 : (OUT + 15) / 16;
 // `in` is split into WARPS ranges of STEPS units. That split, and so the order of every sum, depends on the shape alone.
 constexpr int STEPS = (UNITS + WARPS - 1) / WARPS;
 
-using u32 = unsigned int;
-using i64 = long long;
-
 struct Weights {
   const char* data;
   const float2* row_values;
   const float2* block_values;
   const uint4* side;
+  int expert;  // in a stack of matrices of this shape
 };
 
 #define WEIGHT_PARAMETERS \
   const char *data, const float2 *row_values, const float2 *block_values, const uint4 *side
-#define WEIGHTS Weights{data, row_values, block_values, side}
-#define INLINE __device__ __forceinline__
+#define WEIGHTS_OF(expert) Weights{data, row_values, block_values, side, expert}
+#define WEIGHTS WEIGHTS_OF(0)
 
-INLINE int warp() { return threadIdx.x / 32; }
-INLINE int lane() { return threadIdx.x % 32; }
 INLINE int lane_row() { return lane() / 4; }
 INLINE int lane_column() { return lane() % 4 * 8; }
 
@@ -43,27 +39,6 @@ INLINE int matrix_row(int tile, int lower, int g) {
   int row = GATED ? tile * 8 + g : tile * 16 + lower * 8 + g;
   if (row >= (GATED ? OUT / 2 : OUT)) return -1;
   return GATED ? row + lower * (OUT / 2) : row;
-}
-
-// Programmatic dependent launch: a kernel starts under the one before it, loads weights, and only then waits.
-// Every block must wait before it reads an input, writes anything, or ends.
-INLINE void let_next_kernel_start() {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.launch_dependents;");
-#endif
-}
-
-INLINE void wait_for_previous_kernel() {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.wait;" ::: "memory");
-#endif
-}
-
-// The same pointer, but the compiler cannot move a load through it above this point.
-template <class T>
-INLINE T* fenced(T* pointer) {
-  asm volatile("" : "+l"(pointer)::"memory");
-  return pointer;
 }
 
 // Weights are read once, so they stay out of L1, which holds the activations. None of their loads is

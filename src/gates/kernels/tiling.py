@@ -14,6 +14,8 @@ from gates.formats.packing import TILE, UNIT
 from gates.formats.tile_fp8 import TileFp8
 
 GROUP_ROWS = 8
+MOST_WARPS = 32  # in a block
+EXPERT_STEPS = 8
 
 # Rows of a matrix. A narrow one has no more tiles than the GPU has room for, and needs more warps on each.
 VERY_NARROW = 2048
@@ -97,3 +99,38 @@ def wide_tiling_for(out: int, columns: int, rows: int, multiprocessors: int) -> 
     warps, _ = _ranges(out, columns)
     choices = itertools.product((64, 96, 128), (4, 8), (1,) if warps % 2 else (1, 2))
     return min((WideTiling(warps, *choice) for choice in choices), key=cost)
+
+
+def group_size(rows: int, chosen: int, experts: int) -> int:
+    """The most rows for which one block multiplies an expert. Few experts get thrice the mean."""
+    expected = min(rows, 3 * rows * chosen / experts)
+    return next((size for size in (GROUP_ROWS, 2 * GROUP_ROWS) if expected <= size), PASS_ROWS)
+
+
+def _expert_ranges(columns: int) -> tuple[int, int]:
+    """`_ranges` for experts, of which several run at once: so each needs fewer warps."""
+    units = _ceil(columns, UNIT)
+    steps = _ceil(units, min(_ceil(units, EXPERT_STEPS), 8))
+    return _ceil(units, steps), steps
+
+
+def _depth(bits: float, steps: int, deepest: int) -> int:
+    """In rounds of equal depth. `deepest` is for bf16, and 4 bits allow twice that."""
+    most = deepest // 2 if bits > 16 else deepest if bits >= 8 else 2 * deepest
+    return _ceil(steps, _ceil(steps, most))
+
+
+@functools.cache
+def grouped_tiling_for(bits: float, columns: int, groups: int) -> Tiling:
+    warps, steps = _expert_ranges(columns)
+    if groups == 1:
+        return Tiling(warps, groups, 1, _depth(bits, steps, 2), 24 // warps)
+    return Tiling(warps, groups, 1 if bits > 16 else 2, 1, 12 // warps)
+
+
+@functools.cache
+def single_tiling_for(bits: float, columns: int, gated: bool, chosen: int) -> Tiling:
+    warps, steps = _expert_ranges(columns)
+    if gated:
+        return Tiling(warps, 1, 1, _depth(bits, steps, 2), 24 // warps)
+    return Tiling(warps, 1, 1, _depth(bits, steps, 3 if chosen * warps <= 16 else 2), 1)

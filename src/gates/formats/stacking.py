@@ -1,0 +1,81 @@
+"""A layer's experts in the decode kernel's layout: one after another, each padded to whole tiles."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from itertools import accumulate
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from gates.formats.base import Weight, join_rows, pad
+from gates.formats.bf16 import Bf16
+from gates.formats.lossless12 import GROUP, Lossless12
+from gates.formats.nvfp4 import Nvfp4
+from gates.formats.packing import TILE, UNIT, Packed, Parts
+from gates.formats.tile_fp8 import TileFp8
+
+
+@dataclass(frozen=True, eq=False)
+class Fp32(Weight):
+    """The values of experts that no other reader can take together."""
+
+    name = "fp32"
+    bits = 32
+    error = 0
+
+    values: Tensor  # [out, in] fp32
+
+    @classmethod
+    def quantize(cls, weight: Tensor) -> Self:
+        return cls(weight.float())
+
+    def dequantize(self) -> Tensor:
+        return self.values
+
+
+def can_stack(experts: Sequence[Parts]) -> bool:
+    """Whether one reader takes them all."""
+    firsts = [part[0] for parts in experts for part in parts]
+    return firsts[0].has_kernel and len({(weight.name, weight.reader) for weight in firsts}) == 1
+
+
+def pack_stack(experts: Sequence[Parts]) -> Packed:
+    """Experts of one part each, or of a gate and an up."""
+    first = experts[0][0][0]
+    if isinstance(first, Bf16 | Fp32):
+        slabs: list[Any] = [slab for parts in experts for part in parts for slab in part]
+        return Packed(pad(join_rows([slab.values for slab in slabs]), columns=UNIT))
+    sides = [_joined([slab for part in side for slab in part]) for side in zip(*experts, strict=True)]
+    height = TILE // len(sides)
+
+    def stack(plane: Callable[[Any], Tensor]) -> Tensor:
+        planes = [join_rows(list(map(plane, side))).unflatten(0, (len(experts), -1)) for side in sides]
+        if below := -planes[0].shape[1] % height:
+            planes = [torch.nn.functional.pad(each, (0, 0, 0, below)) for each in planes]
+        return torch.stack([each.unflatten(1, (-1, height)) for each in planes], dim=2).flatten(0, 3)
+
+    packed = first.pack(stack)
+    return packed._replace(data=packed.data.contiguous())
+
+
+def _joined(slabs: list[Weight]) -> list[Weight]:
+    """The same rows in as few slabs as the format allows, since each costs dozens of launches to pack."""
+    first = slabs[0]
+    if isinstance(first, TileFp8):  # a tile cannot hold rows of two experts
+        return slabs
+    changed: dict[str, Any] = {}
+    for name, value in vars(first).items():
+        if not isinstance(value, Tensor | Weight):
+            continue
+        values = [getattr(slab, name) for slab in slabs]
+        if isinstance(value, Weight):
+            (changed[name],) = _joined(values)
+            continue
+        if isinstance(first, Nvfp4) and name == "tensor_scale":
+            values = [each.expand(slab.shape[0], 1) for each, slab in zip(values, slabs, strict=True)]
+        if isinstance(first, Lossless12) and name == "dropped":
+            starts = accumulate((slab.shape[0] * -(-slab.shape[1] // GROUP) for slab in slabs), initial=0)
+            values = [each + start for each, start in zip(values, starts, strict=False)]
+        changed[name] = join_rows(values)
+    return [replace(first, **changed)]
