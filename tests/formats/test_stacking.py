@@ -10,7 +10,7 @@ from gates.formats.stacking import can_stack, pack_stack
 
 
 def assert_stacked(experts):
-    assert can_stack(experts)
+    assert can_stack([part for parts in experts for part in parts])
     stacked, alone = pack_stack(experts), [pack(parts, gated=len(parts) == 2) for parts in experts]
     if experts[0][0][0].name == "lossless12":  # one table of drops, with one spare entry at its end
         before = 0
@@ -37,4 +37,4 @@ def test_a_stack_holds_a_checkpoints_integers(variant):
 
 
 def test_experts_with_different_readers_do_not_stack():
-    assert not can_stack([[[stored_integers(11, 150, *variant)]] for variant in INTEGER_VARIANTS[:2]])
+    assert not can_stack([[stored_integers(11, 150, *variant)] for variant in INTEGER_VARIANTS[:2]])

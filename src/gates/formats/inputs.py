@@ -22,13 +22,16 @@ class InputScheme:
     group: int = BLOCK
     """The columns that share a scale in `fp8_group`."""
 
-    def quantize(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """[rows, in] -> codes that are exact in bf16, and fp32 scales: [rows, groups] or [rows, 1]."""
+    def quantize(self, x: Tensor, stored: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """[rows, in] -> codes that are exact in bf16, and fp32 scales: [rows, groups] or [rows, 1].
+
+        `stored` [rows, 1] stands for `scale` where the rows go to different experts.
+        """
         x = x.bfloat16().float()
         if self.name == "fp8_group":
             scales = scale_for(block_amax(x, self.group).clamp(min=_SMALLEST_GROUP_AMAX), E4M3_MAX)
             return to_e4m3(x / spread(scales, x.shape[1], self.group)).bfloat16(), scales
-        scales = self._row_scales(x)
+        scales = self._row_scales(x) if stored is None else stored
         if self.name == "nvfp4":
             codes = _nvfp4_codes(x, scales)
         elif self.name.startswith("int8"):

@@ -34,10 +34,9 @@ class Fp32(Weight):
         return self.values
 
 
-def can_stack(experts: Sequence[Parts]) -> bool:
-    """Whether one reader takes them all."""
-    firsts = [part[0] for parts in experts for part in parts]
-    return firsts[0].has_kernel and len({(weight.name, weight.reader) for weight in firsts}) == 1
+def can_stack(parts: Parts) -> bool:
+    """Whether one reader takes all these parts of experts."""
+    return parts[0][0].has_kernel and len({(part[0].name, part[0].reader) for part in parts}) == 1
 
 
 def pack_stack(experts: Sequence[Parts]) -> Packed:

@@ -46,11 +46,31 @@ class Rotation(NamedTuple):
     value_norm: bool = False
 
 
+class Routing(NamedTuple):
+    """How a row's scores become its experts and their weights."""
+
+    chosen: int
+    normalized: bool
+    """The softmax is over the chosen experts alone, and not over all."""
+    gains: Tensor | None  # [experts] fp32: a factor on each one's weight
+
+
+class Groups(NamedTuple):
+    """A route's choices, sorted by expert. Choice `row × chosen + rank` is that row's expert of that rank."""
+
+    choices: Tensor  # [rows × chosen] int32
+    spans: Tensor  # [groups, 4] int32: an expert, its first place in `choices`, a count that may be 0, and 0
+    size: int
+    """The most choices in a group."""
+
+
 class Route(NamedTuple):
     """The experts that each row takes: the best first, and the lowest id on a tie."""
 
     experts: Tensor  # [rows, chosen] int32
     weights: Tensor  # [rows, chosen] fp32
+    groups: Groups | None = None
+    """On a GPU."""
 
 
 def guard_factor(factor: Tensor) -> Tensor:

@@ -117,7 +117,7 @@ class PackedMatrix:
             return self.packed.data
         width = -(-self.columns // UNIT) * UNIT
         matrix = torch.empty(self.out, width, dtype=torch.bfloat16, device=self.device)
-        self._launch("unpack", self._one_tile_tiling(), self._tiles, matrix)
+        self._launch("unpack", self._one_tile_tiling(), self._tiles, 0, matrix)
         return matrix
 
     def _linear(

@@ -3,6 +3,7 @@
 from gates.kernels.argmax import argmax
 from gates.kernels.attention import attend
 from gates.kernels.rope import rope_store
+from gates.kernels.routing import combine, route
 from gates.kernels.rows import activate, add_norm, norm, soft_cap
 
-__all__ = ["activate", "add_norm", "argmax", "attend", "norm", "rope_store", "soft_cap"]
+__all__ = ["activate", "add_norm", "argmax", "attend", "combine", "norm", "rope_store", "route", "soft_cap"]

@@ -3,15 +3,22 @@
 import torch
 from torch import Tensor
 
+from gates.common.errors import InputError
 from gates.kernels.contract import Groups, Route, Routing
 from gates.kernels.nvrtc import Constants, architecture, can_overlap, launch, load_kernel
 from gates.kernels.tiling import group_size
 
 SOURCES = ("threads.cuh", "choose.cuh", "routing.cu")
 SORTING_THREADS, COMBINING_THREADS = 1024, 256
+MOST_CHOSEN = 32
 
 
 def constants(experts: int, chosen: int, normalized: bool) -> Constants:
+    if chosen > MOST_CHOSEN:
+        raise InputError(
+            f"Each token takes {chosen} experts, and the GPU's kernels route at most {MOST_CHOSEN}. "
+            "Set model.engine=transformers, or run on the CPU."
+        )
     return ("EXPERTS", experts), ("CHOSEN", chosen), ("NORMALIZED", int(normalized))
 
 

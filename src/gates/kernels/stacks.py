@@ -1,15 +1,17 @@
 """Launches the CUDA C++ kernels on a layer's packed experts."""
 
 from collections.abc import Sequence
+from typing import Self
 
 import torch
 from torch import Tensor
 
-from gates.formats.packing import HALF_TILE, TILE, Parts, row_count
+from gates.formats.packing import HALF_TILE, TILE, UNIT, Parts, row_count
 from gates.formats.stacking import pack_stack
 from gates.kernels import routing
 from gates.kernels.contract import Route, Routing
 from gates.kernels.linear import READERS, constants, operand
+from gates.kernels.linear import SOURCES as MATRIX_SOURCES
 from gates.kernels.nvrtc import Constants, architecture, can_overlap, launch, load_kernel
 from gates.kernels.tiling import GROUP_ROWS, MOST_WARPS, Tiling, grouped_tiling_for, single_tiling_for
 
@@ -22,7 +24,7 @@ SOURCES = {
 class PackedStack:
     """`gates.engines.native.stacks.Stack` on a GPU."""
 
-    kernel = "cuda_mma"
+    kernel = vendor_kernel = "cuda_mma"
 
     def __init__(self, experts: Sequence[Parts], gated: str | None = None) -> None:
         """Each expert has one part, or if `gated` names an activation, its gate and its up."""
@@ -34,6 +36,19 @@ class PackedStack:
         self.device = self.packed.data.device
         self._tiles = -(-self.out // 2 // HALF_TILE) if gated else -(-self.out // TILE)
 
+    def __len__(self) -> int:
+        return self.count
+
+    def __getitem__(self, expert: int) -> Tensor:
+        return self._unpacked(range(self.count)[expert], 1)
+
+    def to_bf16(self) -> Tensor:
+        return self._unpacked(0, self.count).bfloat16()
+
+    def vendor(self, x: Tensor, route: Route) -> Tensor:
+        """`multiply`: torch's products would need the route on the host."""
+        return self.multiply(x, route)
+
     def multiply(self, x: Tensor, route: Route, x_scales: Tensor | None = None) -> Tensor:
         products = x.new_empty(route.experts.numel(), self.out, dtype=torch.float32)
         self._grouped(x, route, x_scales, products, None)
@@ -44,9 +59,7 @@ class PackedStack:
         self._grouped(x, route, None, None, activated)
         return activated
 
-    def mix_single(
-        self, down: "PackedStack", x: Tensor, scores: Tensor, rule: Routing
-    ) -> tuple[Tensor, Route] | None:
+    def mix_single(self, down: Self, x: Tensor, scores: Tensor, rule: Routing) -> tuple[Tensor, Route] | None:
         """The weighted sum of one row's experts, and its route. None where a block cannot hold all ranks."""
         first, second = (
             single_tiling_for(each.bits, each.columns, each.gated is not None, rule.chosen)
@@ -72,6 +85,17 @@ class PackedStack:
             *results,
         )
         return sums, route
+
+    def _unpacked(self, first: int, count: int) -> Tensor:
+        if self.packed.data.is_floating_point():
+            return self.packed.data[first * self.out : (first + count) * self.out, : self.columns]
+        width, tiling = -(-self.columns // UNIT) * UNIT, grouped_tiling_for(self.bits, self.columns, 1)
+        values = torch.empty(count * self.out, width, dtype=torch.bfloat16, device=self.device)
+        defined = constants(self.reader, self.out, self.columns, self.gated, tiling, False)
+        with torch.cuda.device(self.device):
+            kernel = load_kernel("unpack", MATRIX_SOURCES["unpack"], defined, architecture(self.device))
+            launch(kernel, (self._tiles, count), 32 * tiling.warps, *self.packed, first, values)
+        return values[:, : self.columns]
 
     def _grouped(self, x: Tensor, route: Route, x_scales: Tensor | None, *outputs: Tensor | None) -> None:
         assert route.groups

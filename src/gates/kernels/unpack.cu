@@ -35,9 +35,10 @@ INLINE void read_tile(const Weights& weights, int tile, Emit emit) {
   }
 }
 
-// The whole matrix as [OUT, PADDED_IN] bf16, for cuBLAS. One block for each tile.
-extern "C" __global__ void __launch_bounds__(WARPS * 32) unpack(WEIGHT_PARAMETERS, char* matrix) {
-  read_tile(WEIGHTS, blockIdx.x, [&](int lower, int column, uint4 values, const float*) {
+// Whole matrices as [experts, OUT, PADDED_IN] bf16, for cuBLAS. One block for each tile and expert.
+extern "C" __global__ void __launch_bounds__(WARPS * 32) unpack(WEIGHT_PARAMETERS, i64 first_expert, char* matrix) {
+  matrix += (i64)blockIdx.y * OUT * PADDED_IN * 2;
+  read_tile(WEIGHTS_OF((int)(first_expert + blockIdx.y)), blockIdx.x, [&](int lower, int column, uint4 values, const float*) {
     i64 row = matrix_row(blockIdx.x, lower, lane_row());
     if (row >= 0) *(uint4*)(matrix + (row * PADDED_IN + column) * 2) = values;
   });

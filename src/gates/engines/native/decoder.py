@@ -12,9 +12,10 @@ from gates.engines.native.angles import Angles
 from gates.engines.native.cache import PagedCache
 from gates.engines.native.layer import Layer
 from gates.engines.native.linear import Matrix
+from gates.engines.native.mixture import mix
 from gates.engines.native.ops import Ops
 from gates.engines.protocols import Tap
-from gates.kernels.contract import KEYS, Batch, Rotation
+from gates.kernels.contract import KEYS, Batch, Rotation, Routing
 
 
 @dataclass
@@ -119,7 +120,9 @@ class Decoder:
         assert layer.expert_gate_up is not None
         assert layer.expert_down is not None
         scores = _show(run.tap, "router", index, layer.router(router_x))
-        route = ops.route(scores, mixture.chosen, mixture.normalized, layer.expert_scales)
+        rule = Routing(mixture.chosen, mixture.normalized, layer.expert_scales)
+        mixed, route = mix(
+            layer.expert_gate_up, layer.expert_down, x, scores, rule, ops, self.spec.activation
+        )
         run.routes.append(route.experts)
-        activated = layer.expert_gate_up.gated(x, route, ops, self.spec.activation)
-        return _show(run.tap, "experts", index, ops.combine(layer.expert_down(activated, route), route))
+        return _show(run.tap, "experts", index, mixed)

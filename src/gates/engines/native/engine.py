@@ -17,13 +17,13 @@ from gates.engines.native.linear import Linear
 from gates.engines.native.memory import token_bytes
 from gates.engines.native.mixture import ExpertLinear
 from gates.engines.native.ops import ops_for
-from gates.engines.native.rounded import RoundedLinear
+from gates.engines.native.rounded import RoundedExperts, RoundedLinear
 from gates.engines.native.session import NativeSession
 from gates.engines.native.weights import Held, WeightStore
 from gates.engines.protocols import Experts, Placement, Session, Tap, Tokens
 from gates.engines.rounding import Rounding, scheme_label
 from gates.formats.bf16 import Bf16
-from gates.formats.inputs import UNROUNDED
+from gates.formats.inputs import UNROUNDED, InputScheme
 from gates.formats.registry import AS_STORED, HEAD_ONLY
 from gates.settings.policy import EXPERT_ROLES, Policy
 
@@ -167,14 +167,27 @@ class NativeEngine(ProbedEngine):
         assert self.spec.mixture
         (stack,), own, placement = self._place(role, layer, phase, format)
         placement.bytes_read = stack.nbytes * self.spec.mixture.chosen // len(stack)
-        return ExpertLinear(stack, own, placement)
+        if not self.invariant and stack.vendor_kernel == stack.kernel:
+            kept = "keeps the project's kernel, as torch's products would need the route on the host"
+            placement.note = f"{placement.note}, and {kept}" if placement.note else kept
+            placement.dequantized = self._matrix(role, layer, format).dequantized
+        schemes = self._schemes(placement)
+        if set(schemes) == {UNROUNDED}:
+            return ExpertLinear(stack, own, placement)
+        return RoundedExperts(stack, own, placement, schemes, self.device)
+
+    def _schemes(self, placement: Placement) -> list[InputScheme]:
+        """How the input of each of its modules is rounded, which it then records."""
+        site = placement.role, placement.layer
+        schemes = [
+            self._rounding.inputs(module, *site, placement.phase) for module in self.spec.modules(*site)
+        ]
+        placement.activations = scheme_label(schemes)
+        return schemes
 
     def _linear(self, role: str, layer: int | None, phase: str, format: str) -> Linear:
         pieces, own, placement = self._place(role, layer, phase, format)
-        schemes = [
-            self._rounding.inputs(module, role, layer, phase) for module in self.spec.modules(role, layer)
-        ]
-        placement.activations = scheme_label(schemes)
+        schemes = self._schemes(placement)
         placement.kv_cache = self._rounding.kv_cache if role == "qkv" else None
         if set(schemes) == {UNROUNDED}:
             return Linear(pieces, own, placement)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from gates.engines.native import torch_ops
-from gates.kernels.contract import Batch, LayerCache, Rotation, Route
+from gates.kernels.contract import Batch, LayerCache, Rotation, Route, Routing
 
 
 class Ops(Protocol):
@@ -31,8 +31,8 @@ class Ops(Protocol):
     def activate(self, gate_up: Tensor, activation: str) -> Tensor:
         """`silu` or `gelu_tanh` of the first half, times the second."""
 
-    def route(self, scores: Tensor, chosen: int, normalized: bool, gains: Tensor | None) -> Route:
-        """The softmax is over the chosen if `normalized`, else over all. `gains` has a factor an expert."""
+    def route(self, scores: Tensor, rule: Routing) -> Route:
+        """[rows, experts] -> the best of each row. A NaN counts as the best, and spoils the weights."""
 
     def combine(self, products: Tensor, route: Route) -> Tensor:
         """[rows × chosen, width] -> each row's weighted sum, the best expert first."""

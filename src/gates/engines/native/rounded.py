@@ -1,16 +1,21 @@
-"""A role's matrix whose input is rounded first. Torch does the rounding, so its speed is not a server's."""
+"""Products whose input is rounded first. Torch does the rounding, so their speed is not a server's."""
 
 import copy
 from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from gates.engines.native.linear import Linear, Matrix
+from gates.engines.native.mixture import ExpertLinear
 from gates.engines.native.ops import Ops
+from gates.engines.native.stacks import Stack
 from gates.engines.protocols import Placement
-from gates.formats.base import BLOCK
+from gates.formats.base import BLOCK, SLAB_WEIGHTS, join_rows
 from gates.formats.inputs import UNROUNDED, InputScheme
+from gates.kernels.contract import Route
 
 # The formats whose kernels take a scale for each 128 columns of the input.
 _TAKE_BLOCK_SCALES = {"row_fp8", "block_fp8", "tile_fp8"}
@@ -66,3 +71,74 @@ class RoundedLinear(Linear):
             return matrix.multiply(*scheme.quantize(x))
         values = scheme.round(x)
         return multiply(values.bfloat16() if x.is_cuda else values)
+
+
+class _Share(NamedTuple):
+    """The experts that round their inputs in the same way, if by scales of their own."""
+
+    scheme: InputScheme
+    members: Tensor  # [experts] bool
+    scales: Tensor | None  # [experts, 1] fp32, where they differ
+
+
+def _shares(schemes: Sequence[InputScheme], device: torch.device) -> list[_Share]:
+    kinds = [each if each.scale is None else replace(each, scale=1.0) for each in schemes]
+    shares = []
+    for kind in dict.fromkeys(kinds):
+        members = [each == kind for each in kinds]
+        scheme, *others = {each for each, member in zip(schemes, members, strict=True) if member}
+        scales = torch.tensor([[each.scale or 1.0] for each in schemes], device=device) if others else None
+        shares.append(_Share(scheme, torch.tensor(members, device=device), scales))
+    return shares
+
+
+class RoundedExperts(ExpertLinear):
+    """`RoundedLinear` for experts. A choice's scale is looked up on the device."""
+
+    rounds = True
+
+    def __init__(
+        self,
+        stack: Stack,
+        invariant: bool,
+        placement: Placement,
+        schemes: Sequence[InputScheme],
+        device: torch.device,
+    ) -> None:
+        """`schemes` has that of each module, expert by expert."""
+        super().__init__(stack, invariant, placement)
+        count = len(schemes) // len(stack)
+        parts = dict.fromkeys(tuple(schemes[part::count]) for part in range(count))
+        self._parts = [_shares(part, device) for part in parts]  # two only where gates and ups differ
+
+    def __call__(self, x: Tensor, route: Route) -> Tensor:
+        self.placement.calls += 1
+        products = [self._whole(shares, x, route) for shares in self._parts]
+        if len(products) == 1:
+            return products[0]
+        return torch.cat([each.chunk(2, 1)[half] for half, each in enumerate(products)], 1)
+
+    def _whole(self, shares: list[_Share], x: Tensor, route: Route) -> Tensor:
+        products = self._product(shares[0], x, route)
+        for share in shares[1:]:
+            taken = share.members[route.experts.flatten(), None]
+            products = torch.where(taken, self._product(share, x, route), products)
+        return products
+
+    def _product(self, share: _Share, x: Tensor, route: Route) -> Tensor:
+        multiply, scheme = self.stack.multiply if self.invariant else self.stack.vendor, share.scheme
+        if scheme == UNROUNDED:
+            return multiply(x, route)
+        if share.scales is not None:
+            scales = share.scales[route.experts.flatten()]
+            rows, step = x.repeat_interleave(len(scales) // len(x), 0), max(1, SLAB_WEIGHTS // x.shape[1])
+            slabs = zip(rows.split(step), scales.split(step), strict=True)  # so that temporaries stay small
+            return multiply(join_rows([scheme.quantize(*slab)[0] for slab in slabs]), route).mul_(scales)
+        if scheme.name != "fp8_group":
+            codes, scales = scheme.quantize(x)
+            return multiply(codes, route).unflatten(0, (len(x), -1)).mul_(scales[:, None]).flatten(0, 1)
+        if x.is_cuda and self.placement.format in _TAKE_BLOCK_SCALES and scheme.group == BLOCK:
+            codes, scales = scheme.quantize(x)
+            return self.stack.multiply(codes, route, scales)
+        values = scheme.round(x)
+        return multiply(values.bfloat16() if x.is_cuda else values, route)

@@ -1,13 +1,14 @@
 """One role of all of a layer's experts, and its products in plain torch."""
 
 from collections.abc import Callable, Sequence
-from typing import Protocol
+from typing import Protocol, Self
 
 import torch
 from torch import Tensor
 
 from gates.engines.native.dense import DenseMatrix
-from gates.kernels.contract import Route
+from gates.formats.base import spread
+from gates.kernels.contract import Route, Routing
 
 
 class Stack(Protocol):
@@ -35,11 +36,14 @@ class Stack(Protocol):
     def vendor(self, x: Tensor, route: Route) -> Tensor:
         """Torch's own product, whose bits may depend on the rows that share an expert."""
 
-    def multiply(self, x: Tensor, route: Route) -> Tensor:
-        """The batch-invariant product."""
+    def multiply(self, x: Tensor, route: Route, x_scales: Tensor | None = None) -> Tensor:
+        """The batch-invariant product. `x_scales` [rows of x, blocks] multiplies each 128 columns of `x`."""
 
     def multiply_gated(self, x: Tensor, route: Route) -> Tensor | None:
         """`activate` of that product. None if no one kernel does both."""
+
+    def mix_single(self, down: Self, x: Tensor, scores: Tensor, rule: Routing) -> tuple[Tensor, Route] | None:
+        """`mixture.mix` of a single row, in fewer kernels and with the same bits. None if there are none."""
 
 
 class DenseStack:
@@ -61,10 +65,14 @@ class DenseStack:
     def vendor(self, x: Tensor, route: Route) -> Tensor:
         return self._by_expert(DenseMatrix.vendor, x, route)
 
-    def multiply(self, x: Tensor, route: Route) -> Tensor:
-        return self._by_expert(DenseMatrix.multiply, x, route)
+    def multiply(self, x: Tensor, route: Route, x_scales: Tensor | None = None) -> Tensor:
+        scaled = x if x_scales is None else x * spread(x_scales, x.shape[1])
+        return self._by_expert(DenseMatrix.multiply, scaled, route)
 
     def multiply_gated(self, x: Tensor, route: Route) -> None:
+        return None
+
+    def mix_single(self, down: Self, x: Tensor, scores: Tensor, rule: Routing) -> None:
         return None
 
     def _by_expert(

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from gates.engines.protocols import NOT_FINITE
 from gates.formats.fp8_cache import cache_codes, fp8_softmax
-from gates.kernels.contract import KEYS, PAGE, VALUES, Batch, LayerCache, Rotation, Route
+from gates.kernels.contract import KEYS, PAGE, VALUES, Batch, LayerCache, Rotation, Route, Routing
 
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": F.silu,
@@ -96,7 +96,8 @@ def activate(gate_up: Tensor, activation: str) -> Tensor:
     return (_by_row(_ACTIVATIONS[activation], gate) * up).bfloat16()
 
 
-def route(scores: Tensor, chosen: int, normalized: bool, gains: Tensor | None) -> Route:
+def route(scores: Tensor, rule: Routing) -> Route:
+    chosen, normalized, gains = rule
     ranked, experts = scores.sort(dim=1, descending=True, stable=True)  # a NaN comes first
     experts = experts[:, :chosen]
     weights = _by_row(partial(torch.softmax, dim=0), ranked[:, :chosen] if normalized else ranked)[:, :chosen]

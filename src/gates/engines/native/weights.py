@@ -21,6 +21,7 @@ from gates.formats.exportable import codes_digest, depends_on_export, quantize_f
 from gates.formats.integers import Integers
 from gates.formats.packing import can_fuse
 from gates.formats.registry import AS_STORED, find_format, is_lossless
+from gates.formats.stacking import Fp32, can_stack
 from gates.settings.policy import EXPERT_ROLES
 
 Key = tuple[str, int | None, str, bool]
@@ -167,23 +168,38 @@ class WeightStore:
         biases = []
         if layer is not None and role in self.spec.biased_roles:
             biases = [self.vector(f"{module}.bias") for module in self.spec.modules(role, layer)]
+        weights = [part[0] for part in parts]
+        widened = any(isinstance(weight, Dequantized) or not weight.has_kernel for weight in weights)
+        gated = self.spec.activation if role.endswith("gate_up") else None
         pieces: list[Any]
         if role in EXPERT_ROLES:
-            pieces = [self._stack(parts, self._matrix_count(role))]
+            pieces = [self._stack(parts, gated)]
+            if (
+                self.device.type != "cpu"
+                and all(each.has_kernel for each in weights)
+                and not can_stack(parts)
+            ):
+                widened, note = True, f"runs from an fp32 copy, as its experts are in {_label(weights)}"
         elif can_fuse(parts):
-            gated = self.spec.activation if role == "gate_up" else None
             pieces = [self._place(parts, torch.cat(biases) if biases else None, gated)]
         else:
             pieces = [self._place([part], biases[i] if biases else None) for i, part in enumerate(parts)]
-        weights = [part[0] for part in parts]
-        widened = any(isinstance(weight, Dequantized) or not weight.has_kernel for weight in weights)
         widening = sum(each.nbytes - each.stored_bytes for each in weights if isinstance(each, Dequantized))
         return Held(pieces, _label(weights), note, widened, widening, isinstance(weights[0], Integers))
 
-    def _stack(self, parts: list[list[Weight]], experts: int) -> Stack:
-        size = len(parts) // experts
-        groups = (parts[start : start + size] for start in range(0, len(parts), size))
-        return DenseStack([DenseMatrix([slab for part in group for slab in part]) for group in groups])
+    def _stack(self, parts: list[list[Weight]], gated: str | None) -> Stack:
+        size = 2 if gated else 1
+        starts = range(0, len(parts), size)
+        if self.device.type == "cpu":
+            experts = ([slab for part in parts[start : start + size] for slab in part] for start in starts)
+            return DenseStack(list(map(DenseMatrix, experts)))
+        from gates.kernels.stacks import PackedStack
+
+        if can_stack(parts):
+            return PackedStack([parts[start : start + size] for start in starts], gated)
+        stack = self._stack([[Fp32(slab.dequantize()) for slab in part] for part in parts], gated)
+        stack.nbytes = sum(slab.nbytes for part in parts for slab in part)  # as `DenseMatrix` counts them
+        return stack
 
     def _place(self, parts: list[list[Weight]], bias: Tensor | None, gated: str | None = None) -> Matrix:
         if self.device.type == "cpu" or not parts[0][0].has_kernel:
