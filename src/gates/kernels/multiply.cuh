@@ -42,7 +42,7 @@ INLINE void multiply_unit(const FORMAT& reader, const Raw& raw, const uint4 (&x)
 
 // Calls emit(tile, x's row, g, product of the tile's row g, product of its row g + 8) once for each.
 // A block of several TEAMS, of WARPS warps each, makes as many products side by side.
-template <int TEAMS = 1, class Rows, class Emit>
+template <int TEAMS = 1, class Rows = Activations, class Emit>
 INLINE void multiply_tiles(const Weights& weights, int first_tile, Rows x, Emit emit) {
   static_assert(FORMAT::SCALED || !X_SCALED, "activation scales join the weights' own");
   constexpr bool EVEN = UNITS == WARPS * STEPS && STEPS % DEPTH == 0;
