@@ -106,7 +106,9 @@ NAN_SCALE = (129, (224, 192), struct.pack("<f", math.nan) + bytes(224 * 192))
     ("change", "message"),
     [
         ({"metadata": {"architecture": "whisper"}}, "architecture whisper"),
-        ({"metadata": {"num_experts": 8}}, "without experts"),
+        ({"metadata": {"num_experts": 8}}, "no positive number for num_experts_per_tok"),
+        ({"metadata": {"architecture": "granite"}}, "architecture granite"),
+        ({"metadata": {"architecture": "qwen2", "num_experts": 8}}, "qwen2 has none"),
         ({"metadata": {"rope_theta": None}}, "no positive number for rope_theta"),
         ({"metadata": {"num_heads": "6"}}, "no positive number for num_heads"),
         ({"metadata": {"num_layers": 1 << 40}}, "more than its tensors hold"),

@@ -77,9 +77,9 @@ def test_the_fingerprint_follows_content_and_not_name(original, tmp_path):
 @pytest.mark.parametrize(
     ("metadata", "tensors", "message"),
     [
-        ({"general.architecture": "gemma3"}, {}, "architecture gemma3"),
-        ({"llama.expert_count": 8}, {}, "llama.expert_count=8"),
-        ({"llama.rope.scaling.type": "yarn"}, {}, "rope.scaling.type=yarn"),
+        ({"general.architecture": "gemma2"}, {}, "architecture gemma2"),
+        ({"llama.expert_count": 8}, {}, "llama.expert_used_count"),
+        ({"llama.rope.scaling.type": "longrope"}, {}, "rope.scaling.type=longrope"),
         ({"llama.rope.dimension_count": 16}, {}, "rope.dimension_count=16"),
         ({"llama.block_count": None}, {}, "llama.block_count"),
         ({"llama.block_count": 2}, {}, "holds the tensor blk.2"),

@@ -50,6 +50,7 @@ def test_sentencepiece_joins_the_best_score_first_and_falls_back_to_bytes():
 def trained_vocabulary(sentencepiece):
     """Its merges cross every boundary in `TEXT`, so that a wrong split gives other tokens."""
     special = ["<|pad|>", "<|begin|>", "<|end|>", "<|turn|>", "<｜User｜>"]
+    special += ["<unk>", "<s>", "</s>", "<|endoftext|>"] * sentencepiece  # A Phi-3 must have these.
     fallback = [f"<0x{byte:02X}>" for byte in range(256)] if sentencepiece else []
     tokenizer = Tokenizer(models.BPE())
     if sentencepiece:
@@ -67,14 +68,15 @@ def trained_vocabulary(sentencepiece):
     keys = {"tokens": tokens, "add_bos_token": None, "merges": [" ".join(pair) for pair in model["merges"]]}
     keys["token_type"] = [3 if token in special else 6 if token in fallback else 1 for token in tokens]
     if sentencepiece:
-        keys |= {"model": "llama", "merges": None, "scores": [-float(rank) for rank in range(len(tokens))]}
+        keys["scores"] = [-float(rank) for rank in range(len(tokens))]
     return {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
 
 
 @pytest.mark.skipif(not shutil.which("llama-tokenize"), reason="needs llama.cpp on the PATH")
-@pytest.mark.parametrize("pre", ["default", *SPLITTINGS])
+@pytest.mark.parametrize("pre", ["default", "Phi-3", "gemma4", *SPLITTINGS])
 def test_tokens_equal_llama_cpps(pre, tmp_path):
-    metadata = trained_vocabulary(sentencepiece=pre == "default")
+    metadata = trained_vocabulary(sentencepiece=pre not in SPLITTINGS) | {"general.name": pre}
+    metadata["tokenizer.ggml.model"] = "gpt2" if pre in SPLITTINGS else pre if pre == "gemma4" else "llama"
     write_checkpoint(tmp_path, vocab_size=len(metadata["tokenizer.ggml.tokens"]))
     path = write_gguf(tmp_path, tmp_path / "a.gguf", pre=pre, metadata=metadata)
     command = ["llama-tokenize", "-m", path, "--stdin", "--ids", "--no-escape", "--log-disable"]

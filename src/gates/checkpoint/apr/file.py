@@ -1,6 +1,6 @@
 """An APR v2 file, whose tensors have Hugging Face's names or llama.cpp's."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
@@ -9,9 +9,10 @@ import numpy as np
 
 from gates.checkpoint.apr.header import read_apr
 from gates.checkpoint.apr.metadata import apr_config, apr_serving, apr_tokenizer, apr_tokens
-from gates.checkpoint.families import FAMILIES
+from gates.checkpoint.apr.names import apr_names
 from gates.checkpoint.files import fingerprint_files
-from gates.checkpoint.gguf.base import ROPE_DIVISORS, GgmlCheckpoint
+from gates.checkpoint.gguf.architectures import ROPE_DIVISORS
+from gates.checkpoint.gguf.base import GgmlCheckpoint
 from gates.checkpoint.spec import EMBEDDING, HEAD
 from gates.checkpoint.tensors import require_tensors
 from gates.results.artifact import UNCHECKED
@@ -25,29 +26,35 @@ class AprCheckpoint(GgmlCheckpoint):
 
     def __init__(self, name: str, path: Path) -> None:
         self.name = name
-        self._metadata, self._tensors = read_apr(path)
+        self._metadata, tensors = read_apr(path)
+        # An import from GGUF turns the shapes of matrices into torch's order, but not those of stacks.
+        self._tensors = {
+            name: replace(each, shape=each.shape[::-1]) if name.endswith("_exps.weight") else each
+            for name, each in tensors.items()
+        }
         self.fingerprint = cache(partial(fingerprint_files, [path]))
         self.tokenizer = cache(partial(apr_tokenizer, self._metadata, name))
         biases = {
             "attention_bias": self._holds("q_proj.bias", "attn_q.bias"),
             "mlp_bias": self._holds("up_proj.bias", "ffn_up.bias"),
         }
-        config = apr_config(self._metadata, name)
+        config = apr_config(self._metadata, self._holds("_exps.weight"), name)
         # transformers would give a Qwen the head counts and sizes of one of its releases.
         heads = config["num_attention_heads"]
         usual = {"num_key_value_heads": heads, "head_dim": config["hidden_size"] // heads}
         self._describe(usual | config | biases)
-        self.spec = replace(self.spec, tied_head=self._is_tied())
+        names = apr_names(self.spec, self._tensors)
+        self.config["tie_word_embeddings"] = tied = self._is_tied(names)
+        self.spec = replace(self.spec, tied_head=tied)
         self._serving = apr_serving(self._metadata, name)
         self.end_tokens = self._serving.served_ends
-        rotates_neighbours = FAMILIES[self.spec.family].gguf_rope == "neighbours"
-        self._neighbours = rotates_neighbours and self._holds("attn_q.weight")
+        self._neighbours = self.spec.family in ("llama", "mixtral") and self._holds("attn_q.weight")
         tables = [each for each in self._tensors if each.endswith("rotary_emb.inv_freq")]
-        unused = [self._stored_name(f"{HEAD}.weight"), *tables]
-        require_tensors(self._expected(), self._tensors, unused, name)
+        unused = [names[f"{HEAD}.weight"], *tables]
+        require_tensors(self._locate(names), self._tensors, unused, name)
         self._account()
-        if ROPE_DIVISORS in self._tensors:
-            self._scale_rope()
+        if self._divides_rope():
+            self._divide_rope()
         else:
             self.notes += (
                 f"{name} runs with plain rope (theta {config['rope_parameters']['rope_theta']:g}) and no "
@@ -61,17 +68,12 @@ class AprCheckpoint(GgmlCheckpoint):
             token: index for index, token in reversed([*enumerate(apr_tokens(self._metadata, self.name))])
         }
 
-    def _stored_name(self, name: str) -> str:
-        """One file may mix them: an import from GGUF adds a tied head under Hugging Face's name."""
-        spellings = (name, name.removeprefix("model."), self._gguf_name(name))
-        return next((each for each in spellings if each in self._tensors), name)
-
     def _holds(self, *endings: str) -> bool:
         return any(name.endswith(endings) for name in self._tensors)
 
-    def _is_tied(self) -> bool:
+    def _is_tied(self, names: Mapping[str, str]) -> bool:
         """A tied head is written out, and may then be quantized where the embedding is not."""
-        head, table = (self._tensors.get(self._stored_name(f"{each}.weight")) for each in (HEAD, EMBEDDING))
+        head, table = (self._tensors.get(names[f"{each}.weight"]) for each in (HEAD, EMBEDDING))
         if head is None or table is None:
             return head is None
         return (head.dtype, head.shape) == (table.dtype, table.shape) and np.array_equal(

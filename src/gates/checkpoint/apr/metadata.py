@@ -5,12 +5,15 @@ from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
-from gates.checkpoint.families import FAMILIES
+from gates.checkpoint.gguf.config import mixture_config
 from gates.checkpoint.gguf.tokenizer import gguf_tokenizer
 from gates.checkpoint.serving import Serving
 from gates.checkpoint.tokenizer import UnknownTokenizer, token_ids
 from gates.common.errors import InputError
 
+# The families whose every setting has a key here, but for a window -> the one that runs.
+_FAMILIES = {"llama": "llama", "mistral": "llama", "qwen2": "qwen2", "qwen3": "qwen3"}
+_MIXTURES = {"mixtral": "mixtral", "qwen3_moe": "qwen3_moe", "qwen3moe": "qwen3_moe"}
 # A key of config.json -> its spellings here. The first that a file has counts.
 _SPELLINGS = {
     "model_type": ("hf_model_type", "architecture", "model_type"),
@@ -41,27 +44,50 @@ def respelled(metadata: Mapping[str, Any]) -> dict[str, Any]:
     return {name: metadata[key] for name, keys in _SPELLINGS.items() for key in keys[::-1] if key in metadata}
 
 
-def apr_config(metadata: Mapping[str, Any], source: str) -> dict[str, Any]:
+def apr_config(metadata: Mapping[str, Any], routed: bool, source: str) -> dict[str, Any]:
     """All but what the tensors tell. A missing theta gets no default, as a runtime's might be another."""
     keys = respelled(metadata)
     family = str(keys.get("model_type")).lower()
-    if family not in FAMILIES or metadata.get("num_experts"):
+    if family not in _FAMILIES | _MIXTURES:
         raise InputError(
-            f"{source} has the architecture {family}, and APR is read only for {', '.join(FAMILIES)}, "
-            "without experts. Run the model's safetensors with model.engine=transformers."
+            f"{source} has the architecture {family}, and APR is read only for "
+            f"{', '.join(_FAMILIES | _MIXTURES)}. Run the model's safetensors."
         )
     for name, (key, *_) in _SPELLINGS.items():
-        if name not in _OPTIONAL and not (type(keys.get(name)) in (int, float) and keys[name] > 0):
-            raise InputError(
-                f"{source} has no positive number for {key}. Import the model again, with its config.json."
-            )
+        if name not in _OPTIONAL:
+            _positive(keys.get(name), key, source)
+    if family in _FAMILIES and not (routed or metadata.get("num_experts")):
+        keys["model_type"] = _FAMILIES[family]
+    else:
+        keys |= _mixture(metadata, family, source)
     theta = keys.pop("rope_theta")
     return keys | {
-        "model_type": "llama" if family == "mistral" else family,  # APR has no place for its window.
         "rope_parameters": {"rope_type": "default", "rope_theta": theta},
         "bos_token_id": None,
         "eos_token_id": None,
     }
+
+
+def _mixture(metadata: Mapping[str, Any], family: str, source: str) -> dict[str, Any]:
+    """aprender makes the chosen experts' weights sum to one, and routes every layer."""
+    runs = "mixtral" if family == "llama" else _MIXTURES.get(family)  # GGUF calls Mixtral a Llama.
+    if runs is None:
+        raise InputError(f"{source} has experts, but the architecture {family} has none. Import it again.")
+    counts = (_positive(metadata.get(key), key, source) for key in ("num_experts", "num_experts_per_tok"))
+    keys = mixture_config(runs, *counts)
+    if runs == "qwen3_moe":
+        inner = _positive(metadata.get("moe_intermediate_size"), "moe_intermediate_size", source)
+        keys |= {"moe_intermediate_size": inner, "norm_topk_prob": True}
+    return keys
+
+
+def _positive(value: Any, key: str, source: str) -> Any:
+    if type(value) not in (int, float) or not value > 0:
+        raise InputError(
+            f"{source} has no positive number for {key}. Import the model again, from its safetensors and "
+            "its config.json."
+        )
+    return value
 
 
 def apr_tokens(metadata: Mapping[str, Any], source: str) -> list[str]:

@@ -1,6 +1,8 @@
 """A tensor of an APR file: in one of ggml's types, or in one of its own two."""
 
 import math
+from dataclasses import dataclass, replace
+from typing import Self
 
 import gguf
 import numpy as np
@@ -18,14 +20,24 @@ def byte_counts(dtype: str, shape: tuple[int, ...]) -> tuple[int, ...]:
     count = math.prod(shape)
     if dtype == Q8:
         return (_Q8_SCALE_BYTES + count,)
-    if dtype == Q4:
-        return (-(-count // GROUP) * _Q4_BYTES,)
-    block, size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[dtype]]
-    return count // shape[-1] * -(-shape[-1] // block) * size, -(-count // block) * size
+    block, size = _block(dtype)
+    run_on = -(-count // block) * size
+    return (run_on,) if dtype == Q4 else (count // shape[-1] * -(-shape[-1] // block) * size, run_on)
 
 
+def _block(dtype: str) -> tuple[int, int]:
+    """Its values and its bytes."""
+    return (GROUP, _Q4_BYTES) if dtype == Q4 else gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[dtype]]
+
+
+@dataclass(frozen=True, eq=False)
 class AprTensor(GgufTensor):
     """Its `data` is flat bytes."""
+
+    skipped: int = 0
+    """The values of its first block that belong to an earlier row."""
+    run_on: bool = False
+    """Its blocks are known to run on from row to row, whatever its size suggests."""
 
     @property
     def label(self) -> str:
@@ -36,6 +48,20 @@ class AprTensor(GgufTensor):
         if self.dtype == Q4:  # Its blocks run on from one row into the next.
             return None if self.shape[-1] % GROUP else 4
         return 8 if self.dtype == Q8 else None
+
+    def rows(self, rows: range) -> Self:
+        shape, columns = (len(rows), self.shape[-1]), self.shape[-1]
+        if shape == self.shape:
+            return self
+        if self.dtype == Q8:
+            scale, codes = np.split(self.data, [_Q8_SCALE_BYTES])
+            codes = codes[rows.start * columns : rows.stop * columns]
+            return replace(self, shape=shape, data=np.concatenate((scale, codes)))
+        block, size = _block(self.dtype)
+        step = -(-columns // block) * block if self._padded() else columns
+        first, skipped = divmod(rows.start * step, block)
+        data = self.data[first * size : -(-rows.stop * step // block) * size]
+        return replace(self, shape=shape, data=data, skipped=skipped, run_on=not self._padded())
 
     def integers(self) -> tuple[np.ndarray, np.ndarray, int | None]:
         codes, scales = self._blocks()
@@ -51,13 +77,19 @@ class AprTensor(GgufTensor):
         scales, body = np.split(self.data.reshape(-1, _Q4_BYTES), [2], axis=1)
         return np.stack((body & 15, body >> 4), axis=2).reshape(-1, GROUP), scales.copy().view(np.float16)
 
+    def _padded(self) -> bool:
+        """Whether each row starts a block."""
+        by_row = len(self.data) == byte_counts(self.dtype, self.shape)[0]
+        return by_row and self.dtype not in (Q4, Q8) and not self.run_on
+
     def _decoded(self) -> np.ndarray:
         count, columns = math.prod(self.shape), self.shape[-1]
+        if self._padded():
+            kind = gguf.GGMLQuantizationType[self.dtype]
+            return gguf.dequantize(self.data.reshape(count // columns, -1), kind)[:, :columns]
         if self.dtype in (Q4, Q8):
             codes, scales = self._blocks()
-            return ((codes.astype(np.float32) - (8 if self.dtype == Q4 else 128)) * scales).ravel()[:count]
-        by_row = len(self.data) == byte_counts(self.dtype, self.shape)[0]
-        kind = gguf.GGMLQuantizationType[self.dtype]
-        if by_row:
-            return gguf.dequantize(self.data.reshape(count // columns, -1), kind)[:, :columns]
-        return gguf.dequantize(self.data, kind)[:count]
+            values = (codes.astype(np.float32) - (8 if self.dtype == Q4 else 128)) * scales
+        else:
+            values = super()._decoded()
+        return values.ravel()[self.skipped : self.skipped + count]

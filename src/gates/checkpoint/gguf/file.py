@@ -1,26 +1,28 @@
 """A GGUF file, or the parts of a split one."""
 
 import math
+from collections.abc import Iterator
 from functools import cache, partial
 from pathlib import Path
 
+import torch
 from torch import Tensor
 
-from gates.checkpoint.architecture import matrix_shapes
-from gates.checkpoint.families import FAMILIES
 from gates.checkpoint.files import fingerprint_files
-from gates.checkpoint.gguf.base import ROPE_DIVISORS, GgmlCheckpoint
-from gates.checkpoint.gguf.config import gguf_config
+from gates.checkpoint.gguf.base import GgmlCheckpoint
+from gates.checkpoint.gguf.config import architecture_of, gguf_config
 from gates.checkpoint.gguf.header import part_paths, read_header
+from gates.checkpoint.gguf.keys import Keys
+from gates.checkpoint.gguf.names import expert_of, gguf_names
 from gates.checkpoint.gguf.serving import gguf_serving
-from gates.checkpoint.gguf.tokenizer import gguf_tokenizer
-from gates.checkpoint.spec import EMBEDDING
+from gates.checkpoint.gguf.tokenizer import gguf_tokenizer, gguf_vocabulary
 from gates.checkpoint.tensors import FLOATS, Expected, require_tensors
 from gates.common.errors import InputError
 from gates.results.artifact import UNCHECKED
 
 _SCALES = ("scale", "input_scale")
-"""One number each beside a matrix. llama.cpp multiplies by the first, and only loads the second."""
+"""One number for each matrix of a tensor. llama.cpp multiplies by the first, and only loads the second."""
+_UNSCALED = ("token_embd.weight", "ffn_gate_inp.weight", "ffn_gate_up_exps.weight")
 
 
 class GgufCheckpoint(GgmlCheckpoint):
@@ -31,48 +33,80 @@ class GgufCheckpoint(GgmlCheckpoint):
         self._metadata, self._tensors = read_header(path)
         self.fingerprint = cache(partial(fingerprint_files, list(part_paths(path, self._metadata))))
         self.tokenizer = cache(partial(gguf_tokenizer, self._metadata, name))
-        self._describe(gguf_config(self._metadata, self._tensors, name))
-        self._serving = gguf_serving(self._metadata, self.vocabulary(), name)
+        keys = Keys(self._metadata, name)
+        self._architecture = architecture_of(keys)
+        self._neighbours = self._architecture.neighbours
+        self._describe(gguf_config(keys, self._tensors))
+        self._serving = gguf_serving(self._metadata, name)
         self.end_tokens = self._serving.served_ends
-        self._neighbours = FAMILIES[self.spec.family].gguf_rope == "neighbours"
-        self._check_tensors()
-        if ROPE_DIVISORS in self._tensors:
-            self._scale_rope()
+        self._check_tensors(self._locate(gguf_names(self.spec, self._tensors, self._architecture.fused)))
+        if self._divides_rope():
+            self._divide_rope()
         self._account()
+        self.hazards = tuple({"name": UNCHECKED, "summary": summary} for summary in self._doubts(keys))
 
     def vocabulary(self) -> dict[str, int]:
-        return {token: index for index, token in enumerate(self._metadata.get("tokenizer.ggml.tokens", ()))}
+        return gguf_vocabulary(self._metadata)
+
+    def vector(self, name: str, device: torch.device) -> Tensor:
+        """One that its matrices have taken up as their scale is all ones."""
+        values = super().vector(name, device)
+        return torch.ones_like(values) if self._names[name] in self._scales else values
 
     def round_codes(self) -> bool:
-        if packed := any(self._width(tensor) for tensor in self._tensors.values() if len(tensor.shape) == 2):
+        if packed := any(self._width(tensor) for tensor in self._tensors.values() if len(tensor.shape) > 1):
             self._packs = False
             self._account()
         return packed
 
-    def _stored_name(self, name: str) -> str:
-        return self._gguf_name(name)
+    def _scaled(self, module: str, values: Tensor) -> Tensor:
+        if (name := self._places[module].tensor.removesuffix("weight") + "scale") not in self._scales:
+            return values
+        factors = self._tensors[name].values()
+        return values.float() * factors[expert_of(module) if len(factors) > 1 else 0].item()
 
-    def _scaled(self, name: str, values: Tensor) -> Tensor:
-        module, _, kind = self._stored_name(name).rpartition(".")
-        if kind == "weight" and (scale := self._tensors.get(f"{module}.scale")):
-            return values.float() * scale.values().item()
-        return values
-
-    def _check_tensors(self) -> None:
-        modules = [module for module in matrix_shapes(self.spec) if module != EMBEDDING]
-        possible = (self._stored_name(f"{module}.{part}") for module in modules for part in _SCALES)
-        scales = [name for name in possible if name in self._tensors]
-        expected = self._expected() | dict.fromkeys(scales, Expected(FLOATS, ((1,),)))
-        require_tensors(expected, self._tensors, (), self.name)
+    def _check_tensors(self, expected: dict[str, Expected]) -> None:
+        scales = {}
+        for name in sorted({place.tensor for place in self._places.values()} & self._tensors.keys()):
+            # Gemma 4's router has a scale for each expert, which NVFP4 files fold into that of its matrix.
+            folded = self._tensors[name].dtype == "NVFP4"
+            for scale in (name.removesuffix("weight") + part for part in _SCALES):
+                if (
+                    scale in self._tensors
+                    and not name.endswith(_UNSCALED)
+                    and (folded or scale not in expected)
+                ):
+                    scales[scale] = Expected(FLOATS, (expected[name].shapes[0][:-2] or (1,),))
+        require_tensors(expected | scales, self._tensors, self._architecture.rope_tensors, self.name)
         for name in scales:
-            if not 0 < (value := self._tensors[name].values().item()) < math.inf:
-                raise InputError(
-                    f"{name} in {self.name} is {value}, but a scale must be positive and finite. "
-                    "Convert the model again."
-                )
-        if self.spec.family == "qwen2" and any(".ffn_" in n and n.endswith(".scale") for n in scales):
-            summary = (
+            for value in self._tensors[name].values().tolist():
+                if not 0 < value < math.inf:
+                    raise InputError(
+                        f"{name} in {self.name} is {value}, but a scale must be positive and finite. "
+                        "Convert the model again."
+                    )
+        self._scales = {name for name in scales if name.endswith(".scale")}
+
+    def _doubts(self, keys: Keys) -> Iterator[str]:
+        """Where llama.cpp runs the file otherwise than the file says."""
+        remedy, attention = "Gate the server that will run it.", self.spec.attention[0]
+        if not self._architecture.mlp_scales and any(".ffn_" in name for name in self._scales):
+            yield (
                 f"{self.name} has separate scales in its MLP. They are applied here, but llama.cpp's "
-                "build 9222 ignores them for qwen2: gate the server that will run it."
+                f"build 9222 ignores them for {keys.architecture}. {remedy}"
             )
-            self.hazards = ({"name": UNCHECKED, "summary": summary},)
+        if "blk.0.ffn_down.0.weight" in self._tensors:
+            yield (
+                f"{self.name} has a tensor for each expert, which llama.cpp's build 9222 no longer loads. "
+                "Convert the model again, unless an older build will run it."
+            )
+        if keys.architecture == "phi3" and attention.window:
+            yield (
+                f"{self.name} has a sliding window of {attention.window:,} tokens. It is applied here, but "
+                f"llama.cpp's build 9222 ignores it for phi3, so longer texts will differ. {remedy}"
+            )
+        if length := attention.rope.short_context:
+            yield (
+                f"{self.name} has longrope. Here its long factors apply past {length:,} tokens, but "
+                f"llama.cpp applies them to every text once it is started with a longer context. {remedy}"
+            )

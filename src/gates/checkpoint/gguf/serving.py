@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from gates.checkpoint.gguf.tokenizer import chat_templates
+from gates.checkpoint.gguf.tokenizer import chat_templates, gguf_vocabulary
 from gates.checkpoint.serving import Serving
 from gates.checkpoint.tokenizer import token_ids
 
@@ -38,7 +38,8 @@ _DEFAULTS = {
 }
 
 
-def gguf_serving(metadata: Mapping[str, Any], vocabulary: Mapping[str, int], source: str) -> Serving:
+def gguf_serving(metadata: Mapping[str, Any], source: str) -> Serving:
+    vocabulary = gguf_vocabulary(metadata)
     keys = [_KEY.format(role) for role in ("eos", "eot", "eom")]
     declared = token_ids([metadata[key] for key in keys if key in metadata], source)
     ends = {*declared, *(vocabulary[name] for name in _ENDS if name in vocabulary)}

@@ -1,7 +1,8 @@
 """A tensor in one of ggml's types, as a view of its file."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 import gguf
 import numpy as np
@@ -26,14 +27,23 @@ class GgufTensor:
         return "bf16" if self.dtype in FLOATS else f"gguf_{self.dtype.lower()}"
 
     @property
+    def nbytes(self) -> int:
+        return self.data.nbytes
+
+    @property
     def bits(self) -> float:
         """A weight's share of the file."""
-        return 8 * self.data.nbytes / math.prod(self.shape)
+        return 8 * self.nbytes / math.prod(self.shape)
 
     @property
     def width(self) -> int | None:
         """A code's bits, where the kernels read its codes."""
         return _WIDTHS.get(self.dtype)
+
+    def rows(self, rows: range) -> Self:
+        """A view of some rows as a matrix. Those of a stack are counted through all its matrices."""
+        data = self.data.reshape(math.prod(self.shape[:-1]), -1)[rows.start : rows.stop]
+        return replace(self, shape=(len(rows), self.shape[-1]), data=data)
 
     def integers(self) -> tuple[np.ndarray, np.ndarray, int | None]:
         """New arrays of [out, in] unsigned codes and [out, groups] scales, and a group's columns."""

@@ -21,7 +21,15 @@ _SPACE = "▁"
 
 _WHOLE_WORDS = ("llama-bpe", "llama3", "llama-v3", "tekken")
 """With these, a word that is in the vocabulary skips the merges, and a text gets a start token by default."""
-SPLITTINGS = ("gpt-2", "smollm", "qwen2", "deepseek-r1-qwen", *_WHOLE_WORDS)
+_SINGLE_DIGITS = ("smollm", "refact")
+"""GPT-2's pattern, after a split around each digit."""
+SPLITTINGS = ("gpt-2", "qwen2", "deepseek-r1-qwen", "dbrx", "gpt-4o", *_SINGLE_DIGITS, *_WHOLE_WORDS)
+_PHI3_NAMES, _PHI3_UNSTRIPPED = ("phi-3", "phi3"), ("<unk>", "<s>", "<|endoftext|>")
+"""In a model with such a name, every special token but these swallows the white space after it."""
+
+
+def gguf_vocabulary(metadata: Mapping[str, Any]) -> dict[str, int]:
+    return {token: index for index, token in enumerate(metadata.get(f"{_PREFIX}tokens", ()))}
 
 
 def gguf_tokenizer(metadata: Mapping[str, Any], source: str) -> PreTrainedTokenizerBase | None:
@@ -29,13 +37,13 @@ def gguf_tokenizer(metadata: Mapping[str, Any], source: str) -> PreTrainedTokeni
     if not keys.get("tokens"):
         return None
     kind, splitting = keys.get("model"), keys.get("pre")
-    if kind != "llama" and (kind != "gpt2" or splitting not in SPLITTINGS):
+    if kind not in ("llama", "gemma4") and (kind != "gpt2" or splitting not in SPLITTINGS):
         raise UnknownTokenizer(
             f"{source} has a tokenizer that is not supported ({_PREFIX}model={kind}, pre={splitting}). "
             "Give the original as model.path, and this file as policy.checkpoint."
         )
     try:
-        return _build(keys, chat_templates(metadata))
+        return _build(keys, metadata)
     except ImportError:  # A broken install is no fault of the file.
         raise
     except Exception as error:  # The tokenizers library raises the base class.
@@ -53,19 +61,28 @@ def chat_templates(metadata: Mapping[str, Any]) -> str | dict[str, str] | None:
     return {"default": metadata[key], **named} if named and key in metadata else metadata.get(key)
 
 
-def _build(keys: Mapping[str, Any], chat_template: str | dict[str, str] | None) -> PreTrainedTokenizerBase:
+def _build(keys: Mapping[str, Any], metadata: Mapping[str, Any]) -> PreTrainedTokenizerBase:
     tokens = keys["tokens"]
     types = dict(zip(tokens, keys.get("token_type") or [_NORMAL] * len(tokens), strict=True))
-    vocabulary = {token: index for index, token in enumerate(tokens)}
+    vocabulary = gguf_vocabulary(metadata)
     if keys["model"] == "llama":
         keys = {"unknown_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, "add_bos_token": True, **keys}
         tokenizer = _sentencepiece(keys, vocabulary, types)
+    elif keys["model"] == "gemma4":
+        keys = {**keys, "add_bos_token": True}
+        tokenizer = _gemma4(keys, vocabulary)
     else:
         keys = {"add_bos_token": keys["pre"] in _WHOLE_WORDS, **keys}
         tokenizer = _byte_level(keys, vocabulary)
+    strips = any(name in str(metadata.get("general.name")).lower() for name in _PHI3_NAMES)
     tokenizer.add_tokens(
         [
-            AddedToken(token, normalized=False, special=kind != _USER_DEFINED)
+            AddedToken(
+                token,
+                normalized=False,
+                special=kind != _USER_DEFINED,
+                rstrip=strips and token not in _PHI3_UNSTRIPPED,
+            )
             for token, kind in types.items()
             if kind in (_UNKNOWN, _CONTROL, _USER_DEFINED)
         ]
@@ -77,14 +94,14 @@ def _build(keys: Mapping[str, Any], chat_template: str | dict[str, str] | None) 
         single=[*start, "$A", *end], special_tokens=[(role, ids[role]) for role in start + end]
     )
     named = {f"{role}_token": tokens[index] for role, index in ids.items()}
-    return TokenizersBackend(tokenizer_object=tokenizer, chat_template=chat_template, **named)
+    return TokenizersBackend(tokenizer_object=tokenizer, chat_template=chat_templates(metadata), **named)
 
 
 def _byte_level(keys: Mapping[str, Any], vocabulary: dict[str, int]) -> Tokenizer:
     merges = [tuple(merge.split(" ")) for merge in keys["merges"]]
     tokenizer = Tokenizer(BPE(vocabulary, merges, ignore_merges=keys["pre"] in _WHOLE_WORDS))
-    if keys["pre"] in ("gpt-2", "smollm"):  # GPT-2's pattern is ByteLevel's own.
-        patterns, as_gpt2 = [r"\p{N}"] if keys["pre"] == "smollm" else [], True
+    if keys["pre"] in ("gpt-2", *_SINGLE_DIGITS):  # GPT-2's pattern is ByteLevel's own.
+        patterns, as_gpt2 = [r"\p{N}"] if keys["pre"] in _SINGLE_DIGITS else [], True
     else:
         from transformers.integrations.gguf.gguf_tokenizer_mapping import GGUF_PRE_TOKENIZER_SPLITS
 
@@ -107,8 +124,20 @@ def _sentencepiece(keys: Mapping[str, Any], vocabulary: dict[str, int], types: d
         if piece[:cut] in vocabulary and piece[cut:] in vocabulary
     ]
     unknown = keys["tokens"][keys["unknown_token_id"]]
-    tokenizer = Tokenizer(BPE(vocabulary, merges, unk_token=unknown, byte_fallback=True))
-    prefixed = keys.get("add_space_prefix", True)
+    model = BPE(vocabulary, merges, unk_token=unknown, byte_fallback=True)
+    return _with_marked_spaces(model, prefixed=keys.get("add_space_prefix", True))
+
+
+def _gemma4(keys: Mapping[str, Any], vocabulary: dict[str, int]) -> Tokenizer:
+    """Merges over whole lines of characters."""
+    merges = [tuple(merge.split(" ")) for merge in keys["merges"]]
+    tokenizer = _with_marked_spaces(BPE(vocabulary, merges, byte_fallback=True), prefixed=False)
+    tokenizer.pre_tokenizer = pre_tokenizers.Split(Regex("\n+"), "isolated")
+    return tokenizer
+
+
+def _with_marked_spaces(model: BPE, prefixed: bool) -> Tokenizer:
+    tokenizer = Tokenizer(model)
     prefix = [normalizers.Prepend(_SPACE)] if prefixed else []
     tokenizer.normalizer = normalizers.Sequence([*prefix, normalizers.Replace(" ", _SPACE)])
     steps = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]

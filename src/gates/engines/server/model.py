@@ -10,6 +10,7 @@ from gates.checkpoint.apr.metadata import apr_serving, apr_tokenizer, respelled
 from gates.checkpoint.base import Checkpoint, Model
 from gates.checkpoint.files import is_apr, read_json
 from gates.checkpoint.gguf.header import read_header
+from gates.checkpoint.gguf.keys import Keys
 from gates.checkpoint.gguf.serving import gguf_serving
 from gates.checkpoint.gguf.tokenizer import gguf_tokenizer
 from gates.checkpoint.serving import Serving, folder_serving
@@ -59,11 +60,10 @@ class BareModel(Model):
     def _from_gguf(self, path: Path) -> dict[str, Any]:
         metadata, _ = read_header(path)
         self.tokenizer = cache(partial(gguf_tokenizer, metadata, self.name))
-        vocabulary = {token: index for index, token in enumerate(metadata.get("tokenizer.ggml.tokens", ()))}
-        self.end_tokens = gguf_serving(metadata, vocabulary, self.name).served_ends
-        prefix = f"{metadata.get('general.architecture')}."
-        config = {key.removeprefix(prefix): each for key, each in metadata.items() if key.startswith(prefix)}
-        return {"vocab_size": len(metadata.get("tokenizer.ggml.tokens", ()))} | config
+        self.end_tokens = gguf_serving(metadata, self.name).served_ends
+        return {"vocab_size": len(metadata.get("tokenizer.ggml.tokens", ()))} | Keys(
+            metadata, self.name
+        ).values
 
 
 def width_of(model: Model) -> int | None:
