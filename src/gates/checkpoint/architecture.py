@@ -1,118 +1,148 @@
-"""The keys of a config.json -> a `ModelSpec`. transformers supplies the defaults and the rope tables."""
+"""The keys of a config.json -> a `ModelSpec`. transformers supplies the defaults."""
 
 import copy
 import math
+from dataclasses import replace
+from functools import cache
 from typing import Any
 
-from transformers import CONFIG_MAPPING, PreTrainedConfig
-from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
-
-from gates.checkpoint.families import FAMILIES
+from gates.checkpoint.families import FAMILIES, WRAPPERS
+from gates.checkpoint.family import Accepted, Family
 from gates.checkpoint.files import first_line
+from gates.checkpoint.rope import ROPE_TYPES, rope_of
 from gates.checkpoint.spec import EMBEDDING, FINAL_NORM, HEAD, Attention, ModelSpec, Rope
 from gates.common.errors import InputError
 
-ROPE_TYPES = ("default", "linear", "llama3")
 OTHER_ENGINE = "Run it with model.engine=transformers."
 _SIZES = (
-    "vocab_size",
-    "hidden_size",
-    "intermediate_size",
-    "num_hidden_layers",
-    "num_attention_heads",
-    "num_key_value_heads",
-    "max_position_embeddings",
+    *("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "max_position_embeddings"),
+    *("num_attention_heads", "num_key_value_heads", "head_dim", "decoder_sparse_step"),
+    *("global_head_dim", "num_global_key_value_heads", "query_pre_attn_scalar"),
 )
+_ACCEPTED: Accepted = {
+    "hidden_act": ("silu", "swish"),
+    "rope_interleaved": (False,),
+    "is_causal": (True,),
+    # vLLM heeds these, and transformers does not.
+    "short_mscale": (),
+    "long_mscale": (),
+    "llama_4_scaling": (),
+    "llama_4_scaling_beta": (0,),
+}
 
 
 def describe(keys: dict[str, Any], source: str) -> tuple[ModelSpec, int]:
     """The architecture and the context length. Refuses whatever the decoder would compute wrongly."""
-    if str(keys.get("model_type")) not in FAMILIES:
+    text = text_keys(keys)
+    if str(text.get("model_type")) not in FAMILIES:
         raise InputError(
-            f"{source} has model_type={keys.get('model_type')}, and the gates engine runs only "
-            f"{', '.join(FAMILIES)}. {OTHER_ENGINE}"
+            f"{source} has model_type={text.get('model_type')}, and the gates engine runs only "
+            f"{', '.join(sorted([*FAMILIES, *WRAPPERS]))}. {OTHER_ENGINE}"
         )
     if setting := unsupported(keys):
         raise InputError(f"{source} has {setting}, which the gates engine does not run. {OTHER_ENGINE}")
     try:
-        config = _parse(keys)
-        return _spec(config), config.max_position_embeddings
+        config = _parse(text)
+        return _checked(_spec(config)), config.max_position_embeddings
     except Exception as error:  # transformers' validation raises types of many kinds.
         raise InputError(f"The config of {source} is not valid ({first_line(error)}). Repair it.") from error
 
 
+def is_wrapper(keys: dict[str, Any]) -> bool:
+    return str(keys.get("model_type")) in WRAPPERS and isinstance(keys.get("text_config"), dict)
+
+
+def text_keys(keys: dict[str, Any]) -> dict[str, Any]:
+    """Those of the text decoder. Whether its head is tied is for a wrapper to say."""
+    if not is_wrapper(keys):
+        return keys
+    tie = {key: keys[key] for key in ("tie_word_embeddings",) if keys.get(key) is not None}
+    return {"model_type": WRAPPERS[keys["model_type"]]} | keys["text_config"] | tie
+
+
 def unsupported(keys: dict[str, Any]) -> str | None:
     """The first setting that the project's own decoder does not run."""
-    if str(keys.get("model_type")) not in FAMILIES:
-        return f"model_type={keys.get('model_type')}"
-    rope = keys.get("rope_scaling") or keys.get("rope_parameters") or {}
-    if not isinstance(rope, dict) or any(isinstance(value, dict) for value in rope.values()):
-        return f"rope_parameters={rope}"
-    if (rope_type := rope.get("rope_type", rope.get("type", "default"))) not in ROPE_TYPES:
-        return f"rope_type={rope_type}"
-    accepted: dict[str, tuple[object, ...]] = {
-        "hidden_act": ("silu", "swish"),
-        "partial_rotary_factor": (1,),
-        "rope_interleaved": (False,),
-        "is_causal": (True,),
-    }
-    for key, values in accepted.items():
-        if (value := rope.get(key, keys.get(key))) is not None and value not in values:
-            return f"{key}={value}"
-    if keys.get("layer_types") and FAMILIES[keys["model_type"]].windows != "layer_types":
-        return f"layer_types in a {keys['model_type']} model"
+    text = text_keys(keys)
+    if (family := FAMILIES.get(str(text.get("model_type")))) is None:
+        return f"model_type={text.get('model_type')}"
+    accepted = {**_ACCEPTED, **family.accepted, **(family.accepted_wrapped if is_wrapper(keys) else {})}
+    defaults = {key: getattr(_config_class(text), key, None) for key in accepted}
+    given = text.get("rope_scaling") or text.get("rope_parameters") or {}
+    by_kind = isinstance(given, dict) and any(isinstance(value, dict) for value in given.values())
+    for rope in given.values() if by_kind and family.rope_by_kind else [given]:
+        if not isinstance(rope, dict) or any(isinstance(value, dict) for value in rope.values()):
+            return f"rope_parameters={given}"
+        kind = rope.get("rope_type", rope.get("type", "default"))
+        if kind not in (*ROPE_TYPES, *family.rope_aliases):
+            return f"rope_type={kind}"
+        partial = family.partial_rope or kind == "proportional"
+        for key, values in (accepted | ({} if partial else {"partial_rotary_factor": (1,)})).items():
+            if (value := rope.get(key, text.get(key, defaults.get(key)))) is not None and value not in values:
+                return f"{key}={value}"
+    if text.get("layer_types") and family.windows != "layer_types":
+        return f"layer_types in a {text['model_type']} model"
+    layers = text.get("per_layer_config") or {}
+    for own in layers.values() if isinstance(layers, dict) else ():
+        if isinstance(own, dict) and (others := own.keys() - family.per_layer):
+            return f"{min(others)} in per_layer_config"
     return None
 
 
-def _parse(keys: dict[str, Any]) -> PreTrainedConfig:
-    for key in (*_SIZES, "head_dim"):
+def _parse(keys: dict[str, Any]) -> Any:
+    for key in _SIZES:
         if keys.get(key) is not None and not (type(keys[key]) is int and keys[key] > 0):
             raise ValueError(f"{key}={keys[key]!r} is not a positive whole number")
     plain = {key: value for key, value in keys.items() if key != "quantization_config"}
-    return CONFIG_MAPPING[keys["model_type"]].from_dict(copy.deepcopy(plain))
+    return _config_class(keys).from_dict(copy.deepcopy(plain))
 
 
-def _spec(config: PreTrainedConfig) -> ModelSpec:
+def _config_class(keys: dict[str, Any]) -> Any:
+    from transformers import CONFIG_MAPPING
+
+    return CONFIG_MAPPING[keys["model_type"]]
+
+
+def _spec(config: Any) -> ModelSpec:
     family = FAMILIES[config.model_type]
-    heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
-    head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
-    if heads % kv_heads:
-        raise ValueError(f"num_attention_heads={heads} is no multiple of num_key_value_heads={kv_heads}")
-    if head_dim % 2:
-        raise ValueError(f"head_dim={head_dim} is odd")
-    if not 0 <= config.rms_norm_eps < math.inf:
-        raise ValueError(f"rms_norm_eps={config.rms_norm_eps} is negative or not finite")
-    rope = Rope(_rope_frequencies(config))
     return ModelSpec(
         family=config.model_type,
         vocab_size=config.vocab_size,
         hidden_size=config.hidden_size,
         intermediate_size=config.intermediate_size,
         layers=config.num_hidden_layers,
-        heads=heads,
+        heads=config.num_attention_heads,
         norm_eps=config.rms_norm_eps,
-        attention=tuple(
-            Attention(kv_heads, head_dim, rope, head_dim**-0.5, each) for each in _windows(config)
-        ),
+        attention=_attention(config, family),
         tied_head=config.tie_word_embeddings,
         biased_roles=frozenset(r for r, key in family.biases.items() if key is True or getattr(config, key)),
         qk_norm=family.qk_norm,
+        **family.spec(config),
     )
 
 
-def _rope_frequencies(config: Any) -> tuple[float, ...]:
-    if config.rope_parameters["rope_type"] == "default":
-        # Linear scaling by 1 is plain rope. The plain function lives with the models, which import slowly.
-        config = copy.deepcopy(config)
-        config.rope_parameters.update(rope_type="linear", factor=1.0)
-    frequencies, _ = ROPE_INIT_FUNCTIONS[config.rope_parameters["rope_type"]](config, "cpu")
-    if not (frequencies.isfinite() & (frequencies > 0)).all():
-        raise ValueError("rope_theta and the rope's factors must be positive")
-    return tuple(frequencies.tolist())
+def _attention(config: Any, family: Family) -> tuple[Attention, ...]:
+    @cache
+    def rope(kind: str | None, head_dim: int) -> Rope:
+        parameters = config.rope_parameters[kind] if kind else config.rope_parameters
+        return rope_of(parameters, head_dim, config.max_position_embeddings)
+
+    layers = []
+    for layer, window in enumerate(_windows(config, family)):
+        own = config.per_layer_config[layer] if family.per_layer else config
+        heads, kv_heads = config.num_attention_heads, own.num_key_value_heads
+        head_dim = getattr(own, "head_dim", None) or config.hidden_size // heads
+        if heads % kv_heads:
+            raise ValueError(f"num_attention_heads={heads} is no multiple of num_key_value_heads={kv_heads}")
+        if head_dim % 2:
+            raise ValueError(f"head_dim={head_dim} is odd")
+        kind = config.layer_types[layer] if family.rope_by_kind else None
+        usual = Attention(kv_heads, head_dim, rope(kind, head_dim), head_dim**-0.5, window)
+        layers.append(replace(usual, **family.attention(config, layer)))
+    return tuple(layers)
 
 
-def _windows(config: PreTrainedConfig) -> tuple[int | None, ...]:
-    layers, windows = config.num_hidden_layers, FAMILIES[config.model_type].windows
+def _windows(config: Any, family: Family) -> tuple[int | None, ...]:
+    layers, windows = config.num_hidden_layers, family.windows
     if windows is None or (windows == "all_layers" and config.sliding_window is None):
         return (None,) * layers
     kinds = ["sliding_attention"] * layers if windows == "all_layers" else config.layer_types
@@ -124,6 +154,23 @@ def _windows(config: PreTrainedConfig) -> tuple[int | None, ...]:
     # A window as long as the context never cuts anything off.
     cuts = window is not None and window < config.max_position_embeddings
     return tuple(window if cuts and kind == "sliding_attention" else None for kind in kinds)
+
+
+def _checked(spec: ModelSpec) -> ModelSpec:
+    if not 0 <= spec.norm_eps < math.inf:
+        raise ValueError(f"rms_norm_eps={spec.norm_eps} is negative or not finite")
+    factors = [spec.embedding_scale, spec.update_scale, spec.logit_scale]
+    factors += [] if spec.logit_cap is None else [spec.logit_cap]
+    factors += [factor for each in spec.attention for factor in (each.scale, each.rope.gain)]
+    if not all(0 < factor < math.inf for factor in factors):
+        raise ValueError("its multipliers and its soft cap must be positive")
+    if mixture := spec.mixture:
+        sizes = mixture.experts, mixture.chosen, mixture.inner
+        if not all(type(size) is int and size > 0 for size in sizes) or mixture.chosen > mixture.experts:
+            raise ValueError(
+                f"a token takes {mixture.chosen} of {mixture.experts} experts of size {mixture.inner}"
+            )
+    return spec
 
 
 def matrix_shapes(spec: ModelSpec) -> dict[str, tuple[int, int]]:

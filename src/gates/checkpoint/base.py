@@ -3,10 +3,10 @@
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedTokenizerBase
 
 from gates.checkpoint.declared import Declared
 from gates.checkpoint.serving import Serving
@@ -14,6 +14,9 @@ from gates.checkpoint.spec import ModelSpec, Site
 from gates.formats.base import Weight
 from gates.results.artifact import ArtifactDifference
 from gates.settings.policy import ROLES
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 
 class Model(ABC):
@@ -33,7 +36,7 @@ class Model(ABC):
     """Those among such sentences that name a risk."""
     fingerprint: Callable[[], str]
     """A hash of all weights and of the config, computed once."""
-    tokenizer: Callable[[], PreTrainedTokenizerBase | None]
+    tokenizer: Callable[[], "PreTrainedTokenizerBase | None"]
     """Loaded once. None where the model comes without one."""
     hazards: tuple[ArtifactDifference, ...] = ()
     """How a server would run it otherwise than it runs here. Those of a candidate are judged."""

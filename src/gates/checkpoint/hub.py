@@ -13,7 +13,6 @@ from huggingface_hub import errors, utils
 from huggingface_hub.utils import httpx  # whichever HTTP library this version of the hub client uses
 
 from gates.checkpoint.files import first_line, read_json
-from gates.checkpoint.gguf.header import SPLIT
 from gates.checkpoint.safetensors.shards import INDEX, SINGLE, indexed_files
 from gates.checkpoint.tokenizer import TOKENIZER_FILES
 from gates.common.errors import InputError
@@ -61,6 +60,8 @@ def download_gguf(repo: str, quant: str, revision: str | None) -> Path:
 
 
 def _gguf_parts(names: list[str], quant: str, where: str) -> list[str]:
+    from gates.checkpoint.gguf.header import SPLIT
+
     models: dict[str, list[str]] = {}
     for name in sorted(names):
         if name.endswith(".gguf") and "mmproj" not in name.lower():  # a vision tower, beside the model

@@ -1,18 +1,14 @@
-"""A model's settings -> its files on this machine, and their reader."""
+"""A model's settings -> its files on this machine, and their reader. Each is imported once it is needed."""
 
 import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from gates.checkpoint.apr.file import AprCheckpoint
 from gates.checkpoint.architecture import describe
 from gates.checkpoint.base import Checkpoint
 from gates.checkpoint.files import is_apr, is_gguf, refuse_foreign
-from gates.checkpoint.gguf.file import GgufCheckpoint
-from gates.checkpoint.hub import download, download_gguf
 from gates.checkpoint.random_weights import RandomCheckpoint
-from gates.checkpoint.safetensors.folder import FolderCheckpoint
 from gates.checkpoint.safetensors.quantization import parse_quantization
 from gates.common.errors import InputError
 from gates.settings.model import ModelSettings
@@ -32,7 +28,12 @@ def open_checkpoint(model: ModelSettings) -> Checkpoint:
 
     path = locate(model, check_config)
     if path.is_dir():
+        from gates.checkpoint.safetensors.folder import FolderCheckpoint
+
         return FolderCheckpoint(model.label, path)
+    from gates.checkpoint.apr.file import AprCheckpoint
+    from gates.checkpoint.gguf.file import GgufCheckpoint
+
     return (AprCheckpoint if is_apr(path) else GgufCheckpoint)(model.label, path)
 
 
@@ -53,6 +54,8 @@ def locate(
         if model.revision is not None:
             raise InputError(f"{path} is on disk, so model.revision cannot apply. Set model.revision=null.")
         return _check_local(path)
+    from gates.checkpoint.hub import download, download_gguf
+
     if named := _HUB_GGUF.fullmatch(model.path):
         return _check_local(download_gguf(named[1], named[2], model.revision))
     if not _HUB_ID.fullmatch(model.path) or path.suffix.lower() in (".gguf", ".apr", ".safetensors"):

@@ -3,7 +3,7 @@
 A module has one name here, whatever a file calls it, and whether the file holds it alone, fused or stacked.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Literal
 
 from gates.settings.policy import ROUTED_ROLES
@@ -18,19 +18,6 @@ Site = tuple[str, int | None]
 
 def layer_module(layer: int, module: str) -> str:
     return f"model.layers.{layer}.{module}"
-
-
-@dataclass(frozen=True)
-class Family:
-    """How a `model_type` departs from the plain decoder."""
-
-    biases: dict[str, str | Literal[True]] = field(default_factory=dict)
-    """Role -> the config's key that gives it a bias, or True where it always has one."""
-    windows: Literal["all_layers", "layer_types"] | None = None
-    """The layers to which the config's `sliding_window` applies."""
-    qk_norm: bool = False
-    gguf_rope: Literal["halves", "neighbours"] | None = None
-    """The pairs of a head that llama.cpp rotates. None where GGUF is not read under this name."""
 
 
 @dataclass(frozen=True)

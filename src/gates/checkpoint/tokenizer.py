@@ -1,12 +1,13 @@
 """A folder's tokenizer and end tokens."""
 
 from pathlib import Path
-from typing import Any
-
-from transformers import AutoTokenizer, PreTrainedTokenizerBase
+from typing import TYPE_CHECKING, Any
 
 from gates.checkpoint.files import first_line, read_optional_json, refuse_foreign
 from gates.common.errors import InputError
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
 TEMPLATE_FILE = "chat_template.jinja"
@@ -26,12 +27,14 @@ class UnknownTokenizer(InputError):
     """One that may be intact, but that cannot be built here."""
 
 
-def load_tokenizer(folder: Path, mistral_format: bool | None = False) -> PreTrainedTokenizerBase | None:
+def load_tokenizer(folder: Path, mistral_format: bool | None = False) -> "PreTrainedTokenizerBase | None":
     """None where the folder has no vocabulary, for which transformers would make up an empty one."""
     vocabulary = next((folder / name for name in _VOCABULARIES if (folder / name).exists()), None)
     if vocabulary is None:
         return None
     refuse_foreign(vocabulary)
+    from transformers import AutoTokenizer
+
     try:
         # With mistral-common installed, a tekken.json would else win over these files and their template.
         return AutoTokenizer.from_pretrained(

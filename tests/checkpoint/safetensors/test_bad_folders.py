@@ -25,7 +25,6 @@ def sharded(tmp_path):
     ("change", "message"),
     [
         ({"model_type": "gpt2"}, "model_type=gpt2.*model.engine=transformers"),
-        ({"rope_parameters": {"rope_type": "yarn", "factor": 4.0}}, "rope_type=yarn"),
         ({"rope_scaling": {"type": "dynamic", "factor": 4.0}}, "rope_type=dynamic"),
         ({"rope_parameters": {"full_attention": {"rope_type": "default"}}}, "rope_parameters="),
         ({"hidden_act": "gelu"}, "hidden_act=gelu"),

@@ -1,8 +1,5 @@
 """Llama: optional biases in attention and in the MLP."""
 
-from gates.checkpoint.spec import Family
+from gates.checkpoint.family import ATTENTION_BIASES, MLP_BIASES, Family
 
-FAMILY = Family(
-    biases={"qkv": "attention_bias", "attn_out": "attention_bias", "gate_up": "mlp_bias", "down": "mlp_bias"},
-    gguf_rope="neighbours",
-)
+FAMILY = Family(biases=ATTENTION_BIASES | MLP_BIASES, gguf_rope="neighbours")

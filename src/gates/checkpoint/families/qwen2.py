@@ -1,5 +1,5 @@
 """Qwen2: biases on q, k and v, and a sliding window on some layers."""
 
-from gates.checkpoint.spec import Family
+from gates.checkpoint.family import Family
 
 FAMILY = Family(biases={"qkv": True}, windows="layer_types", gguf_rope="halves")

@@ -19,6 +19,8 @@ from gates.formats.row_fp8 import RowFp8
 from gates.formats.tile_fp8 import TileFp8
 
 ONE_VALUE = ((), (1,), (1, 1))
+CODES = ("weight", "weight_packed", "qweight")
+"""A matrix has one of these tensors, whatever its layout."""
 
 Shape = tuple[int, int]
 W = TypeVar("W", bound=Weight)

@@ -9,6 +9,7 @@ from gates.checkpoint.safetensors.makers.base import Quantization, Unsupported
 from gates.checkpoint.safetensors.schemes import Keys
 from gates.common.errors import InputError
 
+DECLARATIONS = ("quantization_config", "compression_config")
 _METHODS = {
     "fp8": hugging_face.parse,
     "compressed-tensors": compressed_tensors.parse,
@@ -19,7 +20,9 @@ _METHODS = {
 
 
 def parse_quantization(config: Keys, source: str, modelopt_file: Keys | None = None) -> Quantization:
-    keys: Any = config.get("quantization_config") or config.get("compression_config") or {}
+    """A wrapper may declare it in the config of one of its parts."""
+    parts = (config, *(value for value in config.values() if isinstance(value, dict)))
+    keys: Any = next((part[key] for part in parts for key in DECLARATIONS if part.get(key)), {})
     try:
         method = keys.get("quant_method") or ("modelopt" if "quant_algo" in keys else None)
         if str(method).startswith("modelopt") or (modelopt_file and not keys):

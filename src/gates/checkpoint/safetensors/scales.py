@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 import torch
@@ -62,7 +62,8 @@ class ScaleReader:
         self._labels = {m: layout.form(shapes[m][1]).label for m, layout in self._layouts.items()}
         self._scales = {name: self._positive(name) for name in shards.entries if _SCALE.search(name)}
 
-    def declared(self, heads: int, kv_heads: int) -> Declared:
+    def declared(self, heads: int, kv_heads: int | Sequence[int]) -> Declared:
+        """`kv_heads` is that of all layers, or of each."""
         matrices = {
             module: StoredMatrix(site, self._labels[module], self._inputs(module))
             for module, site in self._sites.items()
@@ -124,9 +125,10 @@ class ScaleReader:
         if not (unequal := [scales for scales in found if len(set(scales.values())) > 1]):
             return ()
         values = ", ".join(f"{name} is {scale:.9g}" for name, scale in unequal[0].items())
+        kept = "the gate's" if _EXPERT.search(values) else "the largest"
         summary = (
             f"The parts of {len(unequal)} of its fused NVFP4 matrices have unequal global scales ({values}), "
-            "and vLLM reads all parts with the largest."
+            f"and vLLM reads all parts with {kept}."
         )
         return ({"name": "fused_scales", "summary": summary},)
 
@@ -158,6 +160,17 @@ class ScaleReader:
         scheme = self._quantization.inputs(module, self._layouts[module])
         if isinstance(scheme, Foreign):
             return self._foreign(f"{scheme.setting} for {module}")
+        layout = self._layouts[module]
+        if (
+            scheme.name == "fp8_token"
+            and _EXPERT.search(module)
+            and isinstance(layout, Fp8)
+            and not layout.tile_rows
+        ):
+            return Refusal(
+                f"{self._source} declares dynamic activations for experts with one weight scale. A server "
+                "scales those by its whole batch, which cannot be reproduced here."
+            )
         if not scheme.scale_names:
             return InputScheme(scheme.name, group=scheme.group)
         names = [f"{module}.{part}" for part in scheme.scale_names]
@@ -171,14 +184,15 @@ class ScaleReader:
         return InputScheme(scheme.name, 1 / scale if scheme.divides else scale)
 
     def _with_one_input_scale(self, parts: dict[str, StoredMatrix]) -> dict[str, StoredMatrix]:
-        """vLLM keeps the largest stored value, be it a multiplier or a divisor."""
+        """vLLM keeps the largest multiplier. Outside experts, it keeps the largest divisor too."""
         schemes = {m: each.inputs for m, each in parts.items() if isinstance(each.inputs, InputScheme)}
+        ordered = sorted(set(schemes.values()), key=lambda scheme: scheme.scale or 0)
+        largest = {scheme.name: scheme for scheme in ordered}
+        smallest = {scheme.name: scheme for scheme in reversed(ordered)}
         united = {}
         for module, own in schemes.items():
-            divides = getattr(self._layouts[module], "divides", False)
-            alike = [scheme for scheme in schemes.values() if scheme.name == own.name]
-            kept = (min if divides else max)(alike, key=lambda scheme: scheme.scale or 0)
-            united[module] = replace(parts[module], inputs=kept)
+            divides = getattr(self._layouts[module], "divides", False) and not _EXPERT.search(module)
+            united[module] = replace(parts[module], inputs=(smallest if divides else largest)[own.name])
         return united
 
     def _with_one_weight_scale(self, parts: dict[str, StoredMatrix]) -> dict[str, StoredMatrix]:
@@ -193,7 +207,7 @@ class ScaleReader:
         largest = max(scales.values(), default=0)
         return {m: replace(parts[m], fused_scale=largest) for m, own in scales.items() if own < largest}
 
-    def _cache_scales(self, heads: int, kv_heads: int) -> dict[int, Fp8Cache] | Refusal:
+    def _cache_scales(self, heads: int, by_layer: int | Sequence[int]) -> dict[int, Fp8Cache] | Refusal:
         scheme = self._quantization.cache
         if isinstance(scheme, Foreign):
             return self._foreign(scheme.setting)
@@ -203,18 +217,19 @@ class ScaleReader:
         found: dict[int, dict[str, tuple[float, ...]]] = defaultdict(dict)
         for name, scales in self._scales.items():
             if match := _CACHE_SCALE.search(name):
-                parts = match[2] or match[3]
+                layer, parts = int(match[1]), match[2] or match[3]
+                kv_heads = by_layer if isinstance(by_layer, int) else by_layer[min(layer, len(by_layer) - 1)]
                 if parts == "q" and len(scales) == heads:
                     scales = scales.view(kv_heads, -1).amax(1)
                 if len(scales) not in (1, kv_heads):
                     return self._foreign(f"{len(scales)} values in {name}")
-                found[int(match[1])] |= dict.fromkeys(parts, tuple(scales.tolist()))
+                found[layer] |= dict.fromkeys(parts, tuple(scales.tolist()))
         # Scales for some layers and not for others are what a calibration that failed leaves.
         needed = {part for parts in found.values() for part in parts}
         if needed - {"q"} or scheme == Cache(calibrated=True):
             needed |= {"k", "v"}
-        for module, (role, layer) in self._sites.items():
-            if role == "qkv" and layer is not None and (absent := sorted(needed - found[layer].keys())):
+        for module, (role, index) in self._sites.items():
+            if role == "qkv" and index is not None and (absent := sorted(needed - found[index].keys())):
                 return self._lacks(f"{module.rpartition('.')[0]}.{absent[0]}_scale", "fp8 cache needs")
         return {layer: Fp8Cache(**parts) for layer, parts in found.items() if parts}
 

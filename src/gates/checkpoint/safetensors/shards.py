@@ -1,7 +1,10 @@
 """The safetensors files of a folder, read one tensor at a time."""
 
+import copy
+import json
+from mmap import ACCESS_COPY, ALLOCATIONGRANULARITY, mmap
 from pathlib import Path, PurePosixPath
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -12,6 +15,18 @@ from gates.common.errors import InputError
 
 SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
+_TYPES = {
+    **{"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16},
+    **{"F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2, "F8_E8M0": torch.float8_e8m0fnu},
+    **{"I64": torch.int64, "I32": torch.int32, "I16": torch.int16, "I8": torch.int8, "BOOL": torch.bool},
+    **{
+        "U64": torch.uint64,
+        "U32": torch.uint32,
+        "U16": torch.uint16,
+        "U8": torch.uint8,
+        "C64": torch.complex64,
+    },
+}
 
 
 class Entry(NamedTuple):
@@ -19,6 +34,14 @@ class Entry(NamedTuple):
     dtype: str
     """As safetensors spells it, such as `BF16` or `F8_E4M3`."""
     shape: tuple[int, ...]
+    start: int = 0
+    """Its first byte in the file."""
+    nbytes: int = 0
+
+    def rows(self, start: int, stop: int) -> Self:
+        """A part along its first axis."""
+        row, shape = self.nbytes // self.shape[0], (stop - start, *self.shape[1:])
+        return self._replace(shape=shape, start=self.start + start * row, nbytes=shape[0] * row)
 
 
 def indexed_files(folder: Path) -> dict[str, str]:
@@ -56,10 +79,34 @@ class Shards:
                 "Download the checkpoint again."
             )
 
-    def read(self, name: str, device: torch.device) -> Tensor:
-        with safe_open(self.entries[name].file, framework="pt") as file:
-            # A copy on the CPU too: the tensor maps the file, which may change while a run holds it.
-            return file.get_tensor(name).to(device, copy=True)
+    def showing(self, entries: dict[str, Entry]) -> Self:
+        """The same files with only these tensors, which may be parts of the stored ones."""
+        view = copy.copy(self)
+        view.entries = entries
+        return view
+
+    def read(self, name: str, device: torch.device, rows: tuple[int, int] | None = None) -> Tensor:
+        """By its offset, since the library would parse the header each time, or keep the file mapped."""
+        entry = self.entries[name].rows(*rows) if rows else self.entries[name]
+        if entry.dtype not in _TYPES:
+            raise InputError(
+                f"{name} in {entry.file} has the type {entry.dtype}, which is not read. Convert it."
+            )
+        if not entry.nbytes:
+            return torch.empty(entry.shape, dtype=_TYPES[entry.dtype], device=device)
+        before = entry.start % ALLOCATIONGRANULARITY
+        try:
+            with entry.file.open("rb", buffering=0) as file:
+                mapped = mmap(
+                    file.fileno(), before + entry.nbytes, access=ACCESS_COPY, offset=entry.start - before
+                )
+        except (OSError, ValueError) as error:
+            raise InputError(
+                f"{entry.file} changed during the run ({first_line(error)}). Run it again."
+            ) from error
+        # A copy on the CPU too: the file may change while a run holds the tensor.
+        data = torch.frombuffer(mapped, dtype=torch.uint8, offset=before).to(device, copy=True)
+        return data.view(_TYPES[entry.dtype]).view(entry.shape)
 
 
 def _single_file(folder: Path) -> Path:
@@ -80,13 +127,18 @@ def _read_header(path: Path) -> dict[str, Entry]:
     if not path.is_file():
         raise InputError(f"The shard {path} is missing. Download it again.")
     try:
-        with safe_open(path, framework="pt") as file:
-            slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
-            return {
-                name: Entry(path, part.get_dtype(), tuple(part.get_shape())) for name, part in slices.items()
-            }
+        with safe_open(path, framework="pt"), path.open("rb") as file:  # The library checks the header.
+            data = 8 + int.from_bytes(file.read(8), "little")
+            header = json.loads(file.read(data - 8))
     except (SafetensorError, OSError) as error:
         refuse_foreign(path)
         raise InputError(
             f"{path} is truncated or damaged ({first_line(error)}). Download it again."
         ) from error
+    entries = {}
+    for name in sorted(header.keys() - {"__metadata__"}):
+        start, stop = header[name]["data_offsets"]
+        entries[name] = Entry(
+            path, header[name]["dtype"], tuple(header[name]["shape"]), data + start, stop - start
+        )
+    return entries

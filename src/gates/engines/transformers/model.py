@@ -26,7 +26,7 @@ from gates.checkpoint.tensors import require_finite
 from gates.checkpoint.tokenizer import read_end_tokens, token_ids
 from gates.common.errors import InputError
 from gates.engines.transformers.configs import config_differences, context_of
-from gates.engines.transformers.rebuilt import config_for, fill
+from gates.engines.transformers.rebuilt import config_for, fill, rebuilds
 from gates.engines.transformers.roles import find_roles
 from gates.engines.transformers.stored import StoredTensors, StoredWeight
 from gates.settings.model import ModelSettings
@@ -119,7 +119,7 @@ class _Folder(FolderModel, TransformersModel):
         except Exception as error:  # transformers' validation raises types of many kinds.
             raise InputError(f"transformers cannot build {name} ({first_line(error)}).") from error
         text_keys = _without_declarations(keys.get("text_config") or keys)
-        self.spec = None if unsupported(text_keys) else describe(text_keys, name)[0]
+        self.spec = _rebuildable_spec(text_keys, name)
         text_end = getattr(self.text_config, "eos_token_id", None)
         self.end_tokens = read_end_tokens(folder) or token_ids(text_end, name)
         quantization = _quantization(keys, name, folder)
@@ -174,6 +174,10 @@ class Rebuilt(TransformersModel):
     """The project's reader supplies the weights: those of GGUF, quantized and random checkpoints."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
+        if not rebuilds(checkpoint.spec):
+            raise InputError(
+                f"The transformers engine cannot rebuild {checkpoint.name}. Set model.engine=gates."
+            )
         super().__init__(checkpoint.name, config_for(checkpoint.spec, checkpoint.context))
         self._checkpoint, self.spec = checkpoint, checkpoint.spec
         self.declared, self.hazards, self.warnings = (
@@ -220,7 +224,7 @@ def open_transformers(model: ModelSettings) -> TransformersModel:
     path = locate(model, check_config=lambda keys: _require_runnable(keys, model.label))
     if path.is_dir():
         _require_runnable(keys := read_json(path / "config.json"), model.label)
-        if unsupported(keys) or _is_plain(model.label, path):
+        if _is_plain(model.label, path) or "text_config" in keys or not _rebuildable_spec(keys, model.label):
             return _Folder(model.label, path)
     return Rebuilt(open_checkpoint(model))
 
@@ -229,6 +233,10 @@ def as_transformers(model: Model) -> TransformersModel:
     """The same weights in transformers' modules, whichever reader opened them."""
     if isinstance(model, TransformersModel):
         return model
+    if isinstance(model, FolderCheckpoint) and not (
+        _is_plain(model.name, model.folder) or rebuilds(model.spec)
+    ):
+        return _Folder(model.name, model.folder)
     if isinstance(model, FolderCheckpoint) and _is_plain(model.name, model.folder):
         folder = _Folder(model.name, model.folder)
         folder.declared = model.declared
@@ -236,6 +244,11 @@ def as_transformers(model: Model) -> TransformersModel:
     if isinstance(model, Checkpoint):
         return Rebuilt(model)
     raise TypeError(f"{type(model).__name__} offers no weights")
+
+
+def _rebuildable_spec(keys: dict[str, Any], source: str) -> ModelSpec | None:
+    spec = None if unsupported(keys) else describe(keys, source)[0]
+    return spec if spec and rebuilds(spec) else None
 
 
 def _is_plain(source: str, folder: Path) -> bool:

@@ -16,6 +16,11 @@ from gates.checkpoint.spec import EMBEDDING, HEAD, ModelSpec
 from gates.engines.transformers.stored import StoredWeight
 
 
+def rebuilds(spec: ModelSpec) -> bool:
+    rope = spec.attention[0].rope
+    return spec.family in ("llama", "mistral", "qwen2", "qwen3") and rope.gain == 1 and not rope.short_context
+
+
 def config_for(spec: ModelSpec, context: int) -> Any:
     from transformers import AutoConfig
 

@@ -1,8 +1,8 @@
 """What every maker's config is parsed into."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 from gates.checkpoint.safetensors.layouts import Layout, Plain
 from gates.checkpoint.safetensors.schemes import Cache, Foreign, Inputs
@@ -19,17 +19,41 @@ class Quantization:
     cache: Cache | Foreign | None = None
     zero_biases: bool = False
     """Its maker may store a bias of zeros for a matrix that has none."""
+    ignores: Callable[[str], bool] = lambda module: False
+    """Whether the config says outright that a module is left plain."""
 
     def layout_of(self, module: str, stored: Mapping[str, TensorHeader]) -> Layout:
         """Where none fits, the one to name in the refusal."""
         layouts = self.layouts(module)
-        for layout in layouts:
-            if all(
-                (entry := stored.get(f"{module}.{part}")) and entry.dtype in expected.dtypes
-                for part, expected in layout.tensors((1, 1)).items()
-            ):
-                return layout
-        return layouts[0]
+        return next((layout for layout in layouts if _fits(layout, module, stored)), layouts[0])
+
+    def demands_codes(self, names: Sequence[str]) -> bool:
+        """Whether the config leaves a module of these names no way to be plain."""
+        return not any(map(self.ignores, names)) and any(Plain() not in self.layouts(name) for name in names)
+
+    def by_names(self, names: Mapping[str, Sequence[str]], stored: Mapping[str, TensorHeader]) -> Self:
+        """For the modules in `names`, of which a config may use any. A module without a name is plain."""
+        schemes = {module: self._scheme(module, each, stored) for module, each in names.items()}
+        return replace(
+            self, layouts=lambda module: schemes[module][:1], inputs=lambda module, layout: schemes[module][1]
+        )
+
+    def _scheme(
+        self, module: str, names: Sequence[str], stored: Mapping[str, TensorHeader]
+    ) -> tuple[Layout, Inputs | Foreign]:
+        if not names or any(map(self.ignores, names)):
+            return Plain(), Inputs()
+        declaring = [name for name in names if self.layouts(name)[0] != Plain()] or names[:1]
+        options = [(layout, name) for name in declaring for layout in self.layouts(name)]
+        layout, name = next((each for each in options if _fits(each[0], module, stored)), options[0])
+        return layout, self.inputs(name, layout)
+
+
+def _fits(layout: Layout, module: str, stored: Mapping[str, TensorHeader]) -> bool:
+    return all(
+        (entry := stored.get(f"{module}.{part}")) and entry.dtype in expected.dtypes
+        for part, expected in layout.tensors((1, 1)).items()
+    )
 
 
 class Unsupported(Exception):

@@ -1,7 +1,8 @@
 """compressed-tensors, which llm-compressor writes: a scheme for each group of modules."""
 
+import functools
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 import torch
@@ -18,7 +19,6 @@ from gates.checkpoint.safetensors.schemes import (
     compressed_tensors_inputs,
     kind_of,
 )
-from gates.checkpoint.spec import EMBEDDING
 from gates.checkpoint.tensors import FLOATS, Expected
 from gates.formats import mxfp4, nvfp4
 from gates.formats.base import Weight
@@ -128,14 +128,17 @@ def parse(keys: Keys) -> Quantization:
         if any(group.get(key) for key in ("weights", "input_activations", "output_activations"))
         for target in group["targets"]
     }
-    ignored = [_matcher(target) for key in ("ignore", "ignored_layers") for target in keys.get(key) or ()]
-    # As in the library, a module's name wins over a pattern, and a pattern over its class.
-    order = sorted(targets, key=lambda name: (name in ("Linear", "Embedding"), name.startswith("re:"), name))
-    chosen = [(_matcher(target), targets[target]) for target in order]
+    ignored = _Targets(target for key in ("ignore", "ignored_layers") for target in keys.get(key) or ())
+    chosen = _Targets(targets)
 
+    @functools.cache
+    def ignores(module: str) -> bool:
+        return ignored.match(module) is not None
+
+    @functools.cache
     def scheme(module: str) -> tuple[tuple[Layout, ...], Inputs | Foreign]:
-        found = [] if any(matches(module) for matches in ignored) else chosen
-        return next((each for matches, each in found if matches(module)), ((Plain(),), Inputs()))
+        target = None if ignores(module) else chosen.match(module)
+        return ((Plain(),), Inputs()) if target is None else targets[target]
 
     cache_only = cache is not None and not any(group.get("weights") for group in groups)
     return Quantization(
@@ -143,13 +146,23 @@ def parse(keys: Keys) -> Quantization:
         lambda module: scheme(module)[0],
         lambda module, layout: scheme(module)[1],
         cache,
+        ignores=ignores,
     )
 
 
-def _matcher(target: str) -> Callable[[str], object]:
-    if target.startswith("re:"):
-        return re.compile(target.removeprefix("re:")).match
-    return lambda module: target in (module, "Embedding" if module == EMBEDDING else "Linear")
+class _Targets:
+    """As in the library, a module's name wins over a pattern, and a pattern over its class."""
+
+    def __init__(self, targets: Iterable[str]) -> None:
+        self._all = set(targets)
+        self._patterns = {each: re.compile(each[3:]) for each in sorted(self._all) if each.startswith("re:")}
+
+    def match(self, module: str) -> str | None:
+        if module in self._all:
+            return module
+        kind = "Embedding" if module.endswith(".embed_tokens") else "Linear"
+        matching = (target for target, pattern in self._patterns.items() if pattern.match(module))
+        return next(matching, kind if kind in self._all else None)
 
 
 def _group_layouts(group: Keys, format: str | None) -> tuple[Layout, ...]:

@@ -71,10 +71,12 @@ def parse(keys: Keys) -> Quantization:
         for rule, changes in (keys.get("dynamic") or {}).items()
     ]
     usual = _layouts(keys)
+
+    def layouts(module: str) -> tuple[Layout, ...]:
+        return next((each for pattern, each in rules if pattern.match(module)), usual)
+
     return Quantization(
-        "GPTQ",
-        lambda module: next((layouts for pattern, layouts in rules if pattern.match(module)), usual),
-        zero_biases=True,
+        "GPTQ", layouts, zero_biases=True, ignores=lambda module: layouts(module) == (Plain(),)
     )
 
 
