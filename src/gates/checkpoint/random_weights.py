@@ -1,72 +1,111 @@
 """A model's shape with seeded random weights, for timing without a download."""
 
-import hashlib
 import math
 from functools import partial
+from statistics import fmean
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from gates.checkpoint.architecture import describe, matrix_shapes, vector_sizes
-from gates.checkpoint.base import Checkpoint
-from gates.checkpoint.spec import EMBEDDING, HEAD
+from gates.checkpoint.architecture import matrix_shapes, vector_sizes
+from gates.checkpoint.base import Checkpoint, storage_notes
+from gates.checkpoint.declared import Declared, StoredMatrix
+from gates.checkpoint.noise import STD, bell, uniform_bytes
+from gates.checkpoint.remembered import remembered_description
+from gates.checkpoint.safetensors.layouts import Fp4, Plain
+from gates.checkpoint.safetensors.quantization import parse_quantization
+from gates.checkpoint.safetensors.schemes import Foreign
+from gates.checkpoint.spec import EMBEDDING, HEAD, ModelSpec
 from gates.checkpoint.tokenizer import token_ids
+from gates.common.errors import InputError
 from gates.common.hashing import digest
-from gates.formats.base import Weight
+from gates.formats.base import E4M3_MAX, Weight
 from gates.formats.bf16 import Bf16
+from gates.formats.inputs import InputScheme
+from gates.formats.nvfp4 import E2M1_MAX, E2M1_VALUES, GROUP, Nvfp4
+from gates.settings.policy import EXPERT_ROLES
 
 _VERSION = 1
 """Part of the fingerprint: raise it when the same config gives other weights."""
-_LOW_32 = 0xFFFFFFFF
-_STD = 0.02
+_SOURCE = "model.random"
+_LARGEST_INPUT = 32.0
+_SCALES = range(128, 256, 16)
+"""The E4M3 values whose bytes are 0x70 to 0x77."""
+_TENSOR_SCALE = STD / math.sqrt(fmean(code**2 * scale**2 for code in E2M1_VALUES for scale in _SCALES))
 
 
 class RandomCheckpoint(Checkpoint):
     """Each tensor depends on its name and shape alone, and has the same bits on every device."""
 
     random = True
-    notes = ("The weights are random: speeds and sizes hold, but the verdict is about no real model.",)
 
     def __init__(self, name: str, config: dict[str, Any]) -> None:
         self.name = name
         self.fingerprint = partial(digest, [_VERSION, dict(config)])
         self.tokenizer = lambda: None
-        self.spec, self.context = describe(config, "model.random")
+        self.spec, self.context = remembered_description(config, _SOURCE)
         self.vocab_size, self.layer_count = self.spec.vocab_size, self.spec.layers
-        self.end_tokens = token_ids(config.get("eos_token_id"), "model.random")
+        self.end_tokens = token_ids(config.get("eos_token_id"), _SOURCE)
         self._matrices, self._vectors = matrix_shapes(self.spec), vector_sizes(self.spec)
+        self._means = _means(self.spec)
+        self.declared = _declared(self.spec, config)
+        coded = self.declared.matrices
+        sizes = {m: math.prod(shape) for m, shape in self._matrices.items() if m not in (EMBEDDING, HEAD)}
+        self.stored_bits = fmean(
+            [Nvfp4.bits if m in coded else Bf16.bits for m in sizes], list(sizes.values())
+        )
+        self.notes = (
+            "The weights are random: speeds and sizes hold, but the verdict is about no real model.",
+            *storage_notes(name, kept=(each.format for each in coded.values())),
+        )
 
     def matrix(self, module: str, device: torch.device) -> Weight:
         module = EMBEDDING if module == HEAD and self.spec.tied_head else module
-        return Bf16(_bell(module, self._matrices[module], device))
+        rows, columns = self._matrices[module]
+        if module not in self.declared.matrices:
+            return Bf16(bell(module, (rows, columns), device))
+        codes = uniform_bytes(module, (rows, -(-columns // 2)), device)
+        scales = uniform_bytes(f"{module}.weight_scale", (rows, -(-columns // GROUP)), device) & 0x07 | 0x70
+        tensor_scale = torch.full((), _TENSOR_SCALE, device=device)
+        return Nvfp4(codes, scales.view(torch.float8_e4m3fn), tensor_scale, columns)
 
     def vector(self, name: str, device: torch.device) -> Tensor:
-        noise = _bell(name, (self._vectors[name],), device).float()
-        return noise if name.endswith(".bias") else 1 + noise
+        noise = bell(name, (self._vectors[name],), device).float()
+        if name.endswith(".bias"):
+            return noise
+        offset = self.spec.norm_offset if name.endswith(".weight") else 0
+        return (1 + noise) * self._means.get(name, 1) - offset
 
 
-def _bell(name: str, shape: tuple[int, ...], device: torch.device) -> Tensor:
-    """Nearly normal bf16 values: the sum of four uniform ones, from an integer hash of each position.
+def _means(spec: ModelSpec) -> dict[str, float]:
+    """The vectors that are not near 1, as in a trained model.
 
-    torch's generators give other numbers on CUDA than on the CPU, and two sides may be on different devices.
+    Else attention would be chaotic, a router nearly indifferent, and a tied head would repeat its input.
     """
-    seed = int.from_bytes(hashlib.sha256(name.encode()).digest()[:4], "little")
-    values = torch.empty(math.prod(shape), dtype=torch.bfloat16, device=device)
-    step = 1 << 16 if device.type == "cpu" else 1 << 22  # The int64 temporaries stay in the cache.
-    for start in range(0, len(values), step):
-        piece = values[start : start + step]
-        first = _mix(torch.arange(start, start + len(piece), device=device) * 0x61C88647 + seed)
-        second = _mix(first + seed)
-        total = (first & 0xFFFF) + (first >> 16) + (second & 0xFFFF) + (second >> 16) - 2 * 0xFFFF
-        piece.copy_(total.float() * (_STD * math.sqrt(3) / 0x10000))
-    return values.view(shape)
+    means: dict[str, float] = {}
+    for layer, attention in enumerate(spec.attention):
+        usual = attention.head_dim**-0.5 / attention.scale
+        own = {"q_norm": usual, "router_scale": spec.hidden_size**0.5, "layer_scale": 0.9}
+        means |= {name: own[kind] for kind, (name, _) in spec.vectors(layer).items() if kind in own}
+    return means
 
 
-def _mix(values: Tensor) -> Tensor:
-    """Scramble the low 32 bits. The factors are below 2^31, so that no product overflows."""
-    values = values & _LOW_32
-    for factor in (0x21F0AAAD, 0x735A2D97):
-        values ^= values >> 16
-        values.mul_(factor).bitwise_and_(_LOW_32)
-    return values ^ (values >> 15)
+def _declared(spec: ModelSpec, config: dict[str, Any]) -> Declared:
+    """A mixture's `quantization_config` applies to its experts and its cache."""
+    if spec.mixture is None:
+        return Declared()
+    quantization, matrices = parse_quantization(config, _SOURCE), {}
+    for module, site in spec.module_sites().items():
+        if site[0] not in EXPERT_ROLES or (layout := quantization.layouts(module)[0]) == Plain():
+            continue
+        inputs = quantization.inputs(module, layout)
+        if not isinstance(layout, Fp4) or isinstance(inputs, Foreign):
+            raise InputError(
+                f"Random experts are made in bf16 or NVFP4 only. Change {_SOURCE}.quantization_config."
+            )
+        scale = _LARGEST_INPUT / (E2M1_MAX * E4M3_MAX) if inputs.scale_names else None
+        matrices[module] = StoredMatrix(site, Nvfp4.name, InputScheme(inputs.name, scale))
+    if isinstance(quantization.cache, Foreign):
+        raise InputError(f"{_SOURCE} declares {quantization.cache.setting}. Declare an fp8 cache, or none.")
+    return Declared(matrices, fp8_cache=quantization.cache is not None)
