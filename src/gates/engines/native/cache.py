@@ -29,7 +29,7 @@ def _kept_pages(length: int, window: int | None) -> int:
 
 def layer_shape(attention: Attention, lengths: Sequence[int], chunk: int) -> tuple[int, ...]:
     """[2, pages, kv_heads, PAGE, head_dim]. Sliding layers have spare pages for one chunk of prefill."""
-    window, longest = attention.window, max(lengths)
+    window, longest = attention.window, max(lengths, default=0)
     spare = _kept_pages(longest, window and window + chunk) - _kept_pages(longest, window)
     pages = sum(_kept_pages(length, window) for length in lengths) + spare
     return 2, pages, attention.kv_heads, PAGE, attention.head_dim
