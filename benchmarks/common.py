@@ -2,7 +2,7 @@
 
 import argparse
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import pandas as pd
 import torch
@@ -35,7 +35,14 @@ SHAPES: dict[str, dict[str, Any]] = {
     },
     "1B": read_yaml(CONF / "model/random_llama_1b.yaml")["random"],
     "8B": read_yaml(CONF / "model/random_llama_8b.yaml")["random"],
+    "30B-A3B": read_yaml(CONF / "model/random_qwen3_30b_a3b.yaml")["random"],
 }
+
+
+class Case(NamedTuple):
+    shape: str
+    batch: int
+    context: int
 
 
 def shipped_policies() -> dict[str, Policy]:

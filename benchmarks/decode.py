@@ -1,18 +1,25 @@
-"""Decode and prefill speed of every shipped policy and of transformers, against the bandwidth limit."""
+"""Decode and prefill speed of the shipped policies, transformers and vLLM, against the bandwidth limit."""
 
-import math
+import json
+import sys
+import time
+import traceback
 from collections.abc import Iterator
+from contextlib import ExitStack, closing
 from dataclasses import replace
+from functools import partial
 from itertools import product
+from pathlib import Path
 from typing import Any
 
 import pandas as pd
 import torch
 
-from benchmarks import own_engine, peer
-from benchmarks.common import SHAPES, gpu, parser, random_store, save, shipped_policies
-from benchmarks.decode_report import COMPILED, EAGER, FP8_EVERYWHERE, VENDOR, write_report
-from benchmarks.peer import Case
+from benchmarks import own_engine
+from benchmarks.common import SHAPES, Case, gpu, parser, random_store, save, shipped_policies
+from benchmarks.decode_report import COMPILED, EAGER, FP8_EVERYWHERE, ON_DEVICE, VENDOR, write_report
+from benchmarks.own_engine import Quiet
+from benchmarks.vllm_peer import Vllm, paused
 from gates.engines.devices import describe_device, read_bandwidth
 from gates.engines.native.engine import NativeEngine
 from gates.settings.policy import Policy
@@ -23,14 +30,36 @@ MOST_CACHED_TOKENS = 32 * 4096  # 17 GB at the 8B shape
 Row = dict[str, Any]
 
 
+class Results:
+    """The rows so far, saved after each, so that an engine that fails loses only its own."""
+
+    def __init__(self, folder: Path, device: torch.device) -> None:
+        self.rows: list[Row] = []
+        self.failed: list[str] = []
+        self._path, self._start = folder / "decode.csv", time.monotonic()
+        self._machine = {"device": describe_device(device), "bandwidth": read_bandwidth(device)}
+
+    def record(self, name: str, measured: Iterator[Row]) -> None:
+        try:
+            for row in measured:
+                self.rows.append(row | self._machine)
+                save(pd.DataFrame(self.rows).to_csv(index=False, float_format="%.6g"), self._path)
+                torch.cuda.empty_cache()
+        except Exception:
+            traceback.print_exc(limit=-4)
+            self.failed.append(name)
+        print(f"{time.monotonic() - self._start:4.0f} s  {name}", flush=True)
+
+
 def _decode_row(engine: str, case: Case, seconds: float) -> Row:
-    speed = {"tokens_per_s": case.batch / seconds, "weight_bytes": math.nan, "limit": math.nan}
+    speed = {"tokens_per_s": case.batch / seconds, "weight_bytes": None, "limit": None}
     return {"engine": engine, "phase": "decode", **case._asdict(), **speed}
 
 
 def _prefill_row(engine: str, shape: str, seconds: float) -> Row:
-    case = Case(shape, 1, PREFILL_TOKENS)
-    return {"engine": engine, "phase": "prefill", **case._asdict(), "tokens_per_s": PREFILL_TOKENS / seconds}
+    return _decode_row(engine, Case(shape, 1, PREFILL_TOKENS), seconds / PREFILL_TOKENS) | {
+        "phase": "prefill"
+    }
 
 
 def known_policies() -> dict[str, Policy]:
@@ -45,66 +74,95 @@ def known_policies() -> dict[str, Policy]:
     return policies
 
 
-def measure_policies(shape: str, names: list[str], cases: list[Case], device: torch.device) -> Iterator[Row]:
-    policies, store = known_policies(), random_store(shape, device)
-    baseline = NativeEngine(store, policies["bf16"])
-    for name in names:
-        engine = baseline if name == "bf16" else NativeEngine(store, policies[name])
+def record_policies(
+    results: Results, names: list[str], cases: list[Case], device: torch.device, quiet: Quiet
+) -> None:
+    """`cases` are of one shape."""
+    shape, policies = cases[0].shape, known_policies()
+    store, held = random_store(shape, device), []
+
+    def measure(name: str) -> Iterator[Row]:
+        engine = NativeEngine(store, policies[name])
+        if name == "bf16":  # later policies share its matrices, or are made from them
+            held.append(engine)
         for case in cases:
-            step_bytes = engine.bytes_read + case.batch * engine.cache_bytes_read(case.context)
-            yield _decode_row(name, case, own_engine.step_seconds(engine, case.batch, case.context)) | {
-                "weight_bytes": engine.bytes_read,
-                "limit": case.batch * read_bandwidth(device) / step_bytes,
-            }
-        yield _prefill_row(name, shape, own_engine.prefill_seconds(engine, PREFILL_TOKENS))
-        del engine
+            seconds, weights = own_engine.step_cost(engine, case.batch, case.context, quiet)
+            step_bytes = weights + case.batch * engine.cache_bytes_read(case.context)
+            limit = case.batch * read_bandwidth(device) / step_bytes
+            yield _decode_row(name, case, seconds) | {"weight_bytes": weights, "limit": limit}
+        yield _prefill_row(name, shape, own_engine.prefill_seconds(engine, PREFILL_TOKENS, quiet))
+
+    for name in names:
+        results.record(f"{shape} {name}", measure(name))
 
 
-def measure_eager(models: dict[str, Any], cases: list[Case]) -> Iterator[Row]:
-    for shape, model in models.items():
-        yield _prefill_row(EAGER, shape, peer.prefill_seconds(model, PREFILL_TOKENS))
-    for case in cases:
-        yield _decode_row(EAGER, case, peer.eager_step_seconds(models[case.shape], case))
+def vllm_cases(cases: list[Case]) -> list[tuple[int, int]]:
+    """Its rows are as long as ours in the timed steps. The last case makes room for the prefill."""
+    return [(case.batch, case.context + own_engine.MIDDLE) for case in cases] + [(1, PREFILL_TOKENS)]
 
 
-def measure_compiled(models: dict[str, Any], cases: list[Case]) -> Iterator[Row]:
-    for case, seconds in peer.compiled_step_seconds(models, cases):
-        yield _decode_row(COMPILED, case, seconds)
+def measure_vllm(peer: Vllm, cases: list[Case], others: list[Vllm]) -> Iterator[Row]:
+    name = " ".join([f"vLLM {peer.version()}", *(f"{key}={value}" for key, value in peer.options.items())])
+    asked = list(zip(cases, vllm_cases(cases), strict=False))
+    with paused(others):
+        for case, arguments in asked:
+            yield _decode_row(name, case, peer.ask("step_seconds", *arguments))
+        yield _prefill_row(name, cases[0].shape, peer.ask("prefill_seconds", PREFILL_TOKENS))
+        for case, arguments in asked:
+            yield _decode_row(name + ON_DEVICE, case, peer.ask("device_step_seconds", *arguments))
 
 
-PEERS = {"eager": measure_eager, "compiled": measure_compiled}
+def measure_transformers(engines: list[str], cases: list[Case], device: torch.device) -> Iterator[Row]:
+    from benchmarks import transformers_peer as peer
+
+    models = {
+        shape: peer.random_model(shape, device) for shape in dict.fromkeys(case.shape for case in cases)
+    }
+    if "eager" in engines:
+        for shape, model in models.items():
+            yield _prefill_row(EAGER, shape, peer.prefill_seconds(model, PREFILL_TOKENS))
+        for case in cases:
+            yield _decode_row(EAGER, case, peer.eager_step_seconds(models[case.shape], case))
+    if "compiled" in engines:
+        for case, seconds in peer.compiled_step_seconds(models, cases):
+            yield _decode_row(COMPILED, case, seconds)
 
 
 def main() -> None:
-    options = parser(__doc__)
-    options.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
+    options, engines = parser(__doc__), ["gates", "eager", "compiled"]
+    options.add_argument("--shapes", nargs="+", choices=SHAPES, default=["135M", "1B", "8B"])
     options.add_argument("--batches", nargs="+", type=int, default=[1, 8, 32, 64, 128, 256])
     options.add_argument("--contexts", nargs="+", type=int, default=[256, 4096])
-    options.add_argument("--engines", nargs="+", choices=["gates", *PEERS], default=["gates", *PEERS])
+    options.add_argument("--engines", nargs="+", choices=[*engines, "vllm"], default=engines)
     options.add_argument("--policies", nargs="+", choices=known_policies(), default=list(known_policies()))
+    options.add_argument("--vllm-python", default=sys.executable, help="a Python that has vLLM")
+    options.add_argument("--vllm-options", type=json.loads, help="more arguments of vllm.LLM, as JSON")
     chosen, device = options.parse_args(), gpu()
     cases = [Case(*case) for case in product(chosen.shapes, chosen.batches, chosen.contexts)]
     if left_out := [case for case in cases if case.batch * case.context > MOST_CACHED_TOKENS]:
         print(f"Left out, with more than {MOST_CACHED_TOKENS:,} tokens in the cache: {left_out}")
-    cases = [case for case in cases if case not in left_out]
-    run = {"device": describe_device(device), "bandwidth": read_bandwidth(device)}
-    rows: list[Row] = []
+    if not (cases := [case for case in cases if case not in left_out]):
+        options.error("No case is left. Choose a smaller batch or context.")
+    by_shape = {shape: [case for case in cases if case.shape == shape] for shape in chosen.shapes}
+    results = Results(chosen.out, device)
 
-    def record(measured: Iterator[Row]) -> None:
-        for row in measured:
-            rows.append(row | run)
-            save(pd.DataFrame(rows).to_csv(index=False, float_format="%.6g"), chosen.out / "decode.csv")
-        torch.cuda.empty_cache()
-
-    for shape in chosen.shapes if "gates" in chosen.engines else ():
-        record(
-            measure_policies(shape, chosen.policies, [case for case in cases if case.shape == shape], device)
-        )
-    if peers := [measure for name, measure in PEERS.items() if name in chosen.engines]:
-        models = {shape: peer.random_model(shape, device) for shape in chosen.shapes}
-        for measure in peers:
-            record(measure(models, cases))
-    print(write_report(pd.DataFrame(rows), chosen.out))
+    with ExitStack() as stack:
+        peers: dict[str, Vllm] = {}
+        for shape in by_shape if "vllm" in chosen.engines else ():
+            start = SHAPES[shape], vllm_cases(by_shape[shape]), chosen.out / f"vllm-{shape}"
+            peers[shape] = stack.enter_context(closing(Vllm(*start, chosen.vllm_python, chosen.vllm_options)))
+        for shape, its_cases in by_shape.items():
+            if "gates" in chosen.engines:
+                record_policies(results, chosen.policies, its_cases, device, partial(paused, peers.values()))
+            if peer := peers.pop(shape, None):
+                results.record(f"{shape} vLLM", measure_vllm(peer, its_cases, list(peers.values())))
+                peer.close()
+    if {"eager", "compiled"} & set(chosen.engines):
+        results.record("transformers", measure_transformers(chosen.engines, cases, device))
+    if results.rows:
+        print(write_report(pd.DataFrame(results.rows), chosen.out))
+    if results.failed:
+        raise SystemExit(f"These failed, with the errors above: {', '.join(results.failed)}.")
 
 
 if __name__ == "__main__":

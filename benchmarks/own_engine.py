@@ -2,6 +2,7 @@
 
 import statistics
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 
 import torch
 
@@ -10,6 +11,10 @@ from gates.engines.native.engine import NativeEngine
 WARM_STEPS = 3
 REPEATS = 3
 STEPS = 8
+MIDDLE = WARM_STEPS + STEPS + REPEATS * STEPS // 2  # the tokens that a row has gained in mid-timing
+
+Quiet = Callable[[], AbstractContextManager[None]]
+"""Keeps others off the GPU."""
 
 
 def median_seconds(work: Callable[[], object], repeats: int = REPEATS) -> float:
@@ -22,8 +27,11 @@ def median_seconds(work: Callable[[], object], repeats: int = REPEATS) -> float:
     return statistics.median(events[i].elapsed_time(events[i + 1]) for i in range(repeats)) / 1000
 
 
-def step_seconds(engine: NativeEngine, rows: int, context: int) -> float:
-    """Greedy decode from a cache filled with random values, which costs what any other content would."""
+def step_cost(engine: NativeEngine, rows: int, context: int, quiet: Quiet) -> tuple[float, int]:
+    """The seconds of a greedy step, and the bytes of weights that it reads.
+
+    Each row has a cache of its own random values, so the rows choose different experts.
+    """
     room = WARM_STEPS + (REPEATS + 1) * STEPS
     session, slots = engine.open([context + room] * rows), list(range(rows))
     session.cache.pool.normal_()
@@ -37,9 +45,13 @@ def step_seconds(engine: NativeEngine, rows: int, context: int) -> float:
             tokens = session.decode(slots, tokens).tokens
 
     decode(WARM_STEPS)
-    return median_seconds(lambda: decode(STEPS)) / STEPS
+    with quiet():
+        seconds = median_seconds(lambda: decode(STEPS)) / STEPS
+    return seconds, engine.weight_bytes_read(session)
 
 
-def prefill_seconds(engine: NativeEngine, length: int) -> float:
+def prefill_seconds(engine: NativeEngine, length: int, quiet: Quiet) -> float:
     session = engine.open([length])
-    return median_seconds(lambda: session.prefill(0, range(length), 0))
+    session.prefill(0, range(length), 0)
+    with quiet():
+        return median_seconds(lambda: session.prefill(0, range(length), 0))

@@ -4,86 +4,112 @@ Each run is a new process with no cached baseline. Memory is all that the driver
 """
 
 import json
+import os
+import random
 import subprocess
 import sys
-import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import NamedTuple
 
 import pandas as pd
 import torch
 
-from benchmarks.common import CONF, gpu, markdown, parser, read_yaml, save, shipped_policies
-from gates.checkpoint import open_checkpoint
-from gates.engines.native import memory
-from gates.settings.model import ModelSettings
-from gates.settings.policy import Policy
+from benchmarks.common import CONF, gpu, markdown, parser, read_yaml, save
 
-POLICY = "lossless"
-BATCH = 16
-RUNS = [  # model, prompts, new tokens
-    ("random_llama_8b", 64, 128),
-    ("random_llama_1b", 64, 128),
-    ("random_llama_1b", 640, 128),
-    ("random_llama_1b", 64, 1280),
-]
+COMMAND = ["policy=lossless", "prompts=large", "gate=quality", "gate.cache_baseline=false"]
+WARM_UP = ["model.random.num_hidden_layers=2"]  # the same kernels and imports, in little time and memory
+LONG_PROMPTS = 8
 GB = 1e9
 
 
-def _watch(command: list[str], device: torch.device) -> tuple[float, int]:
-    """Its seconds, and the most memory that it took."""
+class Run(NamedTuple):
+    name: str
+    checkout: Path
+    overrides: list[str]
+    folder: Path
+
+
+def _start(run: Run, more: list[str]) -> subprocess.Popen[bytes]:
+    path = os.pathsep.join(filter(None, [str(run.checkout / "src"), os.environ.get("PYTHONPATH")]))
+    return subprocess.Popen(
+        [sys.executable, "-m", "gates", *COMMAND, *run.overrides, *more, f"hydra.run.dir='{run.folder}'"],
+        cwd=run.checkout,
+        env=os.environ | {"PYTHONPATH": path},
+        stdout=subprocess.DEVNULL,
+    )
+
+
+def planned(model: str, against: Path | None, out: Path) -> list[Run]:
+    """The suite; the same under another checkout; ten times the prompts; and two lengths of long ones."""
+    here, out = CONF.parent.resolve(), out.resolve() / "verdict"
+
+    def from_file(name: str, prompts: list[object], *more: str) -> tuple[str, Path, list[str]]:
+        save("".join(f"{json.dumps(prompt)}\n" for prompt in prompts), file := out / f"{name}.jsonl")
+        return name, here, [f"prompts.file='{file}'", *more]
+
+    def long(length: int) -> tuple[str, Path, list[str]]:
+        ids = random.Random(0)
+        prompts: list[object] = [{"tokens": ids.choices(range(1000), k=length)} for _ in range(LONG_PROMPTS)]
+        return from_file(f"{length}-tokens", prompts, f"generation.batch_size={LONG_PROMPTS}")
+
+    texts = read_yaml(CONF / "prompts/large.yaml")["texts"]
+    runs = [
+        ("suite", here, []),
+        *([("suite-against", against.resolve(), [])] if against else []),
+        from_file("ten-times", [{"prompt": f"{copy}. {text}"} for copy in range(10) for text in texts]),
+        long(8000),
+        long(800),
+    ]
+    return [Run(name, checkout, [f"model={model}", *more], out / name) for name, checkout, more in runs]
+
+
+def warm_up(runs: list[Run]) -> None:
+    """Compiles every kernel and all bytecode that the runs need."""
+    warming = [run._replace(folder=run.folder.with_name(f"{run.name}-warm-up")) for run in runs]
+    with ThreadPoolExecutor(len(runs)) as pool:
+        codes = pool.map(lambda run: _start(run, WARM_UP).wait(), warming)
+    if failed := [run.name for run, code in zip(runs, codes, strict=True) if code]:
+        raise SystemExit(f"The warm-up of {', '.join(failed)} failed, with the errors above.")
+
+
+def measure(run: Run, device: torch.device) -> dict[str, object]:
     free = least = torch.cuda.mem_get_info(device)[0]
     start = time.perf_counter()
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
+    with _start(run, []) as process:
         while process.poll() is None:
             least = min(least, torch.cuda.mem_get_info(device)[0])
             time.sleep(0.02)
+    seconds = time.perf_counter() - start
     if process.returncode:
-        raise SystemExit(f"{' '.join(command)} exited with {process.returncode}.")
-    return time.perf_counter() - start, free - least
-
-
-def measure(model: str, prompts: int, tokens: int, folder: Path, device: torch.device) -> dict[str, object]:
-    suite = read_yaml(CONF / "prompts/large.yaml")["texts"]
-    texts = [f"{index // len(suite)}. {suite[index % len(suite)]}" for index in range(prompts)]
-    (folder / "prompts.json").write_text(json.dumps(texts))
-    overrides = {
-        "model": model,
-        "policy": POLICY,
-        "prompts.file": folder / "prompts.json",
-        "generation.max_new_tokens": tokens,
-        "generation.batch_size": BATCH,
-        "gate.cache_baseline": "false",
-        "hydra.run.dir": folder / "run",
-    }
-    print(f"{model}: {prompts} × {tokens}", flush=True)
-    seconds, peak = _watch(
-        [sys.executable, "-m", "gates", *(f"{k}={v}" for k, v in overrides.items())], device
-    )
-    result = json.loads((folder / "run/result.json").read_text())
-    lengths = sorted(len(prompt["prompt_tokens"]) + tokens for prompt in result["prompts"])[-BATCH:]
-    checkpoint = open_checkpoint(ModelSettings(**read_yaml(CONF / f"model/{model}.yaml")))
-    needed = memory.weight_bytes(checkpoint, [Policy(), shipped_policies()[POLICY]], device)
-    needed += memory.cache_bytes(checkpoint.spec, lengths, device)
+        raise SystemExit(f"The run {run.name} exited with {process.returncode}. See {run.folder}.")
+    result = json.loads((run.folder / "result.json").read_text())
+    prompts = result["prompts"]
     return {
-        "Model": f"`{model}`",
-        "Prompts × tokens": f"{prompts} × {tokens:,}",
-        "Wall time": f"{seconds:.0f} s",
-        "In `result.json`": f"{result['seconds']:.0f} s",
-        "Peak memory": f"{peak / GB:.1f} GB",
-        "Weights and cache": f"{needed / GB:.1f} GB",
+        "Run": run.name,
+        "Prompts": len(prompts),
+        "Prompt tokens": f"{sum(len(prompt['prompt_tokens']) for prompt in prompts):,}",
+        "New tokens": f"{sum(len(prompt['baseline_tokens']) for prompt in prompts):,}",
+        "Wall time": f"{seconds:.1f} s",
+        "In `result.json`": f"{result['seconds']:.1f} s",
+        "Peak memory": f"{(free - least) / GB:.1f} GB",
     }
 
 
 def main() -> None:
-    out, device = parser(__doc__).parse_args().out, gpu()
-    with tempfile.TemporaryDirectory() as folder:
-        for model in dict.fromkeys(model for model, _, _ in RUNS):  # so that every kernel is compiled
-            measure(model, BATCH, 4, Path(folder), device)
-        rows = []
-        for run in RUNS:
-            rows.append(measure(*run, Path(folder), device))
-            save(markdown(pd.DataFrame(rows)), out / "verdict.md")
+    options = parser(__doc__)
+    options.add_argument("--model", default="random_llama_8b", help="a preset with random weights")
+    options.add_argument("--against", type=Path, help="another checkout, which runs the suite too")
+    chosen, device = options.parse_args(), gpu()
+    if chosen.against and not (chosen.against / "src/gates").is_dir():
+        options.error(f"{chosen.against} has no src/gates. Give the root of a checkout.")
+    runs, rows = planned(chosen.model, chosen.against, chosen.out), []
+    warm_up(runs)
+    for run in runs:
+        print(run.name, flush=True)
+        rows.append(measure(run, device))
+        save(markdown(pd.DataFrame(rows)), chosen.out / "verdict.md")
     print(markdown(pd.DataFrame(rows)))
 
 

@@ -17,17 +17,11 @@ import transformers
 from torch import Tensor, multiprocessing
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from benchmarks.common import SHAPES
+from benchmarks.common import SHAPES, Case
 from benchmarks.own_engine import median_seconds
 
 WARM_STEPS = 6
 STEPS = 20
-
-
-class Case(NamedTuple):
-    shape: str
-    batch: int
-    context: int
 
 
 def random_model(shape: str, device: torch.device) -> Any:
