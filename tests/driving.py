@@ -5,6 +5,7 @@ import torch
 from gates.checkpoint import open_checkpoint
 from gates.engines.native.engine import NativeEngine
 from gates.engines.native.weights import WeightStore
+from gates.kernels.contract import Batch, Sequences
 from gates.settings.model import ModelSettings
 from gates.settings.policy import ROLES, Policy, RoleFormats
 
@@ -23,6 +24,13 @@ def everywhere(format, head=None, **fields):
 
 def random_tokens(count, seed=0, vocab=301):
     return torch.randint(vocab, (count,), generator=torch.Generator().manual_seed(seed)).tolist()
+
+
+def batch_of(positions, tables, prefill):
+    """In prefill, of one sequence."""
+    rows = len(positions)
+    sequences = Sequences((rows,), torch.tensor([0, rows], dtype=torch.int32)) if prefill else None
+    return Batch(positions, positions.int(), tables, sequences)
 
 
 def forced_logits(engine, sequences, steps, slots=None):

@@ -83,6 +83,16 @@ class _Session:
         self._lengths[slot] = len(tokens)
         return self._edit(self._session.prefill(slot, tokens, room, tap), [len(tokens) - 1], "prefill")
 
+    def prefill_many(self, slots, prompts, room, replay=False):
+        """Edited row by row, as if each prompt had been alone."""
+        step, rows = self._session.prefill_many(slots, prompts, room, replay), []
+        for slot, tokens, *row in zip(
+            slots, prompts, step.logits.split(1), step.tokens.split(1), strict=True
+        ):
+            self._lengths[slot] = len(tokens)
+            rows.append(self._edit(Step(*row), [len(tokens) - 1], "prefill"))
+        return Step(*map(torch.cat, zip(*rows, strict=True)))
+
     def decode(self, slots, tokens, tap=None):
         positions = [self._lengths[slot] for slot in slots]
         self._lengths.update(slots)

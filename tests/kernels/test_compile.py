@@ -2,9 +2,10 @@
 
 import pytest
 import torch
+from driving import batch_of
 
 from gates.formats.registry import BUILT_IN, find_format
-from gates.kernels.contract import PAGE, Batch, LayerCache, Rotation
+from gates.kernels.contract import PAGE, LayerCache, Rotation
 from gates.kernels.tiling import grouped_tiling_for, single_tiling_for, tiling_for, wide_tiling_for
 
 triton = pytest.importorskip("triton", reason="Triton exists for Linux only")
@@ -126,7 +127,7 @@ def test_each_triton_launch_compiles_and_fits(arch, dim, window, fp8, monkeypatc
     codes = pages.to(torch.float8_e4m3fn)
     cache = LayerCache(codes, codes, torch.ones(3, 2)) if fp8 else LayerCache(pages, pages)
     for prefill in (False, True):
-        batch = Batch(tokens, tokens.int(), tokens.int()[:, None], prefill)
+        batch = batch_of(tokens, tokens.int()[:, None], prefill)
         angles = x[:, : dim // (4 if window else 2)]
         rotated = ops.rope_store(x, Rotation(angles, angles, norm, norm, 1e-6, bool(window)), batch, cache)
         ops.attend(rotated, batch, cache, window, dim**-0.5)

@@ -2,18 +2,18 @@
 
 import pytest
 import torch
-from driving import relative_error, same_bits
+from driving import batch_of, relative_error, same_bits
 from weights import normal
 
 from gates.engines.native import torch_ops
 from gates.engines.native.ops import ops_for
-from gates.kernels.contract import PAGE, Batch, LayerCache, Rotation
+from gates.kernels.contract import PAGE, LayerCache, Rotation
 
 BF16 = 2**-7  # both sides round their results, and attention also its weights
 
 
 def to_gpu(value):
-    if isinstance(value, tuple):
+    if hasattr(value, "_fields"):
         return type(value)(*map(to_gpu, value))
     return value.cuda() if isinstance(value, torch.Tensor) else value
 
@@ -78,9 +78,7 @@ def test_rope_and_attention_over_scattered_pages(heads, kv_heads, dim, window, n
     decoded = torch.tensor([0, 15, 16, 63, 64, 128, 1200, 1201])
     for positions in (torch.arange(131), torch.arange(131, 1201), decoded):
         prefill = positions is not decoded
-        batch = Batch(
-            positions, positions.int(), table if prefill else table.repeat(len(positions), 1), prefill
-        )
+        batch = batch_of(positions, table if prefill else table.repeat(len(positions), 1), prefill)
         qkv = normal(len(positions), (heads + 2 * kv_heads) * dim, seed=len(positions))
         rotated = torch_ops.rope_store(qkv, rotation, batch, cache)
         gpu_rotated = on_gpu("rope_store", qkv, rotation, batch, gpu_cache)
@@ -95,7 +93,7 @@ def test_rope_and_attention_over_scattered_pages(heads, kv_heads, dim, window, n
 def test_an_fp8_cache_holds_the_code_of_every_bf16_value():
     every = torch.arange(1 << 16).to(torch.int16).view(torch.bfloat16).float().view(-1, 128)
     positions = torch.arange(len(every))
-    batch = Batch(positions, positions.int(), torch.arange(len(every) // PAGE).int()[None], True)
+    batch = batch_of(positions, torch.arange(len(every) // PAGE).int()[None], True)
     rotation = Rotation(torch.ones(len(every), 32), torch.zeros(len(every), 32), None, None, 0.0)
     pool = torch.zeros(2, len(every) // PAGE, 2, PAGE, 64).to(torch.float8_e4m3fn)
     cache = LayerCache(*pool, torch.tensor([[1.0, 0.37]] * 3))
@@ -118,7 +116,7 @@ def test_attention_over_a_long_fp8_cache(heads, kv_heads, dim, window):
     cache = LayerCache(*pool.view(2, 40, kv_heads, PAGE, dim), scales)
     table = torch.randperm(40, generator=torch.Generator().manual_seed(0)).int()[None]
     for positions, prefill in ((torch.arange(300, 600), True), (torch.tensor([0, 127, 128, 639]), False)):
-        batch = Batch(positions, positions.int(), table if prefill else table.repeat(4, 1), prefill)
+        batch = batch_of(positions, table if prefill else table.repeat(4, 1), prefill)
         rotated = normal(len(positions), (heads + kv_heads) * dim).bfloat16()
         expected = torch_ops.attend(rotated, batch, cache, window, dim**-0.5)
         assert relative_error(on_gpu("attend", rotated, batch, cache, window, dim**-0.5), expected) < 2**-4

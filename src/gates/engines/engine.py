@@ -1,15 +1,14 @@
 """A runner in this process, which generates and scores through sessions that a caller may also drive."""
 
 from abc import ABC, abstractmethod
-from collections import deque
 from collections.abc import Collection, Iterator, Sequence
 
 import torch
 from torch import Tensor
 
 from gates.engines.devices import describe_device
+from gates.engines.generation import Watch, generate_in
 from gates.engines.protocols import (
-    NOT_FINITE,
     Advance,
     Description,
     Experts,
@@ -17,7 +16,6 @@ from gates.engines.protocols import (
     Placement,
     Scored,
     Session,
-    Step,
     Tap,
     Tokens,
     Top,
@@ -25,8 +23,6 @@ from gates.engines.protocols import (
 from gates.engines.tops import tops_of
 from gates.settings.generation import GenerationSettings
 
-# Decode steps between two looks at the tokens. What a sequence generates past its end is dropped.
-BURST = {"cuda": 16, "cpu": 1}
 # Rows leave a forced batch in groups of this many, since each new number of rows costs a CUDA graph.
 _ROW_GROUP = 8
 
@@ -72,45 +68,13 @@ class Engine(ABC):
         settings: GenerationSettings,
         end_tokens: Collection[int],
         on_progress: Advance | None = None,
+        watch: Watch | None = None,
     ) -> list[Generated]:
         """A slot is refilled when its sequence ends."""
-        limit = settings.max_new_tokens
-        results = [Generated() for _ in prompts]
         if not prompts:
-            return results
-        longest = slot_lengths(prompts, settings)
-        session = self.open(longest)
-        waiting = deque(zip(prompts, results, strict=True))
-        free = deque(range(len(longest)))
-        running: dict[int, Generated] = {}
-
-        def record(slot: int, tokens: list[int]) -> None:
-            result = running[slot]
-            before, ended = len(result.tokens), False
-            for token in tokens:
-                result.finite = token != NOT_FINITE
-                if result.finite:
-                    result.tokens.append(token)
-                ended = not result.finite or len(result.tokens) == limit
-                if ended := ended or (settings.stop_at_eos and token in end_tokens):
-                    del running[slot]
-                    free.append(slot)
-                    break
-            if on_progress:
-                on_progress((limit if ended else len(result.tokens)) - before)
-
-        while waiting or running:
-            if waiting and free:
-                slot = free.popleft()
-                prompt, running[slot] = waiting.popleft()
-                record(slot, session.prefill(slot, prompt, limit - 1).tokens.tolist())
-                continue
-            slots = sorted(running)
-            steps = min(BURST[self.device.type], *(limit - len(result.tokens) for result in running.values()))
-            last = [running[slot].tokens[-1] for slot in slots]
-            for slot, tokens in zip(slots, _burst(session, slots, last, steps, self.device), strict=True):
-                record(slot, tokens)
-        return results
+            return []
+        session = self.open(slot_lengths(prompts, settings))
+        return generate_in(session, self.device, prompts, settings, end_tokens, on_progress, watch)
 
     def score(self, prompts: Tokens, sequences: Tokens, batch_size: int) -> Iterator[Scored]:
         """Teacher forcing, through decode. The last token of each is never fed."""
@@ -128,9 +92,10 @@ class Engine(ABC):
         for batch in batches:
             steps = len(sequences[batch[0]])
             padded = torch.tensor([[*sequences[i], *[0] * (steps - len(sequences[i]))] for i in batch])
-            for slot, prompt in enumerate(batch):
-                first = _copy(session.prefill(slot, prompts[prompt], steps - 1), 1)
-                yield Scored(0, [prompt], first), session
+            slots = list(range(len(batch)))
+            # Copies, since two engines that wrote into one buffer would always agree.
+            first = session.prefill_many(slots, [prompts[i] for i in batch], steps - 1).copy()
+            yield Scored(0, batch, first), session
             # The other side may have chosen a row of padding that this one lacks.
             fed = (
                 padded.where(padded < first.logits.shape[1], 0).T.contiguous().to(self.device)
@@ -138,8 +103,8 @@ class Engine(ABC):
             for step in range(1, steps):
                 live = [i for i in batch if len(sequences[i]) > step]
                 rows = min(len(batch), len(live) + -len(live) % _ROW_GROUP)
-                output = session.decode(list(range(rows)), fed[step - 1, :rows])
-                yield Scored(step, live, _copy(output, len(live))), session
+                output = session.decode(slots[:rows], fed[step - 1, :rows])
+                yield Scored(step, live, output.copy(len(live))), session
 
     def score_top(
         self,
@@ -190,19 +155,3 @@ def slot_lengths(prompts: Tokens, settings: GenerationSettings) -> list[int]:
     """The slots that generation opens."""
     lengths = (len(prompt) + settings.max_new_tokens - 1 for prompt in prompts)
     return sorted(lengths, reverse=True)[: settings.batch_size]
-
-
-def _burst(
-    session: Session, slots: list[int], last: list[int], steps: int, device: torch.device
-) -> list[list[int]]:
-    tokens = torch.tensor(last, device=device)
-    history = tokens.new_empty(steps, len(slots))
-    for row in history:
-        tokens = session.decode(slots, tokens).tokens
-        row.copy_(tokens)
-    return history.T.tolist()
-
-
-def _copy(step: Step, rows: int) -> Step:
-    # Two engines that wrote into one buffer would otherwise always agree.
-    return Step(step.logits[:rows].clone(), step.tokens[:rows].clone())

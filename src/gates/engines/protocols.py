@@ -51,10 +51,14 @@ class Ability(Enum):
 
 
 class Step(NamedTuple):
-    """On the engine's device, and valid until the session's next call: clone what must last longer."""
+    """On the engine's device, and valid until the session's next call: copy what must last longer."""
 
     logits: Tensor  # [rows, vocab] fp32
     tokens: Tensor  # [rows] int64: the argmax, the lowest id on a tie, or NOT_FINITE
+
+    def copy(self, rows: int | None = None) -> "Step":
+        """Of its first rows."""
+        return Step(self.logits[:rows].clone(), self.tokens[:rows].clone())
 
 
 class Scored(NamedTuple):
@@ -134,6 +138,14 @@ class Session(Protocol):
 
     def prefill(self, slot: int, tokens: Sequence[int], room: int, tap: Tap | None = None) -> Step:
         """Start a sequence in `slot`, in place of the last one, with room for `room` decode steps."""
+
+    def prefill_many(self, slots: Sequence[int], prompts: Tokens, room: int, replay: bool = False) -> Step:
+        """A row for each prompt, with the bits that `prefill` gives it.
+
+        `replay` says that prompts of these lengths will come again, so that a graph of the pass pays.
+        """
+        steps = [self.prefill(*each, room).copy() for each in zip(slots, prompts, strict=True)]
+        return Step(*map(torch.cat, zip(*steps, strict=True)))
 
     def decode(self, slots: Sequence[int], tokens: Tensor, tap: Tap | None = None) -> Step:
         """Append tokens[i] to the sequence in slots[i]. With the last call's slots, the host never waits."""

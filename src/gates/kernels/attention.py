@@ -145,15 +145,16 @@ def _merge_splits(
     tl.store(out + head * DIM + dims, mixed / total, dims < DIM)
 
 
-@triton.jit(do_not_specialize=["rows"])
+@triton.jit(do_not_specialize=["width"])
 def _attend_prefill(
     rotated: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
     scales: tl.tensor,
     positions: tl.tensor,
-    table: tl.tensor,
-    rows: tl.int32,
+    tables: tl.tensor,
+    width: tl.int32,
+    bounds: tl.tensor,
     out: tl.tensor,
     SCALE: tl.constexpr,
     WINDOW: tl.constexpr,
@@ -165,14 +166,16 @@ def _attend_prefill(
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> None:
-    """QUERIES consecutive rows of one head, with a running softmax. The longest go first."""
+    """QUERIES consecutive rows of one head of one sequence, with a running softmax. The longest go first."""
     head, first_row = tl.program_id(0), (tl.num_programs(1) - 1 - tl.program_id(1)) * QUERIES
     dims = tl.arange(0, SPAN)[None, :]
     row = first_row + tl.arange(0, QUERIES)[:, None]
-    start = tl.load(positions)
-    end = start + tl.minimum(first_row + QUERIES, rows)
+    before = tl.load(bounds + tl.program_id(2))  # the rows of other sequences
+    rows, table = tl.load(bounds + tl.program_id(2) + 1) - before, tables + before * width
+    start, place = tl.load(positions + before), (before + row).to(tl.int64)
+    end = tl.where(first_row < rows, start + tl.minimum(first_row + QUERIES, rows), 0)
     inside = (row < rows) & (dims < DIM)
-    q = tl.load(rotated + (row.to(tl.int64) * (GROUP + 1) * KV_HEADS + head) * DIM + dims, inside, other=0.0)
+    q = tl.load(rotated + (place * (GROUP + 1) * KV_HEADS + head) * DIM + dims, inside, other=0.0)
     if scales is not None:
         q_scale = tl.load(scales + head // GROUP)
         q = e4m3.scaled(q, q_scale).to(tl.bfloat16)
@@ -198,7 +201,7 @@ def _attend_prefill(
         peak = higher
     if scales is not None:
         mixed *= tl.load(scales + 2 * KV_HEADS + head // GROUP)
-    tl.store(out + (row.to(tl.int64) * GROUP * KV_HEADS + head) * DIM + dims, mixed / total, inside)
+    tl.store(out + (place * GROUP * KV_HEADS + head) * DIM + dims, mixed / total, inside)
 
 
 def attend(rotated: Tensor, batch: Batch, cache: LayerCache, window: int | None, scale: float) -> Tensor:
@@ -206,26 +209,27 @@ def attend(rotated: Tensor, batch: Batch, cache: LayerCache, window: int | None,
     rows, heads = len(rotated), rotated.shape[1] // dim - kv_heads
     group, span = heads // kv_heads, max(triton.next_power_of_2(dim), SMALLEST_DOT)
     window = min(window or NO_WINDOW, NO_WINDOW)
-    inputs = (rotated, *cache.operands(), batch.positions, batch.tables)
+    width = batch.tables.shape[1]
+    inputs = (rotated, *cache.operands(), batch.positions, batch.tables, width)
     shape = (math.log2(math.e) * scale, window, kv_heads, group, dim, span, PAGE)
     out = rotated.new_empty(rows, heads * dim)
-    if batch.prefill:
+    if batch.sequences:
+        sizes, bounds = batch.sequences
         fits = span <= 128 or shared_limit(out.device) >= WIDE_HEAD_BYTES
         queries, keys = PREFILL_QUERIES, PREFILL_KEYS if fits else PREFILL_KEYS // 2
         if span > WIDE_HEAD:
             queries, keys = WIDEST_QUERIES, WIDEST_KEYS
-        grid = (heads, triton.cdiv(rows, queries))
-        _attend_prefill[grid](*inputs, rows, out, *shape, queries, keys, num_stages=2, **FUSED)
+        grid = (heads, triton.cdiv(max(sizes), queries), len(sizes))
+        _attend_prefill[grid](*inputs, bounds, out, *shape, queries, keys, num_stages=2, **FUSED)
         return out
 
-    width, split = batch.tables.shape[1], WIDEST_KEYS if span > WIDE_HEAD else SPLIT
+    split = WIDEST_KEYS if span > WIDE_HEAD else SPLIT
     splits = triton.cdiv(width * PAGE, split)
     means = out.new_empty(rows, heads, splits, dim, dtype=torch.float32)
     log_weights = means.new_empty(rows, heads, splits)
     group_span, overlap = max(triton.next_power_of_2(group), SMALLEST_DOT), overlapped(out)
     _attend_split[splits, kv_heads, rows](
         *inputs,
-        width,
         splits,
         means,
         log_weights,

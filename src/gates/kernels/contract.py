@@ -11,13 +11,20 @@ SMALLEST_FACTOR = 2.0**-50
 LARGEST_FACTOR = 2.0**50
 
 
+class Sequences(NamedTuple):
+    """Whose the rows of a pass of prefill are: consecutive tokens of one sequence, then of the next."""
+
+    sizes: tuple[int, ...]
+    bounds: Tensor  # [sequences + 1] int32: the first row of each, and the number of rows
+
+
 class Batch(NamedTuple):
-    """The rows of one pass: the next token of several sequences, or consecutive tokens of one."""
+    """The rows of one pass. Without `sequences` it is decode, and each is the next token of its own."""
 
     tokens: Tensor  # [rows] int64
     positions: Tensor  # [rows] int32
-    tables: Tensor  # int32 page numbers: [rows, pages] in decode, [1, pages] in prefill
-    prefill: bool
+    tables: Tensor  # int32 page numbers: [rows, pages], or [1, pages] for a single sequence
+    sequences: Sequences | None = None
 
 
 class LayerCache(NamedTuple):

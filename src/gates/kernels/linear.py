@@ -1,5 +1,7 @@
 """Launches the CUDA C++ kernels on a packed matrix."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -28,6 +30,7 @@ SOURCES = {
     "gather": (*READERS, "unpack.cu"),
 }
 NEVER_WAIT = ("unpack", "gather")  # so they must not start early
+ALIGNMENT = 256  # bytes: cuBLAS picks its method, and so its bits, by the alignment up to this
 
 # As `wide.cu` has them.
 ARRANGED_ROWS, ARRANGING_THREADS = 32, 256
@@ -78,8 +81,14 @@ class PackedMatrix:
         )
         return rows
 
-    def vendor(self, x: Tensor) -> Tensor:
-        products = torch.mm(pad(x, columns=UNIT), self._unpacked().T, out_dtype=torch.float32)
+    def vendor(self, x: Tensor, sizes: Sequence[int] = ()) -> Tensor:
+        x, matrix, runs = pad(x, columns=UNIT), self._unpacked().T, list(sizes or [len(x)])
+        products = x.new_empty(len(x), self.out, dtype=torch.float32)
+        for rows, target in zip(x.split(runs), products.split(runs), strict=True):
+            if (rows.data_ptr() | target.data_ptr()) % ALIGNMENT:
+                target.copy_(torch.mm(rows.clone(), matrix, out_dtype=torch.float32))
+            else:
+                torch.mm(rows, matrix, out_dtype=torch.float32, out=target)
         return products if self.bias is None else products.add_(self.bias)
 
     def multiply(self, x: Tensor, x_scales: Tensor | None = None) -> Tensor:

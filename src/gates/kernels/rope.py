@@ -91,7 +91,7 @@ def rope_store(qkv: Tensor, rotation: Rotation, batch: Batch, cache: LayerCache)
     _, kv_heads, _, dim = cache.keys.shape
     group = qkv.shape[1] // (kv_heads * dim) - 2
     rotated = qkv.new_empty(len(qkv), (group + 1) * kv_heads * dim, dtype=torch.bfloat16)
-    table_stride = 0 if batch.prefill else batch.tables.shape[1]
+    table_stride = 0 if len(batch.tables) == 1 else batch.tables.shape[1]
     pairs = rotation.cos.shape[1]
     shape = (kv_heads, group, triton.next_power_of_2(group), pairs, dim, triton.next_power_of_2(dim), PAGE)
     _rope_store[len(qkv), kv_heads](

@@ -107,7 +107,7 @@ def rope_pairing(engine):
 
 def cache_slot_off_by_one(engine):
     def rope_store(qkv, rotation, batch, cache):
-        if batch.prefill:
+        if batch.sequences:
             return torch_ops.rope_store(qkv, rotation, batch, cache)
         early = rotation._replace(cos=rotation.cos[1:], sin=rotation.sin[1:])
         for part in (cache.keys, cache.values):
@@ -119,7 +119,7 @@ def cache_slot_off_by_one(engine):
 
 def cache_length_off_by_one(engine):
     def attend(rotated, batch, *rest):
-        short = batch if batch.prefill else batch._replace(positions=batch.positions - 1)
+        short = batch if batch.sequences else batch._replace(positions=batch.positions - 1)
         return torch_ops.attend(rotated, short, *rest)
 
     replace_op(engine, "attend", attend)

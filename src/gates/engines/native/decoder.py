@@ -31,6 +31,12 @@ class Pass:
     routes: list[Tensor] = field(default_factory=list)
     """Each routed layer leaves its [rows, chosen] experts here."""
 
+    @property
+    def sizes(self) -> Sequence[int]:
+        """In prefill, the rows of each sequence."""
+        sequences = self.batches[0].sequences
+        return sequences.sizes if sequences else ()
+
 
 def _show(tap: Tap | None, op: str, layer: int | None, output: Tensor) -> Tensor:
     return output if tap is None else tap(op, layer, output).to(output).contiguous()
@@ -50,6 +56,11 @@ class Decoder:
     head: Callable[[Tensor], Tensor]
     cache_scales: list[Tensor] | None = None
     """[3, kv_heads] for each layer, where the cache is in fp8."""
+
+    @property
+    def shares_passes(self) -> bool:
+        """The routed block takes all rows at once, so that must not change a sequence's bits."""
+        return all(layer.expert_down is None or layer.expert_down.invariant for layer in self.layers)
 
     def hidden(self, run: Pass) -> tuple[Tensor, Tensor | None]:
         """The residual after the last layer, and an update that the next norm has yet to add to it."""
@@ -81,7 +92,7 @@ class Decoder:
     def _attention(self, index: int, x: Tensor, run: Pass) -> Tensor:
         layer, attention, tap = self.layers[index], self.spec.attention[index], run.tap
         batch, pages = run.batches[run.cache.kind_of[index]], run.cache.layers[index]
-        queries, qkv = self.spec.heads * attention.head_dim, layer.qkv(x)
+        queries, qkv = self.spec.heads * attention.head_dim, layer.qkv(x, run.sizes)
         if attention.keys_as_values:
             qkv = torch.cat((qkv, qkv[:, queries:]), dim=1)
         cos, sin = run.angles.of(index, run.prompt_length)
@@ -90,36 +101,36 @@ class Decoder:
         if (rotated := _show(tap, "rope", index, own)) is not own:
             torch_ops.store(pages.keys, batch, rotated[:, queries:], pages.scale(KEYS))
         mixed = self.ops.attend(rotated, batch, pages, attention.window, attention.scale)
-        return _show(tap, "attn_out", index, layer.attn_out(_show(tap, "attention", index, mixed)))
+        return _show(tap, "attn_out", index, layer.attn_out(_show(tap, "attention", index, mixed), run.sizes))
 
     def _mlp(self, index: int, residual: Tensor, x: Tensor, run: Pass) -> Tensor:
         layer, mixture = self.layers[index], self.spec.routed(index)
         if mixture is None:
-            return self._dense(index, x, run.tap)
+            return self._dense(index, x, run)
         if not mixture.beside_dense:
             return self._routed(index, mixture, x, x, run)
-        dense = self._normed(self._dense(index, x, run.tap), layer.dense_out_norm)
+        dense = self._normed(self._dense(index, x, run), layer.dense_out_norm)
         router_x = self._normed(residual, layer.router_scale).bfloat16()
         routed = self._routed(
             index, mixture, router_x, self._normed(residual, layer.experts_norm).bfloat16(), run
         )
         return dense + self._normed(routed, layer.experts_out_norm)
 
-    def _dense(self, index: int, x: Tensor, tap: Tap | None) -> Tensor:
-        layer, activation = self.layers[index], self.spec.activation
+    def _dense(self, index: int, x: Tensor, run: Pass) -> Tensor:
+        layer, activation, tap = self.layers[index], self.spec.activation, run.tap
         assert layer.gate_up is not None
         assert layer.down is not None
-        activated, own = layer.gate_up.gated(x, self.ops, activation, keep_halves=tap is not None)
+        activated, own = layer.gate_up.gated(x, self.ops, activation, tap is not None, run.sizes)
         if own is not None and (gate_up := _show(tap, "gate_up", index, own)) is not own:
             activated = self.ops.activate(gate_up, activation)
-        return _show(tap, "down", index, layer.down(activated))
+        return _show(tap, "down", index, layer.down(activated, run.sizes))
 
     def _routed(self, index: int, mixture: Mixture, router_x: Tensor, x: Tensor, run: Pass) -> Tensor:
         layer, ops = self.layers[index], self.ops
         assert layer.router is not None
         assert layer.expert_gate_up is not None
         assert layer.expert_down is not None
-        scores = _show(run.tap, "router", index, layer.router(router_x))
+        scores = _show(run.tap, "router", index, layer.router(router_x, run.sizes))
         rule = Routing(mixture.chosen, mixture.normalized, layer.expert_scales)
         mixed, route = mix(
             layer.expert_gate_up, layer.expert_down, x, scores, rule, ops, self.spec.activation

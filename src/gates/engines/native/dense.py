@@ -28,8 +28,10 @@ class DenseMatrix:
     def rows(self, ids: Tensor) -> Tensor:
         return self.values[ids.clamp(min=0)]
 
-    def vendor(self, x: Tensor) -> Tensor:
-        return self._add_bias((self.values @ x.float().T).T.contiguous())  # a third faster than x @ values.T
+    def vendor(self, x: Tensor, sizes: Sequence[int] = ()) -> Tensor:
+        runs = (rows.to(torch.float32, copy=True) for rows in x.split(list(sizes or [len(x)])))
+        products = [(self.values @ rows.T).T for rows in runs]  # a third faster than x @ values.T
+        return self._add_bias(join_rows(products))
 
     def multiply(self, x: Tensor, x_scales: Tensor | None = None) -> Tensor:
         scaled = x.float() if x_scales is None else x.float() * spread(x_scales, x.shape[1])

@@ -76,7 +76,7 @@ class NativeEngine(ProbedEngine):
         )
 
     def open(self, lengths: Sequence[int], chunk: int | None = None) -> NativeSession:
-        return NativeSession(self.prefiller, self.decoder, lengths, chunk or self.chunk)
+        return NativeSession(self.prefiller, self.decoder, lengths, chunk or self.chunk, self.invariant)
 
     def routes(self, prompts: Tokens, sequences: Tokens, batch_size: int) -> list[Tensor] | None:
         if (mixture := self.spec.mixture) is None:
@@ -84,9 +84,9 @@ class NativeEngine(ProbedEngine):
         found = [[torch.empty(0, len(mixture.layers), mixture.chosen, dtype=torch.int32)] for _ in prompts]
         for scored, session in self._forced(prompts, sequences, batch_size):
             assert isinstance(session, NativeSession)
-            routes = session.routes().cpu()
+            sizes = [1 if scored.step else len(prompts[prompt]) for prompt in scored.prompts]
             for prompt, rows in zip(
-                scored.prompts, routes.split(1) if scored.step else [routes], strict=False
+                scored.prompts, session.routes()[: sum(sizes)].cpu().split(sizes), strict=True
             ):
                 found[prompt].append(rows)
         return list(map(torch.cat, found))

@@ -1,5 +1,6 @@
 """A role's matrix as the decoder sees it: bf16 rows in, fp32 rows out."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -29,8 +30,11 @@ class Matrix(Protocol):
     def rows(self, ids: Tensor) -> Tensor:
         """[ids, in] fp32, of a matrix in bf16 or lossless12. A negative id reads as 0."""
 
-    def vendor(self, x: Tensor) -> Tensor:
-        """Torch's own product, whose bits may depend on the number of rows."""
+    def vendor(self, x: Tensor, sizes: Sequence[int] = ()) -> Tensor:
+        """Torch's own product, whose bits may depend on the number of rows.
+
+        `sizes` cuts the rows into runs, each of which gets the bits that it has by itself.
+        """
 
     def multiply(self, x: Tensor, x_scales: Tensor | None = None) -> Tensor:
         """The batch-invariant product. `x_scales` [rows, blocks] multiplies each 128 columns of `x`."""
@@ -57,15 +61,17 @@ class Linear:
     invariant: bool
     placement: Placement
 
-    def __call__(self, x: Tensor) -> Tensor:
+    def __call__(self, x: Tensor, sizes: Sequence[int] = ()) -> Tensor:
         self.placement.calls += 1
-        products = [piece.multiply(x) if self.invariant else piece.vendor(x) for piece in self.pieces]
+        products = [piece.multiply(x) if self.invariant else piece.vendor(x, sizes) for piece in self.pieces]
         return products[0] if len(products) == 1 else torch.cat(products, dim=1)
 
-    def gated(self, x: Tensor, ops: Ops, activation: str, keep_halves: bool) -> tuple[Tensor, Tensor | None]:
+    def gated(
+        self, x: Tensor, ops: Ops, activation: str, keep_halves: bool, sizes: Sequence[int] = ()
+    ) -> tuple[Tensor, Tensor | None]:
         """`activate` of the product, and the product itself at least where `keep_halves` asks for it."""
         if self.invariant and (fused := self.pieces[0].multiply_gated(x, keep_halves)):
             self.placement.calls += 1
             return fused
-        halves = self(x)
+        halves = self(x, sizes)
         return ops.activate(halves, activation), halves

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -39,29 +40,31 @@ class RoundedLinear(Linear):
         for piece in self._unbiased:
             piece.bias = None
 
-    def __call__(self, x: Tensor) -> Tensor:
+    def __call__(self, x: Tensor, sizes: Sequence[int] = ()) -> Tensor:
         self.placement.calls += 1
-        products = {scheme: self._whole(scheme, x) for scheme in dict(self._parts)}
+        products = {scheme: self._whole(scheme, x, sizes) for scheme in dict(self._parts)}
         if len(products) == 1:
             return products.popitem()[1]
-        sizes = [size for _, size in self._parts]
+        widths = [size for _, size in self._parts]
         return torch.cat(
-            [products[scheme].split(sizes, 1)[i] for i, (scheme, _) in enumerate(self._parts)], 1
+            [products[scheme].split(widths, 1)[i] for i, (scheme, _) in enumerate(self._parts)], 1
         )
 
-    def gated(self, x: Tensor, ops: Ops, activation: str, keep_halves: bool) -> tuple[Tensor, Tensor | None]:
-        halves = self(x)
+    def gated(
+        self, x: Tensor, ops: Ops, activation: str, keep_halves: bool, sizes: Sequence[int] = ()
+    ) -> tuple[Tensor, Tensor | None]:
+        halves = self(x, sizes)
         return ops.activate(halves, activation), halves
 
-    def _whole(self, scheme: InputScheme, x: Tensor) -> Tensor:
+    def _whole(self, scheme: InputScheme, x: Tensor, sizes: Sequence[int]) -> Tensor:
         products = []
         for piece, unbiased in zip(self.pieces, self._unbiased, strict=True):
-            product = self._product(unbiased, scheme, x)
+            product = self._product(unbiased, scheme, x, sizes)
             products.append(product if piece.bias is None else product + piece.bias)
         return products[0] if len(products) == 1 else torch.cat(products, dim=1)
 
-    def _product(self, matrix: Matrix, scheme: InputScheme, x: Tensor) -> Tensor:
-        multiply = matrix.multiply if self.invariant else matrix.vendor
+    def _product(self, matrix: Matrix, scheme: InputScheme, x: Tensor, sizes: Sequence[int]) -> Tensor:
+        multiply = matrix.multiply if self.invariant else partial(matrix.vendor, sizes=sizes)
         if scheme == UNROUNDED:
             return multiply(x)
         if scheme.name != "fp8_group":

@@ -6,6 +6,7 @@ where its row lies in memory. Those steps run one row at a time.
 
 from collections.abc import Callable
 from functools import partial, reduce
+from itertools import pairwise
 
 import torch
 import torch.nn.functional as F
@@ -64,6 +65,17 @@ def _gather(pages: Tensor, tables: Tensor) -> Tensor:
 
 
 def attend(rotated: Tensor, batch: Batch, cache: LayerCache, window: int | None, scale: float) -> Tensor:
+    if batch.sequences is None:
+        return _attend(rotated, batch, cache, window, scale)
+    mixed = []
+    for first, end in pairwise(batch.sequences.bounds.tolist()):
+        own = batch._replace(positions=batch.positions[first:end], tables=batch.tables[first : first + 1])
+        mixed.append(_attend(rotated[first:end], own, cache, window, scale))
+    return torch.cat(mixed)
+
+
+def _attend(rotated: Tensor, batch: Batch, cache: LayerCache, window: int | None, scale: float) -> Tensor:
+    """In prefill, of one sequence."""
     _, kv_heads, _, head_dim = cache.keys.shape
     q = rotated[:, : -kv_heads * head_dim].float().unflatten(1, (kv_heads, -1, head_dim))
     ends = [position + 1 for position in batch.positions.tolist()]
@@ -73,7 +85,7 @@ def attend(rotated: Tensor, batch: Batch, cache: LayerCache, window: int | None,
         q_scales, k_scales, v_scales = cache.scales[:, :, None, None]
         q, keys, values = cache_codes(q, q_scales).float() * q_scales, keys * k_scales, values * v_scales
     q = q * scale
-    if batch.prefill:
+    if batch.sequences:
         end = ends[-1]
         values[:, :, : max(0, ends[0] - (window or end))] = 0  # pages that the window has left hold anything
         scores = q.transpose(0, 1).flatten(1, 2) @ keys[0, :, :end].mT  # [kv_heads, rows × group, end]

@@ -71,7 +71,7 @@ class Phase:
         return Step(logits, torch.where(logits.isfinite().all(1), logits.argmax(1), NOT_FINITE)), output
 
 
-class CachedSession:
+class CachedSession(Session):
     """The rows of the last step share one cache. It is taken apart only when the rows change."""
 
     def __init__(self, prefill: Phase, decode: Phase, device: torch.device, cache_argument: str) -> None:
@@ -113,7 +113,7 @@ class CachedSession:
         self._batch, self._cache = (), None
 
 
-class RecomputingSession:
+class RecomputingSession(Session):
     """Reads the whole sequences at each step. Padded on the right, they suit any causal model."""
 
     def __init__(self, prefill: Phase, decode: Phase, device: torch.device) -> None:
@@ -134,7 +134,7 @@ class RecomputingSession:
         return self._decode.run(ids, tap, ends, only_ends=True, use_cache=False)[0]
 
 
-class SeparateRows:
+class SeparateRows(Session):
     """A session for each slot, where inputs or the cache are rounded.
 
     torch's sums differ in their last bits with the batch. That flips a code now and then, and from there on
