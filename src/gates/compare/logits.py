@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from gates.compare.measures import measure
-from gates.engines.protocols import Advance, Scorer, Tokens
+from gates.engines.generation import Place
+from gates.engines.protocols import Advance, Scorer, Step, Tokens
 
 RESAMPLES = 2000
 _AT_ONCE = 100
@@ -18,6 +19,27 @@ COLUMNS = (
     | dict.fromkeys(("kl", "top10_overlap", "relative_l2", "abs_error", "probability_change"), float)
     | dict.fromkeys(("margin", "candidate_margin", "margin_error", "top_k_error"), float)
 )
+
+
+class Table:
+    """The figures of compared steps. They stay on the device until the end, so the host never waits."""
+
+    def __init__(self, top_k: int) -> None:
+        self._top_k = top_k
+        self._places: list[Place] = []
+        self._figures = torch.empty(0, len(COLUMNS), dtype=torch.float64)
+
+    def add(self, places: Sequence[Place], baseline: Step, candidate: Step) -> None:
+        measured = measure(baseline, candidate, self._top_k)
+        rows = torch.stack([measured[name].double() for name in COLUMNS], dim=1)
+        start = len(self._places)
+        self._places += places
+        if (end := len(self._places)) > len(self._figures):
+            self._figures = torch.cat((self._figures[:start].to(rows), rows.new_empty(end, len(COLUMNS))))
+        self._figures[start:end] = rows
+
+    def frame(self) -> pd.DataFrame:
+        return comparison_frame(self._figures[: len(self._places)], self._places, list(COLUMNS))
 
 
 def compare_pairs(
@@ -33,23 +55,18 @@ def compare_pairs(
     Each scorer runs once, and no step's logits outlive it.
     """
     streams = {scorer: scorer.score(prompts, sequences, batch_size) for pair in pairs for scorer in pair}
-    tables = [torch.empty(sum(map(len, sequences)), len(COLUMNS), dtype=torch.float64) for _ in pairs]
-    index: list[tuple[int, int]] = []
+    tables = [Table(top_k) for _ in pairs]
     for scored in zip(*streams.values(), strict=True):
         outputs = {scorer: each.output for scorer, each in zip(streams, scored, strict=True)}
         step, live, _ = scored[0]
-        for place, (first, second) in enumerate(pairs):
-            measured = measure(outputs[first], outputs[second], top_k)
-            rows = torch.stack([measured[name].double() for name in COLUMNS], dim=1)
-            tables[place] = tables[place].to(rows.device)  # once: the host then never waits for a step
-            tables[place][len(index) : len(index) + len(live)] = rows
-        index += [(prompt, step) for prompt in live]
+        for table, (first, second) in zip(tables, pairs, strict=True):
+            table.add([(prompt, step) for prompt in live], outputs[first], outputs[second])
         if on_progress:
             on_progress(len(live))
-    return [comparison_frame(table, index, list(COLUMNS)) for table in tables]
+    return [table.frame() for table in tables]
 
 
-def comparison_frame(table: Tensor, index: list[tuple[int, int]], names: list[str]) -> pd.DataFrame:
+def comparison_frame(table: Tensor, index: list[Place], names: list[str]) -> pd.DataFrame:
     frame = pd.DataFrame(table.cpu().numpy(), columns=names).astype(COLUMNS)
     frame = pd.concat([pd.DataFrame(index, columns=["prompt", "step"], dtype=int), frame], axis=1)
     return frame.sort_values(["prompt", "step"], ignore_index=True)

@@ -17,30 +17,27 @@ def measure(baseline: Step, candidate: Step, top_k: int) -> dict[str, Tensor]:
     logits, tokens = candidate.logits.to(device), candidate.tokens.to(device)
     # Rows that only one side has are padding. The probability that the candidate gives them is lost to it.
     width = min(baseline.logits.shape[1], logits.shape[1])
-    a, b = baseline.logits[:, :width].double(), logits[:, :width].double()
-    log_a, log_b = a.log_softmax(1), logits.double().log_softmax(1)[:, :width]
-    chosen_a, chosen_b = (within(each, a)[:, None] for each in (baseline.tokens, tokens))
+    own, other = baseline.logits[:, :width], logits[:, :width]  # fp32 serves wherever nothing is summed
+    a, b = own.double(), other.double()
+    log_a, log_b = a.log_softmax(1), logits.log_softmax(1, torch.float64)[:, :width]
+    chosen_a, chosen_b = (within(each, own)[:, None] for each in (baseline.tokens, tokens))
     error = b - a
     count = min(max(OVERLAP, top_k), a.shape[1])
-    best_a, best_b = a.topk(count), b.topk(count)
+    best_a, best_b = own.topk(count), other.topk(count)
+    abs_error = error.abs().amax(1)  # finite only where all logits are
     # Ids are matched by the baseline's score for them, so that the order within an exact tie is free.
-    scored = a.gather(1, best_b.indices)
+    scored = own.gather(1, best_b.indices)
     tenth = best_a.values[:, :OVERLAP].amin(1, keepdim=True)
     best_errors = error.gather(1, best_a.indices)
     return {
         "baseline_token": baseline.tokens,
         "candidate_token": tokens,
-        "finite": (
-            a.isfinite().all(1)
-            & b.isfinite().all(1)
-            & (baseline.tokens != NOT_FINITE)
-            & (tokens != NOT_FINITE)
-        ),
-        "identical": same_bits(baseline.logits[:, :width], logits[:, :width]),
+        "finite": abs_error.isfinite() & (baseline.tokens != NOT_FINITE) & (tokens != NOT_FINITE),
+        "identical": same_bits(own, other),
         "kl": kl_divergence(log_a, log_b),
         "top10_overlap": (scored[:, :OVERLAP] >= tenth).double().mean(1),
         "relative_l2": relative_l2(a, b),
-        "abs_error": error.abs().amax(1),
+        "abs_error": abs_error,
         "probability_change": (log_b.gather(1, chosen_a).exp() - log_a.gather(1, chosen_a).exp())[:, 0],
         "margin": (a.gather(1, chosen_a) - a.gather(1, chosen_b))[:, 0],
         "candidate_margin": (b.gather(1, chosen_b) - b.gather(1, chosen_a))[:, 0],

@@ -19,14 +19,25 @@ def baseline_generation(
     job: Job, runner: Runner, on_progress: Advance | None = None
 ) -> tuple[list[Generated], bool]:
     """The baseline's sequences, and whether they came from the cache."""
-    # A server can change behind its URL.
-    key = _key(job) if job.settings.gate.cache_baseline and not job.baseline.policy.remote else None
-    if key and (sequences := read_entry(key)) is not None:
-        return [Generated(tokens) for tokens in sequences], True
+    if (known := recall(job)) is not None:
+        return known, True
     generated = runner.generate(job.prompt_tokens, job.settings.generation, job.model.end_tokens, on_progress)
-    if key and all(each.finite for each in generated):
-        write_entry(key, [each.tokens for each in generated])
+    remember(job, generated)
     return generated, False
+
+
+def recall(job: Job) -> list[Generated] | None:
+    sequences = read_entry(_key(job)) if _caches(job) else None
+    return None if sequences is None else [Generated(tokens) for tokens in sequences]
+
+
+def remember(job: Job, generated: list[Generated]) -> None:
+    if _caches(job) and all(each.finite for each in generated):
+        write_entry(_key(job), [each.tokens for each in generated])
+
+
+def _caches(job: Job) -> bool:
+    return job.settings.gate.cache_baseline and not job.baseline.policy.remote  # a URL's model can change
 
 
 def _key(job: Job) -> str:

@@ -34,7 +34,7 @@ def check_local(job: Job, stored: StoredTokens | None, differences: list[Artifac
     record = record_sides(job, engines, reference, stored)
 
     judged = judge_outputs(record.outputs, gate)
-    gates: Gates = {"tokens": judged["tokens"], "batch": _check_batch(job, engines), **judged}
+    gates: Gates = {"tokens": judged["tokens"], "batch": _check_batch(job, engines, record), **judged}
     if gate.prefill.enabled:
         gates["prefill"] = _check_prefill(job, engines.candidate)
     sequences = record.outputs.texts.sequences
@@ -66,11 +66,11 @@ def _load(job: Job) -> tuple[Engines, Engine | None]:
     return load_engines(job, lengths, [reference]), reference.engine()
 
 
-def _check_batch(job: Job, engines: Engines) -> BatchCheck:
+def _check_batch(job: Job, engines: Engines, record: Record) -> BatchCheck:
     with progress("Checking batch invariance"):
         sides = [
-            batch.batch_side(engine, batch_rows(job, side), job.model.context)
-            for side, engine in zip(job.sides, engines, strict=True)
+            batch.batch_side(engine, batch_rows(job, side), job.model.context, problems)
+            for side, engine, problems in zip(job.sides, engines, record.problems, strict=True)
         ]
     return batch.batch_check(*sides)
 
@@ -84,7 +84,7 @@ def _check_prefill(job: Job, engine: Engine) -> PrefillCheck:
 def _check_throughput(job: Job, engines: Engines, record: Record) -> ThroughputCheck:
     settings, timings = job.settings.gate.throughput, []
     if settings.enabled:
-        schedule = _schedule(job)
+        schedule = _schedule(job, all(engine.graphs for engine in engines))
         with progress("Timing", schedule.rounds) as advance:
             timings = time_sides(engines, job.prompt_tokens, schedule, advance)
     return throughput_check(engines, timings, record.memories, settings)
@@ -95,8 +95,8 @@ def batch_rows(job: Job, side: Side) -> list[list[int]]:
     return batch.batch_rows(job.prompt_tokens, batch_size, model.context, job.vocab_size, side.device)
 
 
-def _schedule(job: Job) -> Schedule:
+def _schedule(job: Job, graphs: bool = False) -> Schedule:
     settings, on_cpu = job.settings, any(side.device.type == "cpu" for side in job.sides)
     return timing_schedule(
-        settings.gate.throughput, settings.generation.batch_size, job.model.context, on_cpu
+        settings.gate.throughput, settings.generation.batch_size, job.model.context, on_cpu, graphs
     )

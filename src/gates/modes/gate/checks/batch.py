@@ -46,21 +46,28 @@ def batch_rows(
     return rows
 
 
-def batch_side(engine: Engine, rows: Sequence[Sequence[int]], context: int) -> BatchSide:
-    lengths = [len(row) for row in rows]
+def batch_side(engine: Engine, rows: Tokens, context: int, known: Sequence[str] = ()) -> BatchSide:
+    """`known` are the problems that its generation showed."""
+    lengths, slots = [len(row) for row in rows], list(range(len(rows)))
     together = engine.open([length + STEPS for length in lengths])
-    batched = _run(together, rows)
+    batched = _run(together, together.prefill_many(slots, rows, STEPS))
     alone = engine.open([max(lengths) + STEPS])
+    singles = [
+        _run(alone, alone.prefill(0, row, STEPS), fed=batched.tokens[:, slot : slot + 1])
+        for slot, row in enumerate(rows)
+    ]
     errors, identical, argmax_equal, sampler_equal = [], True, True, True
-    for slot, row in enumerate(rows):
-        logits, tokens = batched.logits[:, slot], batched.tokens[:, slot]
-        single = _run(alone, [row], fed=batched.tokens[:, slot : slot + 1])
-        ours, theirs = single.logits[:, 0].cpu(), logits.cpu()  # [steps, vocab]
+    for slot, single in enumerate(singles):  # only now does the host wait for the device
+        ours, theirs = single.logits[:, 0], batched.logits[:, slot]  # [steps, vocab]
         errors.append(relative_l2(ours, theirs))
-        identical &= bool(same_bits(ours, theirs).all())
-        best, batched_best = ours.argmax(1), theirs.argmax(1)
-        argmax_equal &= best.equal(batched_best)
-        sampler_equal &= best.equal(single.tokens[:, 0].cpu()) and batched_best.equal(tokens.cpu())
+        identical &= (same := bool(same_bits(ours, theirs).all()))
+        best = ours.cpu().numpy().argmax(1).tolist()
+        batched_best = best if same else theirs.cpu().numpy().argmax(1).tolist()
+        argmax_equal &= best == batched_best
+        sampler_equal &= [best, batched_best] == [
+            single.tokens[:, 0].tolist(),
+            batched.tokens[:, slot].tolist(),
+        ]
     error = finite_or_none(torch.cat(errors).max().item())
 
     replays = together.graph_replays[len(rows)]
@@ -77,9 +84,10 @@ def batch_side(engine: Engine, rows: Sequence[Sequence[int]], context: int) -> B
             "it replayed no CUDA graph": engine.graphs and not replayed,
             "no row crossed a page boundary": context > PAGE and not crossed,
         }
+    problems |= dict.fromkeys(known, True)
     return {
         "passed": not any(problems.values()),
-        "bit_identical": identical and error is not None,
+        "bit_identical": identical and error is not None and not known,
         "invariant": engine.invariant,
         "relative_l2": error,
         "argmax_equal": argmax_equal,
@@ -91,13 +99,12 @@ def batch_side(engine: Engine, rows: Sequence[Sequence[int]], context: int) -> B
     }
 
 
-def _run(session: Session, rows: Sequence[Sequence[int]], fed: Tensor | None = None) -> Step:
-    """Prefill, then decode `fed` or else greedily. Logits are [STEPS + 1, rows, vocab]."""
-    firsts = [Step(*map(torch.clone, session.prefill(slot, row, STEPS))) for slot, row in enumerate(rows)]
-    steps = [Step(*map(torch.cat, zip(*firsts, strict=True)))]
+def _run(session: Session, first: Step, fed: Tensor | None = None) -> Step:
+    """After the prefill `first`, decode `fed` or else greedily. Logits are [STEPS + 1, rows, vocab]."""
+    steps = [first.copy()]
     for step in range(STEPS):
         tokens = steps[-1].tokens if fed is None else fed[step]
-        steps.append(Step(*map(torch.clone, session.decode(list(range(len(rows))), tokens))))
+        steps.append(session.decode(list(range(len(tokens))), tokens).copy())
     return Step(*map(torch.stack, zip(*steps, strict=True)))
 
 

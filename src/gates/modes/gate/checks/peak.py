@@ -6,10 +6,8 @@ from contextlib import contextmanager
 
 import torch
 
-from gates.engines.engine import Engine, slot_lengths
-from gates.engines.protocols import Tokens
+from gates.engines.engine import Engine
 from gates.results.throughput import Memory
-from gates.settings.generation import GenerationSettings
 
 
 def warm_up(engine: Engine) -> None:
@@ -31,19 +29,11 @@ def measuring_peak(engine: Engine, lengths: Sequence[int]) -> Iterator[Memory]:
     if not memory["peak_measured"]:
         yield memory
         return
-    gc.collect()  # garbage that was freed inside the block would hide as much of the peak
-    torch.cuda.reset_peak_memory_stats(engine.device)
-    before = torch.cuda.memory_allocated(engine.device)
-    yield memory
+    gc.freeze()  # older garbage that was freed inside the block would hide as much of the peak
+    try:
+        torch.cuda.reset_peak_memory_stats(engine.device)
+        before = torch.cuda.memory_allocated(engine.device)
+        yield memory
+    finally:
+        gc.unfreeze()
     memory["peak_bytes"] = engine.bytes_held + torch.cuda.max_memory_allocated(engine.device) - before
-
-
-def rehearse(engine: Engine, prompts: Tokens, settings: GenerationSettings) -> None:
-    """Allocate what generation would, for a side whose tokens are already known."""
-    if engine.device.type != "cuda":
-        return
-    session = engine.open(slot_lengths(prompts, settings))
-    rows, room = sorted(prompts, key=len, reverse=True)[: settings.batch_size], settings.max_new_tokens - 1
-    tokens = torch.cat([session.prefill(slot, row, room).tokens.clone() for slot, row in enumerate(rows)])
-    for _ in range(min(room, 2)):  # the second step captures a graph
-        tokens = session.decode(list(range(len(rows))), tokens).tokens

@@ -5,11 +5,11 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import chain, cycle, islice
-from typing import Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 
-from gates.engines.devices import read_bandwidth, synchronize
+from gates.engines.devices import read_bandwidth
 from gates.engines.engine import Engine
 from gates.engines.protocols import Advance, Session, Tokens
 from gates.results.check import SIDES
@@ -17,6 +17,19 @@ from gates.results.throughput import Timing
 from gates.settings.gate import ThroughputSettings
 
 Phase = Literal["prefill", "decode"]
+
+
+class _Span(NamedTuple):
+    tokens: int
+    start: Any
+    end: Any
+    """Both are what `_now` gives."""
+
+    def speed(self) -> float:
+        if isinstance(self.end, float):
+            return self.tokens / (self.end - self.start)
+        self.end.synchronize()
+        return self.tokens / self.start.elapsed_time(self.end) * 1000
 
 
 @dataclass(frozen=True)
@@ -37,10 +50,11 @@ class Schedule:
 
 
 def timing_schedule(
-    settings: ThroughputSettings, batch_size: int, model_context: int, on_cpu: bool
+    settings: ThroughputSettings, batch_size: int, model_context: int, on_cpu: bool, graphs: bool
 ) -> Schedule:
-    """A run on the CPU is kept short, as its speeds say nothing about a GPU."""
-    context, steps, repeats = (8, 2, 3) if on_cpu else (256, 32, 5)
+    """The CPU's speeds say nothing about a GPU, and `graphs` hardly vary: both are timed briefly."""
+    brief = graphs and settings.min_speedup is None
+    context, steps, repeats = (8, 2, 3) if on_cpu else (256, 16, 3) if brief else (256, 32, 5)
     steps = min(settings.steps or steps, model_context // 2)
     context = min(settings.context or context, model_context - 1 - steps)
     batch = 2 if on_cpu else max(2, batch_size)
@@ -64,17 +78,18 @@ def _time_batch(
     engines: Sequence[Engine], rows: Tokens, schedule: Schedule, on_progress: Advance
 ) -> list[Timing]:
     sessions = [engine.open([schedule.length] * len(rows)) for engine in engines]
-    rounds: list[list[dict[Phase, float]]] = [[] for _ in engines]
+    rounds: list[list[dict[Phase, _Span]]] = [[] for _ in engines]
     for repeat in range(1 + schedule.repeats):
         for side in (0, 1) if repeat % 2 else (1, 0):
-            rounds[side].append(_round(sessions[side], engines[side].device, rows, schedule.steps))
+            steps = schedule.steps if repeat else 1  # enough to capture a graph
+            rounds[side].append(_round(sessions[side], engines[side].device, rows, steps))
             on_progress(1)
 
     timings: list[Timing] = []
     phases: tuple[Phase, Phase] = ("prefill", "decode")
     for phase in phases:
         for name, engine, (_warm_up, *measured) in zip(SIDES, engines, rounds, strict=True):
-            speeds = [each[phase] for each in measured]
+            speeds = [each[phase].speed() for each in measured]
             median = statistics.median(speeds)
             timings.append(
                 {
@@ -94,23 +109,25 @@ def _time_batch(
     return timings
 
 
-def _round(session: Session, device: torch.device, rows: Tokens, steps: int) -> dict[Phase, float]:
-    """Tokens a second in each phase."""
-
-    def now() -> float:
-        synchronize(device)
-        return time.perf_counter()
-
+def _round(session: Session, device: torch.device, rows: Tokens, steps: int) -> dict[Phase, _Span]:
     slots = list(range(len(rows)))
-    start = now()
-    firsts = [session.prefill(slot, row, 1 + steps).tokens.clone() for slot, row in enumerate(rows)]
-    prefill_seconds = now() - start
-    step = session.decode(slots, torch.cat(firsts))  # the host waits once, for the new block tables
-    start = now()
+    start = _now(device)
+    step = session.prefill_many(slots, rows, 1 + steps, replay=True)
+    prefill = _Span(sum(map(len, rows)), start, _now(device))
+    step = session.decode(slots, step.tokens.clone())  # it also loads the new tables of pages
+    start = _now(device)
     for _ in range(steps):
         step = session.decode(slots, step.tokens)
-    decode_seconds = now() - start
-    return {"prefill": sum(map(len, rows)) / prefill_seconds, "decode": len(rows) * steps / decode_seconds}
+    return {"prefill": prefill, "decode": _Span(len(rows) * steps, start, _now(device))}
+
+
+def _now(device: torch.device) -> float | torch.cuda.Event:
+    """On a GPU, an event: the host runs ahead, so that its own time counts only where the device waits."""
+    if device.type == "cpu":
+        return time.perf_counter()
+    event = torch.cuda.Event(enable_timing=True)
+    event.record(torch.cuda.current_stream(device))
+    return event
 
 
 def _share(engine: Engine, batch: int, schedule: Schedule, tokens_per_second: float) -> float:
