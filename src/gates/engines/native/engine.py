@@ -167,7 +167,9 @@ class NativeEngine(ProbedEngine):
         assert self.spec.mixture
         (stack,), own, placement = self._place(role, layer, phase, format)
         placement.bytes_read = stack.nbytes * self.spec.mixture.chosen // len(stack)
-        if not self.invariant and stack.vendor_kernel == stack.kernel:
+        one_kernel = stack.vendor_kernel == stack.kernel
+        own |= one_kernel
+        if one_kernel and not self.invariant:
             kept = "keeps the project's kernel, as torch's products would need the route on the host"
             placement.note = f"{placement.note}, and {kept}" if placement.note else kept
             placement.dequantized = self._matrix(role, layer, format).dequantized
