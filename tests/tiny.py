@@ -41,7 +41,7 @@ _LLAMA3 |= {"rope_type": "llama3", "rope_theta": 500.0, "original_max_position_e
 _LINEAR = {"rope_type": "linear", "rope_theta": 2000.0, "factor": 4.0}
 
 # Name -> the arguments of `write_checkpoint`.
-VARIANTS = {
+PLAIN_VARIANTS = {
     "llama": {},
     "llama_tied": {"tie_word_embeddings": True},
     "llama_llama3_rope": {"rope_parameters": _LLAMA3},
@@ -59,8 +59,8 @@ VARIANTS = {
     "mistral": {"family": "mistral", "sliding_window": 8},
 }
 
-_YARN = {"rope_type": "yarn", "rope_theta": 500.0, "factor": 128.0, "original_max_position_embeddings": 32}
-_LONGROPE = {"rope_type": "longrope", "rope_theta": 500.0, "partial_rotary_factor": 0.75}
+_YARN = {"rope_type": "yarn", "rope_theta": 500.0, "factor": 8.0, "original_max_position_embeddings": 32}
+_LONGROPE = {"rope_type": "longrope", "rope_theta": 500.0, "partial_rotary_factor": 0.75, "factor": 4.0}
 _LONGROPE |= {"short_factor": [1 + i / 8 for i in range(12)], "long_factor": [2.0 + i for i in range(12)]}
 _GRANITE = {"embedding_multiplier": 6.0, "residual_multiplier": 0.6, "attention_multiplier": 0.125}
 _GRANITE |= {"logits_scaling": 4.0}
@@ -88,8 +88,7 @@ _QWEN3_MOE = {"family": "qwen3_moe", "head_dim": 48, "moe_intermediate_size": 96
 _QWEN3_MOE |= {"num_experts": 6, "num_experts_per_tok": 2}
 _EXPERTS = {"intermediate_size": 96, "num_local_experts": 6, "num_experts_per_tok": 2}
 
-# These join `VARIANTS` as the engine comes to run them.
-NEW_VARIANTS = {
+VARIANTS = PLAIN_VARIANTS | {
     "qwen3_yarn": {"family": "qwen3", "rope_parameters": _YARN},
     "qwen3_moe": _QWEN3_MOE | {"norm_topk_prob": True},
     # Of its four layers only the second is routed, and the chosen experts' weights do not sum to one.
@@ -155,7 +154,7 @@ def write_checkpoint(
 
 
 def write_variant(folder, name, **overrides):
-    return write_checkpoint(folder, **(VARIANTS | NEW_VARIANTS)[name] | overrides)
+    return write_checkpoint(folder, **VARIANTS[name] | overrides)
 
 
 def load_reference(folder):

@@ -3,6 +3,8 @@
 import json
 import re
 import shutil
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import torch
 from safetensors.torch import load_file, save_file
@@ -98,6 +100,26 @@ def write_quantized(source, folder, layout, skip=(), **config):
     else:
         (folder / "hf_quant_config.json").write_text(json.dumps({"quantization": declared | config}))
     return folder
+
+
+def write_gemma4_nvfp4(source, folder):
+    """As ModelOpt writes Gemma 4: each expert alone and in NVFP4, an fp8 cache, and all else as it was."""
+    changes, others = {}, []
+    for name, stack in load_file(source / "model.safetensors").items():
+        block, _, leaf = name.rpartition(".")
+        if block.endswith(".experts"):
+            changes[name], parts = None, leaf.split("_")[:-1]
+            for number, weight in enumerate(stack):
+                for part, rows in zip(parts, weight.chunk(len(parts)), strict=True):
+                    changes[f"{block}.{number}.{part}_proj.weight"] = rows.clone()
+        elif name.endswith("_proj.weight"):
+            others.append(block)
+    excluded = ["lm_head", "*.mlp*", "*.router*", "*.self_attn*", "*vision*"]
+    with TemporaryDirectory() as plain:
+        plain = edit_tensors(Path(shutil.copytree(source, plain, dirs_exist_ok=True)), changes)
+        return write_quantized(
+            plain, folder, "modelopt_nvfp4", others, kv_cache_quant_algo="FP8", exclude_modules=excluded
+        )
 
 
 def edit_tensors(folder, changes):

@@ -1,16 +1,20 @@
+import math
 from pathlib import Path
 
 import pytest
 import torch
 import yaml
+from driving import same_bits
 from tiny import DEFAULTS
 
 from gates.checkpoint import open_checkpoint
 from gates.checkpoint.architecture import matrix_shapes, vector_sizes
+from gates.common.errors import InputError
 from gates.settings.model import ModelSettings
 
 CPU = torch.device("cpu")
 UP = "model.layers.1.mlp.up_proj"
+EXPERT = "model.layers.1.mlp.experts.3.up_proj"
 
 
 def preset(name, **changes):
@@ -23,7 +27,12 @@ def small(**changes):
 
 
 @pytest.mark.parametrize(
-    ("name", "parameters"), [("random_llama_1b", 1_235_814_400), ("random_llama_8b", 8_030_261_248)]
+    ("name", "parameters"),
+    [
+        ("random_llama_1b", 1_235_814_400),
+        ("random_llama_8b", 8_030_261_248),
+        ("random_qwen3_30b_a3b", 30_532_122_624),
+    ],
 )
 def test_presets_have_the_published_sizes_and_say_that_they_are_random(name, parameters):
     model = preset(name)
@@ -32,6 +41,28 @@ def test_presets_have_the_published_sizes_and_say_that_they_are_random(name, par
     assert model.random
     assert "random" in model.notes[0]
     assert model.tokenizer() is None
+
+
+def test_the_random_gemma_has_its_sizes_and_nvfp4_experts_alone(device):
+    model = preset("random_gemma4_26b_a4b")
+    assert round(sum(map(math.prod, matrix_shapes(model.spec).values())) / 1e9, 1) == 25.2
+    assert [(each.window, each.head_dim) for each in model.spec.attention] == 5 * (
+        [(1024, 256)] * 5 + [(None, 512)]
+    )
+    found = {(each.site[0], each.format, each.inputs.name) for each in model.declared.matrices.values()}
+    assert found == {("expert_gate_up", "nvfp4", "nvfp4"), ("expert_down", "nvfp4", "nvfp4")}
+    assert model.declared.fp8_cache
+    assert model.matrix(UP, device).label == "bf16"
+    weight = model.matrix(EXPERT, CPU).dequantize()
+    assert same_bits(model.matrix(EXPERT, device).dequantize(), weight)
+    assert torch.linalg.matrix_norm(weight, 2).item() == pytest.approx(
+        0.02 * (704**0.5 + 2816**0.5), rel=0.05
+    )
+
+
+def test_random_experts_of_another_format_are_refused():
+    with pytest.raises(InputError, match="bf16 or NVFP4 only"):
+        small(model_type="mixtral", quantization_config={"quant_algo": "FP8"})
 
 
 def test_a_path_wins_over_a_random_preset(original):

@@ -56,6 +56,7 @@ def test_each_cuda_kernel_compiles(arch):
     most_shared = cubin("linear", "row_fp8", 2048, 2048, rows=32, x_scaled=True, arch=arch)
     assert b"linear" in most_shared
     assert b"linear" in cubin("linear", "bf16", 4224, 2816, gated="gelu_tanh", arch=arch)
+    assert b"bell" in bytes(nvrtc.compile_files(("noise.cu",), (), arch).code)
     assert b"read_all" in bytes(nvrtc.compile_files(("bandwidth.cu",), (("LOADS", 8),), arch).code)
 
 

@@ -37,8 +37,6 @@ class Family:
     """The `model_type` of the multimodal model that has it as its `text_config`."""
     accepted_wrapped: Accepted = field(default_factory=dict)
     names: StoredNames = field(default_factory=dict)
-    gguf_rope: Literal["halves", "neighbours"] | None = None
-    """The pairs of a head that llama.cpp rotates. None where GGUF is not read under this name."""
 
 
 ATTENTION_BIASES: dict[str, str | Literal[True]] = {"qkv": "attention_bias", "attn_out": "attention_bias"}

@@ -3,7 +3,7 @@ import shutil
 
 import pytest
 import torch
-from tiny import VARIANTS, edit_json, load_reference, open_path, write_checkpoint, write_variant
+from tiny import PLAIN_VARIANTS, edit_json, load_reference, open_path, write_checkpoint, write_variant
 from tiny_quantized import edit_tensors
 
 from gates.checkpoint import files, require_same_model
@@ -14,7 +14,7 @@ CPU = torch.device("cpu")
 UP = "model.layers.1.mlp.up_proj"
 
 
-@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize("variant", PLAIN_VARIANTS)
 def test_tensors_rope_and_windows_equal_transformers(variant, tmp_path):
     checkpoint = open_path(write_variant(tmp_path, variant, shard_size="400KB"))
     reference, spec = load_reference(tmp_path), checkpoint.spec

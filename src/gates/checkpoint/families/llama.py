@@ -2,4 +2,4 @@
 
 from gates.checkpoint.family import ATTENTION_BIASES, MLP_BIASES, Family
 
-FAMILY = Family(biases=ATTENTION_BIASES | MLP_BIASES, gguf_rope="neighbours")
+FAMILY = Family(biases=ATTENTION_BIASES | MLP_BIASES)

@@ -2,4 +2,4 @@
 
 from gates.checkpoint.family import Family
 
-FAMILY = Family(biases={"qkv": True}, windows="layer_types", gguf_rope="halves")
+FAMILY = Family(biases={"qkv": True}, windows="layer_types")

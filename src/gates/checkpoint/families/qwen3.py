@@ -2,4 +2,4 @@
 
 from gates.checkpoint.family import ATTENTION_BIASES, Family
 
-FAMILY = Family(biases=ATTENTION_BIASES, windows="layer_types", qk_norm=True, gguf_rope="halves")
+FAMILY = Family(biases=ATTENTION_BIASES, windows="layer_types", qk_norm=True)
