@@ -3,6 +3,7 @@
 import statistics
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from functools import partial
 
 import torch
 
@@ -51,7 +52,7 @@ def step_cost(engine: NativeEngine, rows: int, context: int, quiet: Quiet) -> tu
 
 
 def prefill_seconds(engine: NativeEngine, length: int, quiet: Quiet) -> float:
-    session = engine.open([length])
-    session.prefill(0, range(length), 0)
+    prefill = partial(engine.open([length]).prefill_many, [0], [range(length)], 0, replay=True)
+    prefill()
     with quiet():
-        return median_seconds(lambda: session.prefill(0, range(length), 0))
+        return median_seconds(prefill)

@@ -17,6 +17,8 @@ import pandas as pd
 import torch
 
 from benchmarks.common import CONF, gpu, markdown, parser, read_yaml, save
+from gates.checkpoint import open_checkpoint
+from gates.settings.model import ModelSettings
 
 COMMAND = ["policy=lossless", "prompts=large", "gate=quality", "gate.cache_baseline=false"]
 WARM_UP = ["model.random.num_hidden_layers=2"]  # the same kernels and imports, in little time and memory
@@ -65,11 +67,12 @@ def planned(model: str, against: Path | None, out: Path) -> list[Run]:
     return [Run(name, checkout, [f"model={model}", *more], out / name) for name, checkout, more in runs]
 
 
-def warm_up(runs: list[Run]) -> None:
-    """Compiles every kernel and all bytecode that the runs need."""
+def warm_up(model: str, runs: list[Run]) -> None:
+    """Leaves on disk what an earlier run would: the kernels, the bytecode and the model's description."""
     warming = [run._replace(folder=run.folder.with_name(f"{run.name}-warm-up")) for run in runs]
     with ThreadPoolExecutor(len(runs)) as pool:
         codes = pool.map(lambda run: _start(run, WARM_UP).wait(), warming)
+        open_checkpoint(ModelSettings(**read_yaml(CONF / f"model/{model}.yaml")))
     if failed := [run.name for run, code in zip(runs, codes, strict=True) if code]:
         raise SystemExit(f"The warm-up of {', '.join(failed)} failed, with the errors above.")
 
@@ -105,7 +108,7 @@ def main() -> None:
     if chosen.against and not (chosen.against / "src/gates").is_dir():
         options.error(f"{chosen.against} has no src/gates. Give the root of a checkout.")
     runs, rows = planned(chosen.model, chosen.against, chosen.out), []
-    warm_up(runs)
+    warm_up(chosen.model, runs)
     for run in runs:
         print(run.name, flush=True)
         rows.append(measure(run, device))
