@@ -1,8 +1,18 @@
 """Exports of tiny checkpoints."""
 
+from dataclasses import replace
+
+import pytest
+import torch
+import transformers
+from driving import forced_logits, open_engine, random_tokens, same_bits
 from planted import settings_for
 
+from gates.common.errors import InputError
 from gates.launch.modes import run
+from gates.sides.side import Side
+
+TOKENS = random_tokens(9)
 
 # A random model's logits lie close together, so no limit binds.
 ANY_QUALITY = {
@@ -21,3 +31,45 @@ ANY_QUALITY = {
 def export(model, path, policy, arguments=(), **overrides):
     settings = settings_for(model, **ANY_QUALITY | {"export__path": str(path), "policy": policy} | overrides)
     return run(settings, path.parent, arguments)
+
+
+def overridden(policy, overrides):
+    policy = replace(policy, weights=replace(policy.weights), layers=dict(policy.layers))
+    for override in overrides.split():
+        key, value = override.split("=")
+        match key.split(".")[1:]:
+            case ["layers", layer, role]:
+                policy.layers[int(layer)] = policy.layers.get(int(layer), {}) | {role: value}
+            case ["weights", role]:
+                setattr(policy.weights, role, value)
+            case [name]:
+                setattr(policy, name, value)
+    return policy
+
+
+def refusal(model, path, policy, **overrides):
+    """Its message. No weights may load before it."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Side, "load", lambda side: pytest.fail("The run started."))
+        with pytest.raises(InputError) as error:
+            export(model, path, policy, **overrides)
+    return str(error.value)
+
+
+def logits(path, policy=None, device="cpu"):
+    return forced_logits(open_engine(path, device, policy), [TOKENS], 2)
+
+
+def assert_same_logits(source, policy, exported, device="cpu"):
+    assert same_bits(logits(exported, None, device), logits(source, replace(policy, for_export=True), device))
+
+
+def transformers_logits(path):
+    """Those of `logits`. It must find a place for every tensor, and a tensor for every place."""
+    wrapped = "text_config" in (path / "config.json").read_text()
+    auto = transformers.AutoModelForImageTextToText if wrapped else transformers.AutoModelForCausalLM
+    loaded, report = auto.from_pretrained(path, output_loading_info=True)
+    assert not report["missing_keys"]
+    assert not report["unexpected_keys"]
+    with torch.no_grad():
+        return loaded(torch.tensor([TOKENS])).logits[:, -3:]

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 from driving import everywhere
-from exporting import export
+from exporting import export, overridden, refusal
 from searches import run_search
 from tiny import write_variant
 from tiny_integers import gptq, write_integers
@@ -17,36 +17,12 @@ from gates.engines.judged import JudgedWeights
 from gates.export import folder, tensors
 from gates.settings.policy import Policy, RoleFormats
 from gates.settings.server import ServerSettings
-from gates.sides.side import Side
 
 ROW_FP8 = everywhere("row_fp8", "bf16")
 
 
 def down(format, **fields):
     return Policy(weights=RoleFormats(down=format), **fields)
-
-
-def overridden(policy, overrides):
-    policy = replace(policy, weights=replace(policy.weights), layers=dict(policy.layers))
-    for override in overrides.split():
-        key, value = override.split("=")
-        match key.split(".")[1:]:
-            case ["layers", layer, role]:
-                policy.layers[int(layer)] = policy.layers.get(int(layer), {}) | {role: value}
-            case ["weights", role]:
-                setattr(policy.weights, role, value)
-            case [name]:
-                setattr(policy, name, value)
-    return policy
-
-
-def refusal(model, path, policy, **overrides):
-    """Its message. No weights may load before it."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Side, "load", lambda side: pytest.fail("The run started."))
-        with pytest.raises(InputError) as error:
-            export(model, path, policy, **overrides)
-    return str(error.value)
 
 
 @pytest.mark.parametrize(

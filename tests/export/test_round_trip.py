@@ -6,9 +6,8 @@ from dataclasses import replace
 
 import pytest
 import torch
-import transformers
-from driving import everywhere, forced_logits, open_engine, random_tokens, relative_error, same_bits
-from exporting import export
+from driving import everywhere, relative_error, same_bits
+from exporting import assert_same_logits, export, logits, transformers_logits
 from planted import run_gate
 from safetensors.torch import load_file
 from searches import format_of, run_search
@@ -21,7 +20,6 @@ from gates.results.export import RECORD_FILE
 from gates.results.schema import validate
 from gates.settings.policy import ROLES, Policy, RoleFormats
 
-TOKENS = random_tokens(9)
 MIX = Policy(
     weights=RoleFormats(qkv="nvfp4", attn_out="row_fp8", gate_up="int8", down="int4"),
     layers={1: {"qkv": "tile_fp8", "attn_out": "bf16", "gate_up": "mxfp4"}},
@@ -36,14 +34,6 @@ POLICIES = {
     "cache_alone": Policy(kv_cache="fp8"),
     "plain": Policy(),
 }
-
-
-def logits(path, policy=None, device="cpu"):
-    return forced_logits(open_engine(path, device, policy), [TOKENS], 2)
-
-
-def assert_same_logits(source, policy, exported, device="cpu"):
-    assert same_bits(logits(exported, None, device), logits(source, replace(policy, for_export=True), device))
 
 
 @pytest.mark.parametrize("name", POLICIES)
@@ -72,14 +62,8 @@ def test_gating_the_export_repeats_the_figures_and_finds_its_files_alike(tied, t
 @pytest.mark.parametrize(("head", "stays_tied"), [("bf16", True), ("int8", False)])
 def test_transformers_loads_it_and_computes_the_same(tied, tmp_path, head, stays_tied):
     export(tied, tmp_path / "out", replace(MIX, head=head))
-    loaded, report = transformers.AutoModelForCausalLM.from_pretrained(
-        tmp_path / "out", output_loading_info=True
-    )
-    assert not report["missing_keys"]
-    assert not report["unexpected_keys"]
-    assert loaded.config.tie_word_embeddings == stays_tied
-    with torch.no_grad():
-        theirs = loaded(torch.tensor([TOKENS])).logits[:, -3:]
+    assert json.loads((tmp_path / "out" / "config.json").read_text())["tie_word_embeddings"] == stays_tied
+    theirs = transformers_logits(tmp_path / "out")
     assert relative_error(theirs, logits(tmp_path / "out")) < relative_error(theirs, logits(tied)) / 4
 
 

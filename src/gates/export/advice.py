@@ -5,6 +5,7 @@ import shlex
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from gates.checkpoint.spec import ModelSpec
 from gates.common.text import counted
 from gates.export.plan import Plan
 from gates.sides.job import Job
@@ -12,8 +13,9 @@ from gates.sides.job import Job
 _KEPT = ("model", "prompts", "generation", "baseline", "device", "gate.release", "gate.allow")
 
 
-def serve_command(path: Path) -> str:
-    return shlex.join(["vllm", "serve", str(path), "--host", "127.0.0.1", "--max-logprobs", "100"])
+def serve_command(path: Path, spec: ModelSpec) -> str:
+    length = ["--max-model-len", str(short)] if (short := _short_context(spec)) else []
+    return shlex.join(["vllm", "serve", str(path), "--host", "127.0.0.1", "--max-logprobs", "100", *length])
 
 
 def gate_command(job: Job) -> str:
@@ -27,7 +29,7 @@ def gate_command(job: Job) -> str:
     )
 
 
-def serving_warnings(plan: Plan, wider: Sequence[str]) -> Iterator[str]:
+def serving_warnings(spec: ModelSpec, plan: Plan, wider: Sequence[str]) -> Iterator[str]:
     schemes = {matrix.scheme for matrix in plan.matrices if matrix.scheme}
     if wider:
         yield (
@@ -38,3 +40,17 @@ def serving_warnings(plan: Plan, wider: Sequence[str]) -> Iterator[str]:
         yield "On a GPU with FP4 units, vLLM also rounds the inputs of mxfp4 matrices, so gate the server."
     if any(scheme.inputs == "nvfp4" for scheme in schemes):
         yield "On a GPU without FP4 units, vLLM leaves nvfp4 inputs in bf16, so gate the server."
+    if any(len(set(matrix.inputs.values())) > 1 for matrix in plan.matrices):
+        yield (
+            "Each expert was judged with its own nvfp4 input scale. vLLM's FlashInfer kernels give all experts "
+            "of a layer the largest, so gate the server."
+        )
+    if short := _short_context(spec):
+        yield (
+            f"With a --max-model-len above {short}, vLLM rotates even short prompts by longrope's long factors, "
+            "which was not judged. If you raise it, gate that server."
+        )
+
+
+def _short_context(spec: ModelSpec) -> int | None:
+    return spec.attention[0].rope.short_context

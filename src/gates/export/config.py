@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from gates.checkpoint.spec import HEAD
+from gates.export.names import ExportNames
 from gates.export.plan import Plan
 from gates.export.schemes import Scheme
 from gates.formats.base import BLOCK
@@ -35,40 +35,40 @@ _INPUTS = {
 }
 
 
-def export_config(source: Keys, plan: Plan) -> Keys:
-    """It declares bf16, in which the candidate ran, whatever the source does."""
-    config = {
-        key: each for key, each in source.items() if key not in ("quantization_config", "compression_config")
-    }
-    config |= dict.fromkeys(
-        [key for key in ("dtype", "torch_dtype") if key in source] or ["dtype"], "bfloat16"
-    )
-    config["tie_word_embeddings"] = plan.tied
+def export_config(source: Keys, plan: Plan, names: ExportNames) -> Keys:
+    config = _as_run(source, plan.tied)
+    if isinstance(text := source.get("text_config"), dict):
+        config["text_config"] = _as_run(text, plan.tied)
     if plan.caches or any(matrix.scheme for matrix in plan.matrices):
-        config["quantization_config"] = _quantization(plan)
+        config["quantization_config"] = _quantization(plan, names)
     return config
 
 
-def scales_by_head(plan: Plan) -> bool:
-    return any(len(part) > 1 for cache in plan.caches.values() for part in (cache.q, cache.k, cache.v))
+def _as_run(source: Keys, tied: bool) -> Keys:
+    """It declares bf16, in which the candidate ran, whatever the source does."""
+    kept = {
+        key: each for key, each in source.items() if key not in ("quantization_config", "compression_config")
+    }
+    dtypes = [key for key in ("dtype", "torch_dtype") if key in source] or ["dtype"]
+    return kept | dict.fromkeys(dtypes, "bfloat16") | {"tie_word_embeddings": tied}
 
 
-def _quantization(plan: Plan) -> Keys:
+def _quantization(plan: Plan, names: ExportNames) -> Keys:
     from compressed_tensors.quantization import QuantizationConfig  # slow, and a search asks only for plans
 
-    # Whole names only: vLLM matches a class's name before the names of a fused matrix's parts.
     targets: dict[Scheme | None, list[str]] = defaultdict(list)
     for matrix in plan.matrices:
-        targets[matrix.scheme] += matrix.modules
-    groups = [_group(scheme) | {"targets": modules} for scheme, modules in targets.items() if scheme]
+        found = targets[matrix.scheme]
+        found += [each for each in names.targets(matrix.role, matrix.layer) if each not in found]
+    groups = [_group(scheme) | {"targets": found} for scheme, found in targets.items() if scheme]
     formats = {group["format"] for group in groups} or {"dense"}
-    cache = _FP8 | {"strategy": "attn_head" if scales_by_head(plan) else "tensor"}
+    cache = _FP8 | {"strategy": "attn_head" if plan.scales_by_head else "tensor"}
     keys = {
         "quant_method": "compressed-tensors",
         "format": formats.pop() if len(formats) == 1 else "mixed-precision",
         "quantization_status": "compressed",
         "config_groups": {f"group_{index}": group for index, group in enumerate(groups)},
-        "ignore": targets[None] + [HEAD] * plan.tied,
+        "ignore": targets[None] + names.targets("head", None) * plan.tied,
         "kv_cache_scheme": cache if plan.caches else None,
     }
     # An older release of the library refuses the keys that a newer one would add.
@@ -78,6 +78,7 @@ def _quantization(plan: Plan) -> Keys:
 def _group(scheme: Scheme) -> Keys:
     if scheme.format in _FLOAT_WEIGHTS:
         format, weights = _FLOAT_WEIGHTS[scheme.format]
+        weights = weights | {"strategy": "tensor"} if scheme.one_scale else weights
     else:
         format = "pack-quantized" if scheme.inputs == "bf16" else "int-quantized"
         weights = _INT8 | {"num_bits": int(scheme.format[-1]), "symmetric": not scheme.zero_points}

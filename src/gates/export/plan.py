@@ -1,24 +1,26 @@
 """A side -> how each of its matrices will be stored, or a refusal that names the nearest policy."""
 
 from dataclasses import dataclass, replace
-from itertools import product
 from typing import NamedTuple
+
+import torch
 
 from gates.checkpoint import Checkpoint
 from gates.checkpoint.spec import Site
 from gates.common.errors import InputError
 from gates.engines.rounding import Rounding
-from gates.export.schemes import Scheme, Unloadable, scheme_of
+from gates.export.remedy import Formats, nearest_overrides
+from gates.export.schemes import Scheme, Unloadable, experts_scheme, scheme_of
 from gates.formats.fp8_cache import Fp8Cache
 from gates.formats.inputs import InputScheme
-from gates.formats.registry import AS_STORED, HEAD_ONLY, head_matrices, is_lossless
-from gates.settings.policy import ROLES, Policy
+from gates.formats.row_fp8 import RowFp8
+from gates.settings.policy import EXPERT_ROLES, Policy
 from gates.sides.side import Side
-
-_FOUR_BITS = ("fp8_int4", "nvfp4", "mxfp4", "int4")
 
 
 class Matrix(NamedTuple):
+    """One role of one layer, or the head."""
+
     role: str
     layer: int | None
     asked: str
@@ -26,8 +28,8 @@ class Matrix(NamedTuple):
     label: str
     """The format that it comes to on the checkpoint."""
     scheme: Scheme | None
-    inputs: InputScheme
-    modules: list[str]
+    inputs: dict[str, InputScheme]
+    """By module, in the role's order. Only experts differ, in their scales."""
 
 
 @dataclass(frozen=True)
@@ -38,105 +40,110 @@ class Plan:
     """By layer. Empty for a bf16 cache."""
     tied: bool
 
+    @property
+    def scales_by_head(self) -> bool:
+        return any(len(part) > 1 for cache in self.caches.values() for part in (cache.q, cache.k, cache.v))
+
 
 class Planner:
+    """A unit is the sites that vLLM gives one scheme: a layer's two expert roles, or any other alone."""
+
     def __init__(self, side: Side) -> None:
         assert isinstance(side.model, Checkpoint)
         self._model, self._policy = side.model, side.policy
-        self.sites: list[Site] = [(role, layer) for layer in range(side.model.layer_count) for role in ROLES]
-        self.sites.append(("head", None))
+        self.sites: list[Site] = [*side.model.spec.sites(), ("head", None)]
 
     def plan(self) -> Plan:
         """Raises `InputError` unless vLLM can load all of it."""
-        matrices, reasons = [], []
-        if self._policy.prefill != "same":
+        policy, spec, declared = self._policy, self._model.spec, self._model.declared
+        units = [
+            {site: declared.format_of(policy, *site) for site in unit}
+            for unit in dict.fromkeys(map(_unit, self.sites))
+        ]
+        matrices, reasons, overrides = [], [], []
+        if policy.prefill != "same":
             reasons.append("it holds each matrix once, for prefill and decode alike")
-        for role, layer in self.sites:
+            overrides.append("policy.prefill=same")
+        for unit in units:
             try:
-                matrices.append(self._matrix((role, layer), self._asked((role, layer))))
+                matrices += self._matrices(unit, policy.activations)
             except Unloadable as reason:
-                reasons.append(f"{reason} ({role if layer is None else f'{role} of layer {layer}'})")
+                reasons.append(f"{reason} ({_place(*next(iter(unit)))})")
+        rounding = Rounding(policy, declared)
+        caches = {layer: cache for layer in range(spec.layers) if (cache := rounding.cache(layer))}
+        plan = Plan(matrices, caches, tied=False)
+        if plan.scales_by_head and len({each.kv_heads for each in spec.attention}) > 1:
+            reasons.append("cache scales by head need as many KV heads in every layer")
+            overrides.append("policy.kv_cache=bf16")
         if reasons:
-            raise InputError(f"vLLM could not load this export: {reasons[0]}. {self._remedy()}")
-        rounding = Rounding(self._policy, self._model.declared)
-        caches = {
-            layer: cache for layer in range(self._model.layer_count) if (cache := rounding.cache(layer))
-        }
-        tied = self._model.spec.tied_head and matrices[-1].scheme is None
-        return Plan(matrices[:-1] if tied else matrices, caches, tied)
+            raise InputError(
+                f"vLLM could not load this export: {reasons[0]}. {self._remedy(units, overrides)}"
+            )
+        return Plan(matrices[:-1], caches, tied=True) if spec.tied_head and not matrices[-1].scheme else plan
 
-    def takes(self, site: Site, format: str, activations: str | None = None) -> bool:
+    def takes(self, site: Site, format: str) -> bool:
+        """Whether vLLM loads the site's whole unit in that format."""
+        return self._loads(dict.fromkeys(_unit(site), format), self._policy.activations)
+
+    def _remedy(self, units: list[Formats], overrides: list[str]) -> str:
+        nearest = nearest_overrides(self._policy, self._model.declared, units, self._loads)
+        if nearest is None:
+            return (
+                "No format fits that matrix. Export from the model's bf16 checkpoint, or remove export.path."
+            )
+        return f"The nearest policy that can be exported adds: {' '.join(overrides + nearest)}"
+
+    def _loads(self, unit: Formats, activations: str) -> bool:
         try:
-            self._matrix(site, format, activations)
+            self._matrices(unit, activations)
         except Unloadable:
             return False
         return True
 
-    def _asked(self, site: Site) -> str:
-        role, layer = site
-        return self._policy.head if layer is None else self._policy.format_of(role, layer)
+    def _matrices(self, unit: Formats, activations: str) -> list[Matrix]:
+        matrices = [self._matrix(site, asked, activations) for site, asked in unit.items()]
+        if matrices[0].role not in EXPERT_ROLES:
+            return matrices
+        spec, (gate_up, down) = self._model.spec, matrices
+        assert spec.mixture
+        scheme = experts_scheme(gate_up.scheme, down.scheme, spec.hidden_size, spec.mixture.inner)
+        if scheme and scheme.one_scale and not all(map(self._has_one_scale, matrices)):
+            raise Unloadable("experts with static FP8 inputs need one scale for each matrix")
+        return [matrix._replace(scheme=scheme) for matrix in matrices]
 
-    def _matrix(self, site: Site, asked: str, activations: str | None = None) -> Matrix:
+    def _matrix(self, site: Site, asked: str, activations: str) -> Matrix:
         role, layer = site
-        modules = self._model.spec.modules(role, layer)
-        policy = Policy(
-            head=asked,
-            layers={} if layer is None else {layer: {role: asked}},
-            activations=activations or self._policy.activations,
+        spec, stored = self._model.spec, self._model.declared.matrices
+        modules = spec.modules(role, layer)
+        layers = {} if layer is None else {layer: {role: asked}}
+        rounding = Rounding(
+            Policy(head=asked, layers=layers, activations=activations, for_export=True),
+            replace(
+                self._model.declared, matrices={each: stored[each] for each in modules if each in stored}
+            ),
         )
-        stored = self._model.declared.matrices
-        own = {module: stored[module] for module in modules if module in stored}
-        rounding = Rounding(policy, replace(self._model.declared, matrices=own))
+        inputs = {module: rounding.inputs(module, role, layer, "decode") for module in modules}
         labels = set(rounding.site_formats(role, layer, "decode"))
-        inputs = set(rounding.site_inputs(role, layer, "decode"))
-        if len(labels) > 1 or len(inputs) > 1:
-            found = sorted(labels) if len(labels) > 1 else sorted(f"{each.name} inputs" for each in inputs)
+        own_scales = role in EXPERT_ROLES
+        kinds = {replace(each, scale=1.0) if own_scales and each.scale else each for each in inputs.values()}
+        if len(labels) > 1 or len(kinds) > 1:
+            found = sorted(labels) if len(labels) > 1 else sorted(f"{each.name} inputs" for each in kinds)
             raise Unloadable(f"the parts of a fused matrix need one scheme, and have {' and '.join(found)}")
-        (label,), (scheme,) = labels, inputs
-        shapes = list(modules.values())
-        return Matrix(
-            role, layer, asked, label, scheme_of(label, scheme, shapes, layer is None), scheme, list(modules)
-        )
+        (label,), (kind,), shapes = labels, kinds, list(modules.values())
+        if role == "qkv" and layer is not None and spec.attention[layer].keys_as_values:
+            shapes.append(shapes[-1])  # vLLM loads the keys' projection twice
+        return Matrix(role, layer, asked, label, scheme_of(label, kind, shapes, role), inputs)
 
-    def _remedy(self) -> str:
-        nearest = {site: self._nearest(site, self._policy.activations) for site in self.sites}
-        overrides = ["policy.prefill=same"] if self._policy.prefill != "same" else []
-        plain = {site: self._nearest(site, "bf16") for site in self.sites}
-        # The weights' formats matter more than the inputs' scheme.
-        if None in nearest.values() or self._changes(plain) < self._changes(nearest):
-            nearest, overrides = plain, [*overrides, "policy.activations=bf16"]
-        if None in nearest.values():
-            return (
-                "No format fits that matrix. Export from the model's bf16 checkpoint, or remove export.path."
-            )
-        return (
-            f"The nearest policy that can be exported adds: {' '.join(overrides + self._overrides(nearest))}"
-        )
+    def _has_one_scale(self, matrix: Matrix) -> bool:
+        """Static inputs come only with stored codes, and a layer's experts are stored alike."""
+        weight = self._model.matrix(next(iter(matrix.inputs)), torch.device("cpu"))
+        return isinstance(weight, RowFp8) and len(weight.scales.unique()) == 1
 
-    def _changes(self, formats: dict[Site, str | None]) -> int:
-        return sum(format != self._asked(site) for site, format in formats.items())
 
-    def _nearest(self, site: Site, activations: str) -> str | None:
-        asked = self._asked(site)
-        if is_lossless(asked) or (asked in HEAD_ONLY and AS_STORED in head_matrices(asked)):
-            others = [AS_STORED, "int8", "row_fp8"]
-        else:
-            others = ["int4", "nvfp4"] * (asked in _FOUR_BITS) + ["row_fp8", "int8", AS_STORED]
-        return next((name for name in (asked, *others) if self.takes(site, name, activations)), None)
+def _unit(site: Site) -> tuple[Site, ...]:
+    role, layer = site
+    return tuple((each, layer) for each in EXPERT_ROLES) if role in EXPERT_ROLES else (site,)
 
-    def _overrides(self, formats: dict[Site, str | None]) -> list[str]:
-        by_role: dict[str, str | None] = {}
-        single = []
-        for role, layer in product(ROLES, range(self._model.layer_count)):
-            if (format := formats[role, layer]) == self._asked((role, layer)):
-                continue
-            alike = (each for each in range(self._model.layer_count) if not self._excepted(role, each))
-            if not self._excepted(role, layer) and all(formats[role, each] == format for each in alike):
-                by_role[role] = format
-            else:
-                single.append(f"policy.layers.{layer}.{role}={format}")
-        head = [f"policy.head={formats['head', None]}"] * (formats["head", None] != self._policy.head)
-        return [*(f"policy.weights.{role}={format}" for role, format in by_role.items()), *single, *head]
 
-    def _excepted(self, role: str, layer: int) -> bool:
-        return role in self._policy.layers.get(layer, {})
+def _place(role: str, layer: int | None) -> str:
+    return role if layer is None else f"{'experts' if role in EXPERT_ROLES else role} of layer {layer}"

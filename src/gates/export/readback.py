@@ -5,21 +5,22 @@ from dataclasses import replace
 
 import torch
 
-from gates.checkpoint import Checkpoint
 from gates.checkpoint.architecture import vector_sizes
+from gates.checkpoint.safetensors.folder import FolderCheckpoint
 from gates.checkpoint.spec import EMBEDDING
 from gates.engines.judged import JudgedWeights
 from gates.engines.rounding import Rounding
 from gates.export.plan import Plan
 from gates.formats.exportable import codes_digest
-from gates.formats.inputs import InputScheme
 from gates.formats.registry import AS_STORED
 from gates.settings.policy import Policy
 
 _CPU = torch.device("cpu")
 
 
-def differences(written: Checkpoint, source: Checkpoint, weights: JudgedWeights, plan: Plan) -> Iterator[str]:
+def differences(
+    written: FolderCheckpoint, source: FolderCheckpoint, weights: JudgedWeights, plan: Plan
+) -> Iterator[str]:
     if written.spec != replace(source.spec, tied_head=plan.tied) or written.end_tokens != source.end_tokens:
         yield "the config"
     yield from (hazard["name"] for hazard in written.hazards)
@@ -28,12 +29,10 @@ def differences(written: Checkpoint, source: Checkpoint, weights: JudgedWeights,
     rounding = Rounding(Policy(), written.declared)
     for matrix in plan.matrices:
         digests = weights.digests(matrix.role, matrix.layer, matrix.asked)
-        for module, ran in zip(matrix.modules, digests, strict=True):
+        for (module, inputs), ran in zip(matrix.inputs.items(), digests, strict=True):
             if codes_digest([written.declared.fused(module, written.matrix(module, _CPU))]) != ran:
                 yield module
-            if _in_fp32(rounding.inputs(module, matrix.role, matrix.layer, "decode")) != _in_fp32(
-                matrix.inputs
-            ):
+            if rounding.inputs(module, matrix.role, matrix.layer, "decode") != inputs:
                 yield f"the inputs of {module}"
     for name in vector_sizes(source.spec):
         if not torch.equal(written.vector(name, _CPU), source.vector(name, _CPU)):
@@ -46,7 +45,11 @@ def differences(written: Checkpoint, source: Checkpoint, weights: JudgedWeights,
         )
         if read != judged:
             yield f"the cache of layer {layer}"
+    for name in source.rest.entries:
+        if name not in written.rest.entries or _bits(written, name) != _bits(source, name):
+            yield name
 
 
-def _in_fp32(inputs: InputScheme) -> InputScheme:
-    return inputs if inputs.scale is None else replace(inputs, scale=torch.tensor(inputs.scale).item())
+def _bits(model: FolderCheckpoint, name: str) -> object:
+    tensor = model.rest.read(name, _CPU)
+    return tensor.dtype, tensor.shape, tensor.flatten().view(torch.uint8).numpy().tobytes()

@@ -9,10 +9,13 @@ from typing import Any, cast
 
 import torch
 
+from gates.checkpoint.architecture import is_wrapper
 from gates.checkpoint.files import read_json
 from gates.checkpoint.safetensors.folder import FolderCheckpoint, FolderModel
+from gates.checkpoint.safetensors.layouts import CODES
 from gates.checkpoint.safetensors.quantization import parse_quantization
 from gates.checkpoint.spec import EMBEDDING
+from gates.checkpoint.tensors import FLOATS
 from gates.checkpoint.tokenizer import TOKENIZER_FILES
 from gates.common.errors import InputError
 from gates.common.progress import progress
@@ -20,6 +23,7 @@ from gates.engines.judged import JudgedWeights
 from gates.export import advice
 from gates.export.config import export_config
 from gates.export.folder import drafted, require_new, write_json, write_shards
+from gates.export.names import ExportNames
 from gates.export.plan import Planner
 from gates.export.readback import differences
 from gates.export.tensors import Tensors
@@ -86,6 +90,12 @@ def _source(job: Job) -> FolderCheckpoint:
             f"{side.model.name} cannot be exported. {hazard['summary']} "
             "The nearest policy that can is policy=nvfp4_all on the model's bf16 checkpoint."
         )
+    for name, entry in side.model.rest.entries.items():
+        if name.rpartition(".")[2] in CODES and entry.dtype not in FLOATS:
+            raise InputError(
+                f"An export copies what no text runs as plain weights, and {side.model.name} has {name} "
+                "quantized. Export from the model's bf16 checkpoint, or remove export.path."
+            )
     return side.model
 
 
@@ -101,13 +111,15 @@ def _winner(job: Job, result: Result) -> Policy:
 def _write(job: Job, side: Side, weights: JudgedWeights, result: Result, draft: Path, path: Path) -> None:
     """It adds the export to `result`."""
     source, plan = cast(FolderCheckpoint, side.model), Planner(side).plan()
-    config = export_config(read_json(source.folder / "config.json"), plan)
+    keys = read_json(source.folder / "config.json")
+    names = ExportNames(source, is_wrapper(keys))
+    config = export_config(keys, plan, names)
     write_json(draft / "config.json", config)
-    _copy(source.folder, draft, "generation_config.json")
+    _copy(source.folder, draft, "generation_config.json", "*processor_config.json")
     # A candidate without a tokenizer was judged with that of `model=`.
     holder = job.model if source.tokenizer() is None and isinstance(job.model, FolderModel) else source
     _copy(holder.folder, draft, *TOKENIZER_FILES)
-    tensors = Tensors(source, weights, plan, parse_quantization(config, str(path)))
+    tensors = Tensors(source, weights, plan, names, parse_quantization(config, str(path)))
     size = write_shards(draft, tensors)
 
     written = FolderCheckpoint(str(path), draft)
@@ -116,13 +128,13 @@ def _write(job: Job, side: Side, weights: JudgedWeights, result: Result, draft: 
             f"The export differs from what was judged in {difference}, so it was discarded. "
             f"Check the disk, and that nothing changes {source.name} during a run."
         )
-    result["warnings"] += advice.serving_warnings(plan, tensors.wider)
+    result["warnings"] += advice.serving_warnings(source.spec, plan, tensors.wider)
     result["export"] = {
         "path": str(path),
         "fingerprint": written.fingerprint(),
         "bytes": size,
         "formats": dict(Counter([each.label for each in plan.matrices] + ["bf16"] * plan.tied).most_common()),
-        "serve_command": advice.serve_command(path),
+        "serve_command": advice.serve_command(path, source.spec),
         "gate_command": advice.gate_command(job),
     }
     write_json(draft / RECORD_FILE, _record(result, written))

@@ -4,8 +4,6 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import torch
-
 from gates.formats.base import BLOCK
 from gates.formats.inputs import UNROUNDED, InputScheme
 from gates.formats.integers import BY_WIDTH, GROUPS
@@ -22,6 +20,15 @@ _INPUTS = {
     "int8": ("int8_token", "int8_static"),
     "nvfp4": ("nvfp4",),
 }
+# Those for which it has a product of experts. FP8 weights have none with bf16.
+_EXPERT_INPUTS = {
+    "row_fp8": ("fp8_token", "fp8_static"),
+    "tile_fp8": ("fp8_group",),
+    "int8": ("bf16", "int8_token"),
+    "int4": ("bf16",),
+    "nvfp4": ("bf16", "nvfp4"),
+    "mxfp4": ("bf16",),
+}
 _GROUPS = {"tile_fp8": BLOCK, "nvfp4": 16, "mxfp4": 32, "row_fp8": None}
 
 
@@ -32,19 +39,26 @@ class Scheme(NamedTuple):
     """The columns that share a scale. None is all."""
     zero_points: bool = False
     inputs: str = "bf16"
+    one_scale: bool = False
+    """All rows share it."""
+
+    def __str__(self) -> str:
+        integers = self.format not in _GROUPS
+        group = f" in groups of {self.group}" if integers and self.group else ""
+        return f"{self.format}{group}{' with zero points' * self.zero_points} on {self.inputs} inputs"
 
 
 class Unloadable(Exception):
     """Says why, in a clause."""
 
 
-def scheme_of(
-    label: str, inputs: InputScheme, shapes: Sequence[tuple[int, int]], head: bool
-) -> Scheme | None:
+def scheme_of(label: str, inputs: InputScheme, shapes: Sequence[tuple[int, int]], role: str) -> Scheme | None:
     """None is plain bf16. `shapes` are those of the parts of one fused matrix."""
     if label == "bf16":
         return None
-    columns = shapes[0][1]
+    if role == "router":
+        raise Unloadable(f"a router stays bf16, and this one is {label}")
+    columns, head = shapes[0][1], role == "head"
     scheme = _weights(label, columns)
     if columns % (multiple := scheme.group or _ALIGNMENT):
         raise Unloadable(f"{label} needs a multiple of {multiple} columns, and the matrix has {columns}")
@@ -63,6 +77,30 @@ def scheme_of(
     return scheme._replace(inputs=inputs.name)
 
 
+def experts_scheme(gate_up: Scheme | None, down: Scheme | None, hidden: int, inner: int) -> Scheme | None:
+    """The one scheme of a layer's experts."""
+    if gate_up != down:
+        raise Unloadable(
+            f"a layer's experts need one scheme, and have {gate_up or 'bf16'} and {down or 'bf16'}"
+        )
+    if (scheme := gate_up) is None:
+        return None
+    if scheme.inputs not in _EXPERT_INPUTS[scheme.format]:
+        raise Unloadable(f"it has no product of {scheme.format} experts and {scheme.inputs} inputs")
+    for name, size, multiple in zip(("hidden", "inner"), (hidden, inner), _marlin_tile(scheme), strict=True):
+        if size % multiple:
+            raise Unloadable(f"experts in {scheme} need a multiple of {multiple} as {name} size, not {size}")
+    return scheme._replace(one_scale=scheme.inputs == "fp8_static")
+
+
+def _marlin_tile(scheme: Scheme) -> tuple[int, int]:
+    """What must divide the hidden and the inner size of experts for which Hopper has no other kernel."""
+    integers = scheme.format not in _GROUPS and scheme.inputs == "bf16"
+    if integers and (scheme.zero_points or not scheme.group):
+        return 128, 1
+    return {"nvfp4": (64, 1), "mxfp4": (128, 64)}.get(scheme.format, (1, 1))
+
+
 def _weights(label: str, columns: int) -> Scheme:
     if label in _GROUPS:
         return Scheme(label, _GROUPS[label])
@@ -78,8 +116,5 @@ def _weights(label: str, columns: int) -> Scheme:
 def _require_inputs(label: str, inputs: InputScheme) -> None:
     if inputs.name not in _INPUTS.get(label, ()) or inputs.group != BLOCK:
         raise Unloadable(f"it has no product of {label} weights and these {inputs.name} inputs")
-    if inputs.name == "nvfp4":
-        if inputs.scale is None:
-            raise Unloadable("nvfp4 inputs need a calibrated global scale")
-        if torch.tensor(1 / torch.tensor(1 / inputs.scale).item()) != torch.tensor(inputs.scale):
-            raise Unloadable("it reads the inputs' global scale as a divisor, and none gives this scale")
+    if inputs.name == "nvfp4" and inputs.scale is None:
+        raise Unloadable("nvfp4 inputs need a calibrated global scale")

@@ -1,0 +1,49 @@
+"""What an export calls its tensors, and how its config finds their modules in vLLM and in transformers."""
+
+import re
+
+from gates.checkpoint.safetensors.folder import FolderCheckpoint
+from gates.checkpoint.safetensors.names import Names
+from gates.checkpoint.spec import EMBEDDING, layer_module
+from gates.export.plan import Matrix
+from gates.settings.policy import EXPERT_ROLES
+
+# A wrapper's decoder is `model.language_model` to transformers, and `language_model.model` to vLLM.
+_LAYERS = r"re:(model\.|language_model\.)+layers\."
+_HEAD = r"re:(language_model\.)?lm_head$"
+_STACK = {"expert_gate_up": "experts.gate_up_proj", "expert_down": "experts.down_proj"}
+# transformers reads an export's bf16 experts only as stacks. For Mixtral's, the two agree on no name.
+_STACKS = {
+    "qwen3_moe": _STACK,
+    "gemma4_text": _STACK,
+    "granitemoe": {"expert_gate_up": "input_linear.weight", "expert_down": "output_linear.weight"},
+}
+
+
+class ExportNames(Names):
+    """Of the source's own names it keeps only a wrapper's prefix, to go with the other tensors."""
+
+    def __init__(self, source: FolderCheckpoint, wrapped: bool) -> None:
+        super().__init__(source.spec.family, [f"{source.names.module(EMBEDDING)}.weight"], wrapped)
+        self._spec = source.spec
+
+    def stack(self, matrix: Matrix) -> str | None:
+        """The one tensor of all the role's experts. None for codes, which vLLM reads only singly."""
+        tensor = None if matrix.scheme else _STACKS.get(self._spec.family, {}).get(matrix.role)
+        return tensor and f"{self.module(next(iter(matrix.inputs))).partition('.experts.')[0]}.{tensor}"
+
+    def targets(self, role: str, layer: int | None) -> list[str]:
+        """Never a class, which vLLM would match before the parts of a fused matrix."""
+        if role in EXPERT_ROLES:
+            # vLLM asks for `gate_proj` where the tensor is `w1`, and puts Gemma's experts under `moe`.
+            return [rf"{_LAYERS}{layer}\.(\w+\.)?experts\.\d+\.\w+$"]
+        modules = list(self._spec.modules(role, layer))
+        if role == "qkv" and layer is not None:
+            # vLLM asks for all three parts, also where the keys give the values.
+            modules.append(layer_module(layer, "self_attn.v_proj"))
+        names = list(dict.fromkeys(map(self.module, modules)))
+        if not self._wrapped:
+            return names
+        if layer is None:
+            return [_HEAD]
+        return [f"{_LAYERS}{re.escape(name.partition('layers.')[2])}$" for name in names]
