@@ -42,13 +42,13 @@ def serving_warnings(spec: ModelSpec, plan: Plan, wider: Sequence[str]) -> Itera
         yield "On a GPU without FP4 units, vLLM leaves nvfp4 inputs in bf16, so gate the server."
     if any(len(set(matrix.inputs.values())) > 1 for matrix in plan.matrices):
         yield (
-            "Each expert was judged with its own nvfp4 input scale. vLLM's FlashInfer kernels give all experts "
-            "of a layer the largest, so gate the server."
+            "Each expert was judged with its own nvfp4 input scale. vLLM's FlashInfer kernels give all "
+            "experts of a layer the largest, so gate the server."
         )
     if short := _short_context(spec):
         yield (
-            f"With a --max-model-len above {short}, vLLM rotates even short prompts by longrope's long factors, "
-            "which was not judged. If you raise it, gate that server."
+            f"With a --max-model-len above {short}, vLLM rotates even short prompts by longrope's long "
+            "factors, which was not judged. If you raise it, gate that server."
         )
 
 
