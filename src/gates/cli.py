@@ -22,7 +22,7 @@ from gates.launch.outcome import conclude_error
 from gates.launch.signals import stopping_on_signals
 from gates.launch.stamp import stamped
 from gates.results.result import error_result
-from gates.settings.policy import ROLES
+from gates.settings.policy import ROLES, ROUTED_ROLES
 
 EXAMPLES = """\
 examples:
@@ -126,6 +126,7 @@ def _inform(parser: argparse.ArgumentParser, options: argparse.Namespace) -> Non
             "device=": ("auto", "cuda", "cuda:N", "cpu"),
             "policy.weights.ROLE=": (*weight_formats(), "module.YourFormat"),
             "  where ROLE is": ROLES,
+            "  or, with experts": ROUTED_ROLES,
             "policy.head=": (*weight_formats(), *HEAD_ONLY),
         }
         lines = [

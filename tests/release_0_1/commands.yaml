@@ -24,3 +24,8 @@ runs:
   sweep:
     exit: 1
     arguments: -m policy=lossless,nvfp4_all gate.throughput.enabled=false hydra.sweep.dir=written/sweep
+# With these, model.engine=transformers and gate.save_baseline_tokens, it wrote routed.tokens.json. Layer 0 of
+# routed_model is dense, and layer 1 has experts. The best logit leads by 0.04 or more.
+routed: model.path=routed_model prompts.file=prompts.txt generation.max_new_tokens=4 device=cpu
+  baseline.weights.gate_up=block_fp8 baseline.layers.1.down=nvfp4
+  policy.weights.gate_up=block_fp8 policy.layers.1.down=nvfp4

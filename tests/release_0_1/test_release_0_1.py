@@ -112,3 +112,12 @@ def test_the_stored_policy_file_runs_as_it_was_found():
     placements = read("run/result.json")["candidate"]["placements"]
     assert {each["format"] for each in placements} == {"lossless12"}
     assert {each["role"] for each in placements} == {"qkv", "attn_out", "gate_up", "down", "head"}
+
+
+@pytest.mark.parametrize("engine", ["transformers", "gates"])
+def test_the_stored_tokens_of_a_mixture_hold_for_formats_under_the_dense_roles(engine):
+    run = [*COMMANDS["routed"].split(), f"model.engine={engine}", f"model.path={HERE / 'routed_model'}"]
+    run += [f"gate.baseline_tokens={WRITTEN / 'routed.tokens.json'}", *QUICK]
+    assert main(run) == 0
+    assert main([*run, "policy.layers.1.down=bf16", "policy.weights.gate_up=bf16"]) == 1
+    assert main([*run, "baseline.weights.expert_gate_up=bf16"]) == 2

@@ -40,6 +40,8 @@ class Model(ABC):
     """Loaded once. None where the model comes without one."""
     hazards: tuple[ArtifactDifference, ...] = ()
     """How a server would run it otherwise than it runs here. Those of a candidate are judged."""
+    spec: ModelSpec | None = None
+    """Where the project's own decoder could run it."""
     declared: Declared = Declared()
     """Its matrices' stored formats, and the schemes of their inputs and of its cache."""
 

@@ -6,7 +6,7 @@ from importlib.metadata import entry_points
 from typing import TYPE_CHECKING, NamedTuple
 
 from gates.common.errors import InputError
-from gates.settings.policy import ROLES, Policy
+from gates.settings.policy import Policy
 from gates.settings.run import Settings
 
 if TYPE_CHECKING:
@@ -108,7 +108,7 @@ def require_formats(settings: Settings) -> None:
 
 def require_policy_formats(policy: Policy, key: str) -> None:
     """`key` is `policy` or `baseline`, so that messages name a real override."""
-    names = {f"{key}.weights.{role}": getattr(policy.weights, role) for role in ROLES}
+    names = {f"{key}.weights.{role}": name for role, name in vars(policy.weights).items() if name is not None}
     for layer, formats in policy.layers.items():
         names |= {f"{key}.layers.{layer}.{role}": name for role, name in formats.items()}
     _require_names(names)

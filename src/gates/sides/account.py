@@ -2,13 +2,15 @@
 
 import json
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, cast
 
 from gates.checkpoint import Model
+from gates.checkpoint.spec import Site
 from gates.common.hashing import digest, file_digest
+from gates.common.text import counted
 from gates.engines.devices import describe_device
 from gates.engines.protocols import Description, Placement, Runner
 from gates.formats.registry import source_digest
@@ -20,8 +22,10 @@ from gates.results.result import (
     SideResult,
     Verdict,
 )
+from gates.settings.policy import EXPERT_ROLES
 from gates.sides import provenance
 from gates.sides.job import Job
+from gates.sides.roles import kept_experts_note
 from gates.sides.side import Side
 
 
@@ -60,6 +64,7 @@ def account(job: Job, runners: Sequence[Runner] | None, verdict: Verdict, summar
     notes += job.prompts[0].notes if job.prompts else ()
     for side, description in zip(job.sides, described, strict=True):
         notes += [*description.notes, *_placement_notes(side.name, description.placements)]
+        notes += filter(None, [kept_experts_note(side.policy, side.key, side.model)])
     devices = {
         (side.device, each.device_name): each.device_name
         for side, each in zip(job.sides, described, strict=True)
@@ -117,9 +122,11 @@ def _arithmetic(placements: Sequence[Placement]) -> ArithmeticResult:
     def joined(labels: Iterable[str]) -> str:
         return "+".join(sorted({name for label in labels for name in label.split("+")})) or "bf16"
 
-    # A head in bf16 goes without saying.
+    without_saying = ("head", "bf16"), ("router", "bf16")
     shown = [
-        each for each in placements if each.phase == "decode" and (each.role, each.format) != ("head", "bf16")
+        each
+        for each in placements
+        if each.phase == "decode" and (each.role, each.format) not in without_saying
     ]
     return {
         "weights": joined(each.format for each in shown),
@@ -130,15 +137,21 @@ def _arithmetic(placements: Sequence[Placement]) -> ArithmeticResult:
 
 def _placement_notes(side: str, placements: Sequence[Placement]) -> list[str]:
     """One sentence for each distinct note, with the matrices that it concerns."""
-    matrices: dict[str, dict[tuple[str, int | None], None]] = {}
+    matrices: dict[str, dict[Site, None]] = {}
     for each in placements:
         if each.note:
             matrices.setdefault(each.note, {})[each.role, each.layer] = None
     return [
         f"In the {side}, {', '.join(dict.fromkeys(role for role, _ in found))} "
-        f"({len(found)} {'matrix' if len(found) == 1 else 'matrices'}): {note.rstrip('.')}."
+        f"({_extent(found)}): {note.rstrip('.')}."
         for note, found in matrices.items()
     ]
+
+
+def _extent(sites: Collection[Site]) -> str:
+    if any(role in EXPERT_ROLES for role, _ in sites):
+        return f"in {counted(len({layer for _, layer in sites} - {None}), 'layer')}"
+    return f"{len(sites)} {'matrix' if len(sites) == 1 else 'matrices'}"
 
 
 def _grouped(placements: Sequence[Placement]) -> list[PlacementResult]:

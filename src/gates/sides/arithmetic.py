@@ -4,16 +4,17 @@ The control label, coverage, the cache's key and stored tokens all go by it. A f
 counts in each of them, unless it is listed here.
 """
 
-from dataclasses import asdict, astuple, dataclass
+from dataclasses import asdict, astuple, dataclass, field
 
 from gates.checkpoint import Model
 from gates.checkpoint.declared import Declared
+from gates.checkpoint.spec import Site
 from gates.common.hashing import digest
 from gates.engines.rounding import Rounding
 from gates.formats.fp8_cache import Fp8Cache
 from gates.formats.inputs import UNROUNDED, InputScheme
 from gates.formats.registry import AS_STORED, source_digest
-from gates.settings.policy import ROLES, Policy
+from gates.settings.policy import EXPERT_ROLES, ROLES, Policy
 
 Use = tuple[str, int | None, str]
 """A matrix in one phase: (role, layer, phase). The head's layer is None."""
@@ -40,6 +41,8 @@ class Arithmetic:
     """By layer. Empty for a bf16 cache."""
     rescaled: list[str]
     """The modules whose weights are rounded again to a fused matrix's scale."""
+    spelled: dict[Use, str] = field(compare=False)
+    """`formats` as release 0.1 spelled them, which knew no roles but the dense ones."""
 
     @property
     def kv_cache(self) -> str:
@@ -56,7 +59,7 @@ class Arithmetic:
 
     def definition(self) -> str:
         """A hash of what is asked for, whichever code computes it. Files of tokens hold it."""
-        formats = [f"{role} {layer} {phase} {name}" for (role, layer, phase), name in self.formats.items()]
+        formats = [f"{role} {layer} {phase} {name}" for (role, layer, phase), name in self.spelled.items()]
         options = [f"{name}={value}" for name, value in self.options.items() if name not in _IMPLEMENTATION]
         rounding = [f"{place} {list(map(astuple, schemes))}" for place, schemes in self.inputs.items()]
         rounding += [f"cache {layer} {astuple(cache)}" for layer, cache in self.caches.items()]
@@ -64,14 +67,9 @@ class Arithmetic:
 
 
 def arithmetic_of(policy: Policy, model: Model, backend: str) -> Arithmetic:
-    matrices: dict[tuple[str, int | None], str] = {
-        (role, layer): policy.format_of(role, layer) for layer in range(model.layer_count) for role in ROLES
-    }
-    matrices["head", None] = policy.head
-    formats: dict[Use, str] = {}
-    for (role, layer), name in matrices.items():
-        formats[role, layer, "prefill"] = AS_STORED if policy.prefill == "bf16" else name
-        formats[role, layer, "decode"] = name
+    declared = Declared() if policy.remote else model.declared
+    matrices = {site: declared.format_of(policy, *site) for site in [*model.sites, ("head", None)]}
+    formats = _by_phase(matrices, policy)
     defaults = asdict(type(policy)())
     options = {
         name: value
@@ -80,7 +78,6 @@ def arithmetic_of(policy: Policy, model: Model, backend: str) -> Arithmetic:
     }
     if policy.remote:  # how it is asked changes nothing of what it computes
         options = {"server": [policy.server.url, policy.server.model], "recording": policy.recording}
-    declared = Declared() if policy.remote else model.declared
     rounding = Rounding(policy, declared)
     schemes = {place: rounding.site_inputs(*place) for place in formats}
     return Arithmetic(
@@ -90,4 +87,27 @@ def arithmetic_of(policy: Policy, model: Model, backend: str) -> Arithmetic:
         {place: found for place, found in schemes.items() if set(found) != {UNROUNDED}},
         {layer: cache for layer in range(model.layer_count) if (cache := rounding.cache(layer))},
         [module for module, matrix in declared.matrices.items() if matrix.fused_scale],
+        _by_phase(_as_dense(matrices, policy, model.layer_count), policy),
     )
+
+
+def _by_phase(matrices: dict[Site, str], policy: Policy) -> dict[Use, str]:
+    formats: dict[Use, str] = {}
+    for (role, layer), name in matrices.items():
+        formats[role, layer, "prefill"] = AS_STORED if policy.prefill == "bf16" else name
+        formats[role, layer, "decode"] = name
+    return formats
+
+
+def _as_dense(matrices: dict[Site, str], policy: Policy, layers: int) -> dict[Site, str]:
+    """Every layer has the four dense roles, and another only where those do not imply its format."""
+    spelled: dict[Site, str] = {
+        (role, layer): policy.format_of(role, layer) for layer in range(layers) for role in ROLES
+    }
+    for (role, layer), name in matrices.items():
+        dense = EXPERT_ROLES.get(role, role), layer
+        if dense not in matrices:
+            spelled[dense] = name
+        elif name != spelled.get(dense, AS_STORED if role == "router" else None):
+            spelled[role, layer] = name
+    return spelled

@@ -18,6 +18,7 @@ from gates.settings.model import ModelSettings
 from gates.settings.policy import Policy
 from gates.settings.run import Settings
 from gates.sides import provenance
+from gates.sides.roles import require_roles
 from gates.sides.side import Side
 from gates.sides.tokens_file import keep_arithmetic_of_0_1, read_tokens, written_by_0_1
 
@@ -91,10 +92,10 @@ def open_job(settings: Settings, folder: Path, arguments: Sequence[str] = ()) ->
         if policy.remote:
             return Side(name, key, policy, model, torch.device("cpu"), make_backend(engine, remote=True))
         device = resolve_device(policy.device or settings.device)
-        policy.validate_layers(key, model.layer_count)
         if policy.checkpoint not in models:
             models[policy.checkpoint] = backend.open(ModelSettings(path=policy.checkpoint))
             require_same_model(model, models[policy.checkpoint])
+        require_roles(policy, key, models[policy.checkpoint])
         return Side(name, key, policy, models[policy.checkpoint], device, backend)
 
     sides = side("baseline", "baseline", settings.baseline), side("candidate", "policy", settings.policy)
