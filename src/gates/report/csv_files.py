@@ -55,6 +55,7 @@ def _summary_row(job: NamedResult) -> dict[str, Any]:
     result = job.result
     tokens, throughput = result["gates"].get("tokens"), throughput_of(result)
     divergence, quality = tokens["first_divergence"] if tokens else None, quality_of(result)
+    routing = result.get("routing")
     return {
         "job": job.name,
         "mode": result["mode"],
@@ -84,6 +85,9 @@ def _summary_row(job: NamedResult) -> dict[str, Any]:
         "weight_bytes_in_format": weight_bytes(result),
         "kl_top_k": quality.get("top_k") if quality else None,
         "prompts_needed": release["prompts_needed"] if (release := result["gates"].get("release")) else None,
+        "experts": routing["experts"] if routing else None,
+        "experts_reached": routing["reached"] if routing else None,
+        "routing_differs": routing["differing_share"] if routing else None,
     }
 
 

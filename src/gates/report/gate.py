@@ -4,6 +4,7 @@ from gates.common.text import MISSING, number, quoted, tail
 from gates.report.document import Block, Command, Line, Paragraph, Section, SideBySide, Span, Table
 from gates.report.quality import flip_kind, noise_section, quality_section
 from gates.report.release import depth_section, release_section
+from gates.report.routing import routing_section
 from gates.report.throughput import throughput_section
 from gates.results.check import Check, SideName
 from gates.results.result import Divergence, Result, checks_of
@@ -22,6 +23,7 @@ def gate_sections(result: Result, brief: bool) -> list[Section]:
         quality_section(result, brief),
         depth_section(result, brief),
         noise_section(result),
+        routing_section(result, brief),
         throughput_section(result, brief),
         _next_section(result),
         *([] if brief else _prompt_sections(result)),

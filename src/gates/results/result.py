@@ -24,6 +24,7 @@ from gates.results.quality import (
 )
 from gates.results.rank import Rank
 from gates.results.release import ReleaseCheck
+from gates.results.routing import Routing
 from gates.results.server import ServerResult
 from gates.results.throughput import ThroughputCheck
 from gates.results.trace import Trace
@@ -199,6 +200,8 @@ class Result(TypedDict):
     """Hashes of `code`, `checkpoint` and `prompts`, and of `tokenizers` and `baseline_tokens` where read."""
     seconds: NotRequired[float]
     noise_floor: NotRequired[NoiseFloor]
+    routing: NotRequired[Routing]
+    """For a gate on a mixture of experts."""
     explanation: NotRequired[Explanation]
     """For a rejection by tokens or logits."""
     trace: NotRequired[Trace]

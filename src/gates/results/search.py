@@ -6,6 +6,7 @@ from typing_extensions import TypedDict
 
 from gates.results.quality import NoiseFloor
 from gates.results.result import Explanation, Gates, PromptResult, Verdict
+from gates.results.routing import Routing
 
 Outcome = Literal["found", "failed_confirmation", "nothing_smaller"]
 
@@ -66,6 +67,7 @@ class Confirmation(TypedDict):
     tokens_compared: int
     explanation: NotRequired[Explanation]
     noise_floor: NotRequired[NoiseFloor]
+    routing: NotRequired[Routing]
 
 
 class Winner(Size):

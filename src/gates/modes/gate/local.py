@@ -39,12 +39,12 @@ def check_local(job: Job, stored: StoredTokens | None, differences: list[Artifac
         gates["prefill"] = _check_prefill(job, engines.candidate)
     sequences = record.outputs.texts.sequences
     compared = [tokens[:steps] for tokens, steps in zip(sequences, record.steps, strict=True)]
-    experts = compare_experts(*engines, job.prompt_tokens, compared)
+    experts = compare_experts(job, engines, compared)
     overflows = float16_differences(job, engines, sequences)
     gates["artifact"] = artifact_check([*differences, *overflows, *experts.differences], gate)
     require_covered(job, engines, record, gates)
     gates["throughput"] = _check_throughput(job, engines, record)
-    return Checked(engines, record, gates, experts.notes)
+    return Checked(engines, record, gates, routing=experts.routing)
 
 
 def _load(job: Job) -> tuple[Engines, Engine | None]:

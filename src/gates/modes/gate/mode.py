@@ -24,12 +24,15 @@ def run_gate(job: Job) -> Result:
     if job.served:
         from gates.modes.gate.served import check_served
 
-        runners, record, gates, notes = check_served(job, stored, differences)
+        runners, record, gates, notes, routing = check_served(job, stored, differences)
     else:
-        runners, record, gates, notes = check_local(job, stored, differences)
+        runners, record, gates, notes, routing = check_local(job, stored, differences)
     result = gate_result(job, runners, record, gates)
     add_artifact(result, gates["artifact"])
     result["notes"] += notes
+    if routing:
+        result["routing"] = routing
+        result["notes"].append(routing["summary"])
     if other := [
         each
         for each in gates["artifact"]["differences"]

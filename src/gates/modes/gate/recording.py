@@ -23,6 +23,7 @@ from gates.modes.gate.generating import generate_apart, generate_together
 from gates.modes.gate.judging import Outputs
 from gates.results.quality import NoiseFloor
 from gates.results.result import Gates, promotes
+from gates.results.routing import Routing
 from gates.results.throughput import Memory
 from gates.sides import coverage
 from gates.sides.baseline_tokens import StoredTokens
@@ -55,6 +56,7 @@ class Checked(NamedTuple):
     record: Record
     gates: Gates
     notes: Sequence[str] = ()
+    routing: Routing | None = None
 
 
 def require_covered(job: Job, runners: Sequence[Runner], record: Record, gates: Gates) -> None:

@@ -1,14 +1,21 @@
 """Experts that no compared step reached are judged by their weights, against those that were reached."""
 
-from collections.abc import Collection
+import math
+import operator
+from collections.abc import Collection, Mapping
+from statistics import median_low
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from gates.engines.engine import Engine
+from gates.common.progress import progress
 from gates.engines.protocols import ByExpert, Tokens
+from gates.modes.gate.checks.routing import compare_choices, routing_of
 from gates.results.artifact import UNCHECKED, ArtifactDifference
+from gates.results.routing import Routing
+from gates.sides.job import Job
+from gates.sides.loading import Engines
 
 FAR = 3
 """Times the median error. One format gives the experts of a layer nearly the same error."""
@@ -20,7 +27,8 @@ DESTROYED = 0.5
 
 class ExpertFindings(NamedTuple):
     differences: list[ArtifactDifference]
-    notes: list[str]
+    routing: Routing | None
+    """None for a model without experts."""
 
 
 class _Outlier(NamedTuple):
@@ -31,35 +39,40 @@ class _Outlier(NamedTuple):
     tensor: str
 
 
-def compare_experts(
-    baseline: Engine, candidate: Engine, prompts: Tokens, sequences: Tokens
-) -> ExpertFindings:
+def compare_experts(job: Job, engines: Engines, sequences: Tokens) -> ExpertFindings:
     """`sequences` holds each prompt's compared tokens."""
-    originals, experts = baseline.experts(), candidate.experts()
-    errors = {
-        (layer, name): _errors(originals[layer][name], stack)
-        for layer, stacks in experts.items()
-        for name, stack in stacks.items()
-    }
-    if not any(each.any() for each in errors.values()):
-        return ExpertFindings([], [])
-    reached = candidate.reached_experts(prompts, sequences)
-    outliers, unreached, blind = [], set(), set()
-    for (layer, name), found in errors.items():
-        ran: Collection[int] = reached.get(layer, ())
-        usual = found[[expert for expert in range(len(found)) if expert in ran or not ran]].median().item()
+    originals, experts = (engine.experts() for engine in engines)
+    if not experts:
+        return ExpertFindings([], None)
+    choices = compare_choices(job, engines, sequences, sorted(experts))
+    with progress("Comparing the experts' weights"):
+        errors = {
+            (layer, name): relative_errors(originals[layer][name], stack)
+            for layer, stacks in experts.items()
+            for name, stack in stacks.items()
+            if not _shared(originals[layer][name], stack)
+        }
+        differences, weighed = judge_experts(errors, choices.reached)
+    counts = {layer: len(next(iter(experts[layer].values()))) for layer in sorted(experts)}
+    return ExpertFindings(differences, routing_of(choices, counts, weighed))
+
+
+def judge_experts(
+    errors: Mapping[tuple[int, str], Tensor], reached: Mapping[int, Collection[int]]
+) -> tuple[list[ArtifactDifference], int]:
+    """What is wrong, and the number of experts that differ but never ran. `errors` is by layer and tensor."""
+    outliers, weighed, blind = [], set(), set()
+    for (layer, name), on_device in errors.items():
+        found, ran = on_device.tolist(), reached[layer]
+        usual = median_low(error for expert, error in enumerate(found) if expert in ran or not ran)
         limit = max(FAR * usual, ROUNDING)
-        for expert, error in enumerate(found.tolist()):
+        for expert, error in enumerate(found):
             if error > (max(limit, DESTROYED) if expert in ran else limit):
                 outliers.append(_Outlier(error, usual, layer, expert, name))
-            if expert not in ran:
-                unreached.add((layer, expert))
+            if error and expert not in ran:
+                weighed.add((layer, expert))
                 if limit >= 1:  # Zeros in its place would pass.
                     blind.add((layer, expert))
-    total = len({(layer, expert) for (layer, _), found in errors.items() for expert in range(len(found))})
-    note = f"The compared steps reached {total - len(unreached)} of the candidate's {total} experts."
-    if unreached:
-        note += f" The other {len(unreached)} were compared by their weights alone."
     differences = [_far_off(outliers)] if outliers else []
     if blind:
         summary = (
@@ -67,15 +80,29 @@ def compare_experts(
             "from the baseline's to tell a broken one. Use more prompts, of more kinds."
         )
         differences.append({"name": UNCHECKED, "summary": summary})
-    return ExpertFindings(differences, [note])
+    return differences, len(weighed)
 
 
-def _errors(originals: ByExpert, stack: ByExpert) -> Tensor:
-    """Relative L2. A nearly empty expert is measured by the usual size, since it may share their scale."""
-    pairs = ((originals[each], stack[each]) for each in range(len(stack)))
-    distances = torch.stack([torch.dist(one.to(other.device), other) for one, other in pairs]).cpu()
-    sizes = torch.stack([originals[each].norm() for each in range(len(stack))]).cpu()
-    return torch.where(distances > 0, distances / sizes.clamp(min=sizes.median()), 0)
+def _shared(originals: ByExpert, stack: ByExpert) -> bool:
+    """Sequences that widen an expert on demand are equal where they read the same weights."""
+    if isinstance(originals, list) and isinstance(stack, list):
+        return all(map(operator.is_, originals, stack))
+    return originals is stack if isinstance(originals, Tensor) else originals == stack
+
+
+def relative_errors(originals: ByExpert, stack: ByExpert) -> Tensor:
+    """Each expert's relative L2, on the candidate's device, so that the host never waits.
+
+    A nearly empty expert is measured by the usual size, since it may share their scale.
+    """
+    norms = []
+    for expert in range(len(stack)):
+        other = stack[expert]
+        one = originals[expert].to(other.device, torch.float32)
+        norms += [(other - one).norm(), one.norm()]
+    distances, sizes = torch.stack(norms).view(-1, 2).T
+    errors = torch.where(distances == 0, 0, distances / sizes.clamp(min=sizes.median()))
+    return errors.nan_to_num(math.inf, math.inf)
 
 
 def _far_off(outliers: list[_Outlier]) -> ArtifactDifference:

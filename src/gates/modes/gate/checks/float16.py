@@ -9,8 +9,11 @@ from torch import Tensor
 from gates.common.progress import progress
 from gates.common.text import number
 from gates.engines.engine import Engine
+from gates.engines.native.engine import NativeEngine
+from gates.engines.native.watched import watched
 from gates.engines.protocols import Runner, Tokens
 from gates.results.artifact import UNCHECKED, ArtifactDifference
+from gates.results.trace import place_name
 from gates.sides.job import Job
 from gates.sides.side import Side
 
@@ -45,20 +48,20 @@ def _overflow(side: Side, runner: Runner, rows: Tokens) -> _Peak | None:
         return None
     peaks: dict[str, Tensor] = {}
 
-    def record(place: str, values: Tensor) -> None:
-        largest = values.abs().amax()
+    def record(what: str, layer: int | None, values: Tensor) -> None:
+        place, largest = place_name(what, layer), values.abs().amax()
         peaks[place] = torch.fmax(peaks.get(place, largest), largest)
 
     def tap(op: str, layer: int | None, values: Tensor) -> Tensor:
-        where = "" if layer is None else f" in layer {layer}"
-        record(op + where, values)
+        record(op, layer, values)
         if op == "gate_up" and values.shape[-1] / 2 == serving.mlp_width:
             # It has no breakpoint. For a gate that large, every usual activation is the identity.
             gate, up = values.float().chunk(2, dim=-1)
-            record(f"the input of down{where}", gate.relu() * up)
+            record("the input of down", layer, gate.relu() * up)
         return values
 
-    session = runner.open([max(map(len, rows))])
+    engine = watched(runner, record) if isinstance(runner, NativeEngine) else runner
+    session = engine.open([max(map(len, rows))])
     with progress(f"Looking for float16 overflow in the {side.name}", len(rows)) as advance:
         for row in rows:
             session.prefill(0, row, 0, tap)

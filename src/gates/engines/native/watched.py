@@ -1,0 +1,66 @@
+"""An engine whose prefill also shows the values that have no breakpoint in a mixture or in Gemma."""
+
+import copy
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from torch import Tensor
+
+from gates.engines.native.decoder import Decoder, Pass
+from gates.engines.native.engine import NativeEngine
+from gates.engines.native.mixture import ExpertLinear
+from gates.engines.native.ops import Ops
+from gates.kernels.contract import Route
+
+See = Callable[[str, int, Tensor], object]
+"""Called with what the values are, their layer, and the values."""
+
+
+def watched(engine: NativeEngine, see: See) -> NativeEngine:
+    """It shares every weight with `engine`."""
+    layers = list(engine.prefiller.layers)
+    for index, layer in enumerate(layers):
+        if layer.expert_gate_up and layer.expert_down:
+            gate_up: Any = _Experts(layer.expert_gate_up, index, see)
+            down: Any = _Experts(layer.expert_down, index, see)
+            layers[index] = replace(layer, expert_gate_up=gate_up, expert_down=down)
+    other = copy.copy(engine)
+    other.prefiller = _Sums(**vars(replace(engine.prefiller, layers=layers)), see=see)
+    return other
+
+
+@dataclass
+class _Experts:
+    """An `ExpertLinear` that fuses nothing."""
+
+    inner: ExpertLinear
+    layer: int
+    see: See
+    rounds = True
+
+    def __call__(self, x: Tensor, route: Route) -> Tensor:
+        role = self.inner.placement.role
+        self.see(f"the input of {role}", self.layer, x)
+        self.see(role, self.layer, product := self.inner(x, route))
+        return product
+
+    def gated(self, x: Tensor, route: Route, ops: Ops, activation: str) -> Tensor:
+        return ops.activate(self(x, route), activation)
+
+
+@dataclass(kw_only=True)
+class _Sums(Decoder):
+    see: See
+
+    def hidden(self, run: Pass) -> tuple[Tensor, Tensor | None]:
+        tap = run.tap
+
+        def also(op: str, layer: int | None, output: Tensor) -> Tensor:
+            scale = None if layer is None else self.layers[layer].layer_scale
+            if layer is not None and scale is not None and op == "layer_output":
+                self.see("the sum before the layer's scalar", layer, output / scale)
+            return tap(op, layer, output) if tap else output
+
+        run.tap = also
+        return super().hidden(run)

@@ -1,0 +1,93 @@
+"""Which experts the compared steps reached, and how often the two sides chose other ones."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from gates.common.progress import progress
+from gates.common.text import counted
+from gates.engines.protocols import Tokens
+from gates.results.routing import Routing
+from gates.sides.job import Job
+from gates.sides.loading import Engines
+from gates.sides.width import widest_batch
+
+
+class Choices(NamedTuple):
+    """Each by routed layer."""
+
+    reached: dict[int, set[int]]
+    differing: dict[int, int]
+    tokens: int
+    """0 where an engine cannot tell its choices."""
+
+
+def compare_choices(job: Job, engines: Engines, sequences: Tokens, layers: Sequence[int]) -> Choices:
+    """`sequences` holds each prompt's compared tokens, and `layers` the routed ones in their order."""
+    prompts = [prompt for prompt, tokens in zip(job.prompt_tokens, sequences, strict=True) if tokens]
+    sequences = list(filter(None, sequences))
+    invariant = all(engine.invariant for engine in engines)
+    batch_size = widest_batch(job) if invariant else job.settings.generation.batch_size
+    with progress("Comparing the routing"):
+        ours, theirs = (each.routes(prompts, sequences, batch_size) if prompts else None for each in engines)
+    if ours is None or theirs is None:
+        return Choices({layer: set() for layer in layers}, dict.fromkeys(layers, 0), 0)
+    first, second = (torch.cat(list(routes)).sort(dim=2).values for routes in (ours, theirs))
+    differing = (first != second).any(dim=2).sum(dim=0).tolist()
+    # Each token's position, counted from its prompt's last.
+    offsets = torch.cat(
+        [torch.arange(len(routes)) + 1 - len(prompt) for prompt, routes in zip(prompts, theirs, strict=True)]
+    )
+    reached = {
+        layer: set(ids[_counted(job, layer, offsets)].unique().tolist())
+        for layer, ids in zip(layers, second.unbind(dim=1), strict=True)
+    }
+    return Choices(reached, dict(zip(layers, differing, strict=True)), len(second))
+
+
+def _counted(job: Job, layer: int, offsets: Tensor) -> Tensor:
+    """The tokens whose experts, in the candidate's formats, bear on a compared step."""
+    if job.candidate.policy.prefill == "bf16":
+        return offsets > 0
+    # What the last layer makes of a prompt's earlier tokens is never read.
+    return (offsets >= 0) | (layer < job.candidate.model.layer_count - 1)
+
+
+def routing_of(choices: Choices, experts: Mapping[int, int], weighed: int) -> Routing:
+    """`experts` is their number in each layer, and `weighed` that of those judged by their weights alone."""
+    total, reached = sum(experts.values()), sum(map(len, choices.reached.values()))
+    count, differing = choices.tokens * len(experts), sum(choices.differing.values())
+    if count:
+        summary = f"The compared steps reached {reached:,} of the candidate's {total:,} experts."
+    else:
+        summary = f"Which of the candidate's {total:,} experts ran is not known, so none counts as reached."
+    if weighed:
+        summary += f" Of the rest, the weights alone judged {weighed:,} that are not the baseline's."
+    elif reached < total:
+        summary += " The rest are the baseline's."
+    if differing:
+        summary += (
+            f" The sides chose other experts for {differing / count:.2%} of the tokens in a layer "
+            f"({differing:,} of {counted(count, 'choice')})."
+        )
+    elif count:
+        summary += f" The sides chose the same experts in all {counted(count, 'choice')}."
+    return {
+        "experts": total,
+        "reached": reached,
+        "judged_by_weights": weighed,
+        "choices": count,
+        "differing": differing,
+        "differing_share": differing / count if count else None,
+        "by_layer": [
+            {
+                "layer": layer,
+                "reached": len(choices.reached[layer]),
+                "differing_share": choices.differing[layer] / choices.tokens if count else None,
+            }
+            for layer in experts
+        ],
+        "summary": summary,
+    }
