@@ -2,9 +2,9 @@
 
 from gates.common.text import MISSING, counted, number, percent, quoted
 from gates.report.document import Block, Chart, Line, Paragraph, Point, Section, Span, Table
-from gates.results.trace import LAYER_OPS, Breakpoint, LayerError, Place, TokenScores, Trace, place_name
+from gates.results.trace import ALL_LAYER_OPS, Breakpoint, LayerError, Place, TokenScores, Trace, place_name
 
-CHARTED_OPS = ("attention", "down", "layer_output")
+CHARTED_OPS = ("attention", "down", "experts", "layer_output")
 
 
 def trace_sections(trace: Trace, brief: bool, by_layer: bool = True) -> list[Section]:
@@ -87,7 +87,7 @@ def _by_layer(trace: Trace, brief: bool) -> list[Block]:
     if not trace["by_layer"] or trace["first_difference"] is None:
         return []
     seen = dict.fromkeys(op for errors in layers.values() for op in errors)
-    ops = [op for op in LAYER_OPS if op in seen] + [op for op in seen if op not in LAYER_OPS]
+    ops = [op for op in ALL_LAYER_OPS if op in seen] + [op for op in seen if op not in ALL_LAYER_OPS]
     rows: list[list[Line]] = [
         [str(layer), *(_error_cell(errors[op], brief) if op in errors else "" for op in ops)]
         for layer, errors in layers.items()

@@ -13,6 +13,10 @@ LAYER_OPS = (
     *("mlp_norm", "gate_up", "down", "layer_output"),
 )
 OPS = ("embedding", *LAYER_OPS, "final_norm", "logits")
+"""Those of a model without experts."""
+ROUTED_OPS = ("router", "experts")
+ALL_LAYER_OPS = (*LAYER_OPS[:-1], *ROUTED_OPS, "layer_output")
+ALL_OPS = ("embedding", *ALL_LAYER_OPS, "final_norm", "logits")
 
 FailureKind = Literal["limit", "not_finite", "shape", "order", "ended_early", "ran_on"]
 CauseKind = Literal[
@@ -35,6 +39,10 @@ CauseKind = Literal[
     "weight_scales",
     "weights",
     "bias",
+    "soft_cap",
+    "routing_tie",
+    "routing_weights",
+    "expert",
     "noise",
     "unknown",
 ]

@@ -41,7 +41,7 @@ def matrix(engine, role):
 def after(engine, role, change):
     piece = matrix(engine, role)
     multiply, vendor = piece.multiply, piece.vendor
-    piece.multiply, piece.vendor = lambda x: change(multiply(x)), lambda x: change(vendor(x))
+    piece.multiply, piece.vendor = lambda x: change(multiply(x)), lambda *given: change(vendor(*given))
 
 
 def norm_epsilon(engine):

@@ -6,13 +6,15 @@ from dataclasses import dataclass, field
 
 import torch
 
+from gates.checkpoint.spec import ModelSpec
 from gates.modes.trace import metrics
 from gates.modes.trace.columns import Columns
+from gates.modes.trace.routes import Routed
 from gates.modes.trace.sides import Script, Traceable
 from gates.modes.trace.stepper import Output, Stepper
 from gates.results.trace import Breakpoint, Difference, Failure, FailureKind, place_name
 
-PRODUCTS = ("embedding", "qkv", "attn_out", "gate_up", "down", "logits")
+PRODUCTS = ("embedding", "qkv", "attn_out", "gate_up", "down", "router", "experts", "logits")
 
 
 @dataclass(frozen=True)
@@ -21,6 +23,19 @@ class Pairing:
     candidate: Traceable
     script: Script
     isolate: bool
+    same_routing: bool = False
+    """Once a router's scores are compared, the reference goes on with the candidate's."""
+
+    @property
+    def spec(self) -> ModelSpec | None:
+        """Where a side is an engine with a model that the project's decoder could run."""
+        models = self.reference.model, self.candidate.model
+        return next((model.spec for model in models if model and model.spec), None)
+
+    @property
+    def chosen(self) -> int | None:
+        """The experts that a token takes, where they are known to be those with the best scores."""
+        return self.spec.mixture.chosen if self.spec and self.spec.mixture else None
 
     @property
     def ops(self) -> frozenset[str]:
@@ -53,10 +68,14 @@ class Pairing:
             ours, theirs = reference.advance(), candidate.advance()
             while ours or theirs:
                 yield ours, theirs
-                replacement = None
-                if self.isolate and ours and theirs and _mismatch(ours, theirs) is None:
-                    replacement = None if torch.equal(ours.values, theirs.values) else ours.values
-                ours, theirs = ours and reference.advance(), theirs and candidate.advance(replacement)
+                for_reference = for_candidate = None
+                if ours and theirs and _mismatch(ours, theirs) is None:
+                    if self.isolate and not torch.equal(ours.values, theirs.values):
+                        for_candidate = ours.values
+                    if self.same_routing and ours.op == "router":
+                        for_reference = theirs.values
+                ours = ours and reference.advance(for_reference)
+                theirs = theirs and candidate.advance(for_candidate)
             on_step()
 
 
@@ -69,6 +88,12 @@ class Alignment:
     """The structural mismatch that ended the comparison, which need not be the first failure."""
     columns: dict[tuple[str, int | None], Columns] = field(default_factory=dict)
     """By op and layer, for the products of an isolated trace."""
+    routed: list[Routed] = field(default_factory=list)
+
+    @property
+    def layers(self) -> int:
+        """How many it has seen."""
+        return 1 + max((each["layer"] for each in self.breakpoints if each["layer"] is not None), default=-1)
 
 
 def run_aligner(
@@ -82,6 +107,10 @@ def run_aligner(
                 found.first_failure = found.first_failure or found.mismatch
                 break
             point, missed = metrics.compare(ours, theirs, limits)
+            if ours.op == "router":
+                found.routed.append(Routed(len(found.breakpoints), ours, theirs))
+            elif ours.op == "experts" and found.routed and found.routed[-1].reference[1:4] == ours[1:4]:
+                found.routed[-1].errors = metrics.row_errors(ours.values, theirs.values)
             found.breakpoints.append(point)
             if pairing.isolate and ours.op in PRODUCTS:
                 columns = found.columns.setdefault((ours.op, ours.layer), Columns(ours.values.shape[1]))

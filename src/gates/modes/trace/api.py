@@ -13,8 +13,9 @@ from gates.modes.trace.sides import Traceable, script_of, side_of_engine
 from gates.modes.trace.tracing import trace_sides
 from gates.results.trace import Trace
 from gates.settings.model import ModelSettings
-from gates.settings.policy import ROLES, Policy, RoleFormats
+from gates.settings.policy import ROLES, ROUTED_ROLES, Policy, RoleFormats
 from gates.settings.trace import LIMIT_NAMES, TraceSettings
+from gates.sides.roles import require_roles
 from gates.sides.side import Side
 
 _OPTIONS = ("position", "limits", *LIMIT_NAMES, "keep_going", "isolate")
@@ -43,13 +44,13 @@ def engine_side(
         require_one_of("policy key", key, _POLICY_KEYS)
     weights = policy.pop("weights", {})
     for role in weights:
-        require_one_of("role", role, ROLES)
+        require_one_of("role", role, ROLES + ROUTED_ROLES)
     settings = ModelSettings(path=str(model), engine=engine)
     chosen = dataclasses.replace(Policy(name=f"{engine} engine", weights=RoleFormats(**weights)), **policy)
     chosen.validate("policy")
     require_policy_formats(chosen, "policy")
     resolved, backend = resolve_device(str(device)), make_backend(engine)
     opened = backend.open(settings)
-    chosen.validate_layers("policy", opened.layer_count)
+    require_roles(chosen, "policy", opened)
     side = Side(chosen.name, "policy", chosen, opened, resolved, backend)
     return side_of_engine(side.engine(), chosen.name, opened)

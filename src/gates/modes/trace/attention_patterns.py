@@ -1,15 +1,14 @@
 """Faults of attention, found by computing it again from each side's own queries, keys and values."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from gates.modes.trace.evidence import Pair
-from gates.modes.trace.finding import EXPLAINS, Finding
-from gates.modes.trace.rope_patterns import head_sizes
+from gates.modes.trace.finding import EXPLAINS, Finding, minimize
+from gates.modes.trace.heads import Heads, guessed_heads
 
 _SAMPLED_ROWS = 6
 _REPRODUCED = 0.02
@@ -24,17 +23,20 @@ class _Attention:
     keys: Tensor  # [positions, kv heads, size]
     values: Tensor  # [positions, kv heads, size]
     outputs: Tensor  # [positions, width]
+    scale: float
 
     @classmethod
-    def of(cls, qkv: Tensor, rope: Tensor, outputs: Tensor, size: int) -> "_Attention":
-        width = outputs.shape[1]
+    def of(cls, qkv: Tensor, rope: Tensor, outputs: Tensor, heads: Heads) -> "_Attention":
+        width, size = outputs.shape[1], heads.size
         keys = rope[:, width:].unflatten(1, (-1, size))
         queries = rope[:, :width].unflatten(1, (keys.shape[1], -1, size))
-        return cls(queries, keys, qkv[:, rope.shape[1] :].unflatten(1, (-1, size)), outputs)
+        values = qkv[:, rope.shape[1] :].unflatten(1, (-1, size))
+        if heads.value_eps is not None:
+            values = torch.rms_norm(values, [size], eps=heads.value_eps)
+        return cls(queries, keys, values, outputs, heads.scale)
 
     def scores(self, row: int, first: int, end: int) -> Tensor:
-        products = torch.einsum("hgd,thd->hgt", self.queries[row], self.keys[first:end])
-        return products / math.sqrt(self.keys.shape[2])
+        return self.scale * torch.einsum("hgd,thd->hgt", self.queries[row], self.keys[first:end])
 
     def misfit(self, rows: list[int], window: int, factor: float = 1.0, lag: int = 0) -> float:
         """The mean squared relative error of the outputs. With `lag`, the newest positions go unseen."""
@@ -57,17 +59,19 @@ class _Attention:
         return len(self.keys) if misfits[-1] <= 2 * misfits.min() else int(misfits.argmin()) + 1
 
 
-def attention_fault(wrong: Pair, qkv: Pair, rope: Pair, attention: Pair, rounding: float) -> Finding | None:
+def attention_fault(
+    wrong: Pair, qkv: Pair, rope: Pair, attention: Pair, rounding: float, known: Heads | None
+) -> Finding | None:
     """`wrong` holds the rows in error, and the others every position. `noise` means an inherited error.
 
-    `rounding` is the relative L2 that the candidate's cache may add.
+    `rounding` is the relative L2 that the candidate's cache may add. `known` is what the model declares.
     """
     rows = wrong.positions[wrong.errors.topk(min(_SAMPLED_ROWS, len(wrong.positions))).indices].tolist()
-    shape = _reference_shape(qkv, rope, attention, rows)
+    shape = _reference_shape(qkv, rope, attention, rows, known)
     if shape is None:
         return None
-    size, window = shape
-    candidate = _Attention.of(qkv.candidate, rope.candidate, attention.candidate, size)
+    heads, window = shape
+    candidate = _Attention.of(qkv.candidate, rope.candidate, attention.candidate, heads)
     misfit = candidate.misfit(rows, window)
     error = float(attention.errors[rows].square().mean())
     if misfit < max((1 - EXPLAINS) * min(error, 1.0), (_REPRODUCED / 2) ** 2, rounding**2):
@@ -75,11 +79,16 @@ def attention_fault(wrong: Pair, qkv: Pair, rope: Pair, attention: Pair, roundin
     enough = (1 - EXPLAINS) * misfit
     found = "its queries, keys and values do not give its output"
 
-    factor = _minimize(lambda factor: candidate.misfit(rows, window, factor))
+    factor = minimize(lambda factor: candidate.misfit(rows, window, factor))
     if candidate.misfit(rows, window, factor) < enough:
         return Finding(
             "attention_scale",
             f"{found} unless the scores are scaled by {factor:.3g}: the attention scale differs",
+        )
+    plain = _Attention.of(qkv.candidate, rope.candidate, attention.candidate, heads._replace(value_eps=None))
+    if plain.misfit(rows, window) < enough:
+        return Finding(
+            "norm_weight", f"{found} unless the values are left as they are: their norm is missing"
         )
     if candidate.misfit(rows, window, lag=1) < enough:
         return Finding(
@@ -102,25 +111,23 @@ def attention_fault(wrong: Pair, qkv: Pair, rope: Pair, attention: Pair, roundin
     return Finding("cache", f"{found}, even at position 0: it reads a wrong cache slot, head or mask")
 
 
-def _reference_shape(qkv: Pair, rope: Pair, attention: Pair, rows: list[int]) -> tuple[int, int] | None:
-    """The head size and window with which plain attention gives the reference's output, if any do."""
+def _reference_shape(
+    qkv: Pair, rope: Pair, attention: Pair, rows: list[int], known: Heads | None
+) -> tuple[Heads, int] | None:
+    """The heads and the window with which plain attention gives the reference's output, if any do."""
     width, key_width = attention.reference.shape[1], rope.reference.shape[1] - attention.reference.shape[1]
     complete = all(
         torch.equal(pair.positions, torch.arange(len(qkv.positions))) for pair in (qkv, rope, attention)
     )
     if not complete or key_width <= 0 or width % key_width or qkv.reference.shape[1] != width + 2 * key_width:
         return None
-    for size in reversed([size for size in head_sizes(width + key_width) if key_width % size == 0]):
-        reference = _Attention.of(qkv.reference, rope.reference, attention.reference, size)
+    for heads in (
+        each
+        for each in [known, *reversed(guessed_heads(width + key_width))]
+        if each and key_width % each.size == 0
+    ):
+        reference = _Attention.of(qkv.reference, rope.reference, attention.reference, heads)
         window = reference.best_window(max(rows))
         if reference.misfit(rows, window) < _REPRODUCED**2:
-            return size, window
+            return heads, window
     return None
-
-
-def _minimize(misfit: Callable[[float], float]) -> float:
-    """The best factor from 1/64 to 64, on ever finer grids."""
-    centre = 0.0
-    for step in (1.0, 1 / 6, 1 / 36, 1 / 216):
-        centre = min((centre + step * offset for offset in range(-6, 7)), key=lambda power: misfit(2**power))
-    return 2**centre

@@ -3,20 +3,25 @@
 import math
 import statistics
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import torch
 from torch import Tensor
 
+from gates.checkpoint.spec import ModelSpec
 from gates.formats.registry import BF16_ERROR, expected_error
 from gates.modes.trace import patterns
 from gates.modes.trace.aligner import PRODUCTS, Alignment, Pairing
 from gates.modes.trace.attention_patterns import attention_fault
-from gates.modes.trace.evidence import Evidence, NotFinite, Pair
-from gates.modes.trace.finding import Finding
+from gates.modes.trace.evidence import Evidence, Key, NotFinite, Pair
+from gates.modes.trace.expert_patterns import exact_tie, weighted_otherwise
+from gates.modes.trace.finding import Finding, cause_at
+from gates.modes.trace.heads import heads_of
 from gates.modes.trace.metrics import WORST_ROW_FACTOR, first_true
 from gates.modes.trace.rope_patterns import rope_fault
+from gates.modes.trace.routes import stray_expert
 from gates.modes.trace.sides import FP8_CACHE
+from gates.modes.trace.unseen import AFTER_RESIDUAL, unseen_steps
 from gates.results.trace import Breakpoint, Cause, Place, place_name
 
 JUMP = 3
@@ -28,6 +33,10 @@ ROUNDING = BF16_ERROR
 """The relative L2 that 16-bit operands can give one op."""
 _UNKNOWN_FORMAT_ERROR = 0.15
 _FP16_MAX = 65504
+_IN_A_ROW = 2
+"""The factor on a format's error where it passes through gate, up and down."""
+# These rest on the op's input being right, which a step without a breakpoint may have spoilt.
+_AMBIGUOUS = ("unknown", "weights", "weight_scales", "norm_weight", "scale", "rope_or_cache", "cache")
 
 
 def _error(point: Breakpoint) -> float:
@@ -58,22 +67,41 @@ def find_suspects(pairing: Pairing, alignment: Alignment) -> list[Breakpoint]:
 
 def _outliers(pairing: Pairing, alignment: Alignment) -> list[Breakpoint]:
     """The ops whose own error is furthest beyond their formats', wherever the first failure lies."""
+    found = _beyond_formats(pairing, alignment)
+    own = [each for key, each in found.items() if not _inherits(pairing, *key, found)]
+    return [point for _, point in sorted(own, key=lambda each: -each[0])[:_MOST_JUMPS]]
+
+
+def _beyond_formats(pairing: Pairing, alignment: Alignment) -> dict[Key, tuple[float, Breakpoint]]:
+    """Each such op of an isolated trace: by what factor, and where first."""
     phases: dict[tuple[str, int | None, bool], list[Breakpoint]] = defaultdict(list)
     for point in alignment.breakpoints if pairing.isolate else ():
         if point["relative_l2"] is not None:
             phases[point["op"], point["layer"], point["step"] > 0].append(point)
-    found: dict[tuple[str, int | None], tuple[float, Breakpoint]] = {}
+    found: dict[Key, tuple[float, Breakpoint]] = {}
     for (op, layer, decode), points in phases.items():
         # A decode step has a single row, whose noise scatters more.
         allowed = _allowed(pairing, points[0]) * (2 if decode else 1)
         if (excess := statistics.median(point["relative_l2"] or 0 for point in points) / allowed) > 1:
             found.setdefault((op, layer), (excess, next(each for each in points if _error(each) > allowed)))
-    return [point for _, point in sorted(found.values(), key=lambda each: -each[0])[:_MOST_JUMPS]]
+    return found
+
+
+def _inherits(pairing: Pairing, op: str, layer: int | None, wrong: Collection[Key]) -> bool:
+    """Whether even isolated, it may have read a wrong residual."""
+    return (
+        op in AFTER_RESIDUAL
+        and ("mlp_norm", layer) in wrong
+        and bool(unseen_steps(pairing, "mlp_norm", layer))
+    )
 
 
 def _allowed(pairing: Pairing, place: Place) -> float:
     formats = _formats(pairing, place)
-    return max(map(_format_error, formats)) if place["op"] in PRODUCTS or any(formats) else ROUNDING
+    if place["op"] not in PRODUCTS and not any(formats):
+        return ROUNDING
+    error = max(map(_format_error, formats))
+    return error * _IN_A_ROW if place["op"] == "experts" and error > ROUNDING else error
 
 
 def _leading_to_failure(alignment: Alignment) -> list[Breakpoint]:
@@ -92,12 +120,12 @@ def diagnose(pairing: Pairing, alignment: Alignment, evidence: Evidence) -> list
     if evidence.not_finite is not None:
         causes.append(_not_finite(evidence.not_finite))
     elif failure is not None and failure["kind"] == "not_finite":
-        causes.append(_cause(failure, _NOT_REPEATED))
+        causes.append(cause_at(failure, _NOT_REPEATED))
     if (mismatch := alignment.mismatch) is not None:
         text = (
             "the sides stop running the same ops: compare their layer counts and sizes, and the breakpoints "
         )
-        cause = _cause(mismatch, Finding("structure", text + "that each names"))
+        cause = cause_at(mismatch, Finding("structure", text + "that each names"))
         causes.insert(0 if mismatch is failure else len(causes), cause)
     return causes
 
@@ -107,17 +135,6 @@ _NOT_REPEATED = Finding(
 )
 
 
-def _cause(place: Place, finding: Finding) -> Cause:
-    sentence = f"At {place_name(place['op'], place['layer'])}, {finding.text}."
-    return {
-        "kind": finding.kind,
-        "op": place["op"],
-        "layer": place["layer"],
-        "step": place["step"],
-        "sentence": sentence,
-    }
-
-
 def _numeric_causes(pairing: Pairing, alignment: Alignment, evidence: Evidence) -> list[Cause]:
     breakpoints = _until_failure(alignment.breakpoints)
     causes = []
@@ -125,7 +142,7 @@ def _numeric_causes(pairing: Pairing, alignment: Alignment, evidence: Evidence) 
         inherited = max(map(_error, breakpoints[: breakpoints.index(suspect)]), default=0.0)
         finding = _examine(pairing, suspect, inherited, evidence)
         if finding is not None and finding.kind != "noise":
-            causes.append(_cause(suspect, finding))
+            causes.append(cause_at(suspect, finding))
     if pairing.isolate:
         causes, breakpoints = _with_own_faults(causes, pairing, alignment, evidence), alignment.breakpoints
     # An op that only magnifies the error of an earlier one tells nothing, once that one is explained.
@@ -141,15 +158,40 @@ def _with_own_faults(
     for point in _outliers(pairing, alignment):
         finding = _examine(pairing, point, 0.0, evidence)
         if finding is not None and finding.kind != "noise":
-            found.setdefault((point["op"], point["layer"]), _cause(point, finding))
+            found.setdefault((point["op"], point["layer"]), cause_at(point, finding))
     last = {(point["op"], point["layer"]): point for point in alignment.breakpoints}
+    beyond = _beyond_formats(pairing, alignment)
     for key, columns in alignment.columns.items():
         vague = (
             found[key]["kind"] in ("weights", "weight_scales") if key in found else len(found) < _MOST_JUMPS
         )
-        if vague and (finding := columns.fault(_allowed(pairing, last[key]))):
-            found[key] = _cause(found.get(key) or {"op": key[0], "layer": key[1], "step": 0}, finding)
+        if not vague or _inherits(pairing, *key, beyond):
+            continue
+        if finding := _stray_expert(pairing, alignment, last[key]) or columns.fault(
+            _allowed(pairing, last[key])
+        ):
+            place: Place = found.get(key) or {"op": key[0], "layer": key[1], "step": 0}
+            found[key] = cause_at(place, _with_unseen(pairing, place, finding))
     return list(found.values())
+
+
+def _stray_expert(pairing: Pairing, alignment: Alignment, place: Place) -> Finding | None:
+    """Over all steps, also where the error is within its limit and its formats'."""
+    rows = [
+        (each.reference.values, each.errors)
+        for each in alignment.routed
+        if each.reference.layer == place["layer"] and each.errors is not None
+    ]
+    if place["op"] != "experts" or not rows or pairing.chosen is None:
+        return None
+    scores, errors = (torch.cat(each) for each in zip(*rows, strict=True))
+    return stray_expert(scores, errors, pairing.chosen, ROUNDING, _allowed(pairing, place))
+
+
+def _with_unseen(pairing: Pairing, place: Place, finding: Finding) -> Finding:
+    if finding.kind in _AMBIGUOUS and (steps := unseen_steps(pairing, place["op"], place["layer"])):
+        return finding._replace(text=f"{finding.text}. Or it is what has no breakpoint: {', '.join(steps)}")
+    return finding
 
 
 def _examine(pairing: Pairing, suspect: Breakpoint, inherited: float, evidence: Evidence) -> Finding | None:
@@ -162,45 +204,80 @@ def _examine(pairing: Pairing, suspect: Breakpoint, inherited: float, evidence: 
     # Rounding noise has a long tail: now and then one token's is magnified, where large terms cancel.
     same_phase = whole.errors[(whole.positions >= script.prefilled) == (suspect["step"] > 0)]
     rare = same_phase.nanmedian() < again[0] / JUMP
-    if rare and again[0] < _MAGNIFIED * inherited and suspect["op"] not in ("rope", "attention"):
+    magnified = rare and again[0] < _MAGNIFIED * inherited and suspect["op"] not in ("rope", "attention")
+    if magnified and suspect["op"] != "experts":  # an expert has few of the tokens
         return None
     # Rows of later steps count too, where they are wrong.
     finite = (whole.reference + whole.candidate).isfinite().all(1)
     later = whole.positions >= script.span(suspect["step"]).start
     wrong = whole.rows(finite & later & (whole.errors >= again[0] / 10))
-    finding = _pattern(pairing, suspect, wrong, evidence)
-    if finding is None and error > JUMP * inherited:
-        return _by_size(pairing, suspect, wrong, whole)
-    return finding
+    finding = None
+    if suspect["op"] == "experts" and again[0] > max(JUMP * inherited, ROUNDING):
+        finding = _in_experts(pairing, suspect, wrong, evidence)
+    if finding is None and not magnified:
+        finding = _pattern(pairing, suspect, wrong, evidence)
+        if finding is None and error > JUMP * inherited:
+            finding = _by_size(pairing, suspect, wrong, whole)
+    return finding and _with_unseen(pairing, suspect, finding)
+
+
+def _in_experts(pairing: Pairing, suspect: Breakpoint, wrong: Pair, evidence: Evidence) -> Finding | None:
+    layer, chosen = suspect["layer"], pairing.chosen
+    whole, routers = (
+        evidence.pairs["experts", layer],
+        {at: pair for (op, at), pair in evidence.pairs.items() if op == "router"},
+    )
+    every = torch.arange(len(whole.positions))
+    if (
+        not chosen
+        or layer not in routers
+        or not all(each.positions.equal(every) for each in (whole, *routers.values()))
+    ):
+        return None
+    followed = {
+        at: pair.candidate if pairing.same_routing else pair.reference for at, pair in routers.items()
+    }
+    return (
+        exact_tie(followed[layer][wrong.positions], wrong.positions, chosen)
+        or weighted_otherwise(pairing, suspect, wrong, followed)
+        or patterns.few_elements(wrong)
+        or stray_expert(followed[layer], whole.errors, chosen, ROUNDING, _allowed(pairing, suspect))
+    )
 
 
 def _pattern(pairing: Pairing, suspect: Breakpoint, wrong: Pair, evidence: Evidence) -> Finding | None:
-    op, layer = suspect["op"], suspect["layer"]
+    op, layer, spec = suspect["op"], suspect["layer"], pairing.spec
     if finding := patterns.few_elements(wrong):
         return finding
     if _error(suspect) < _FP32_ROUNDING:
         return None
     qkv, rope, attention = (evidence.pairs.get((name, layer)) for name in ("qkv", "rope", "attention"))
+    heads = heads_of(spec, layer)
     finding = (
-        patterns.scaled_rows(wrong, op, _norm_input(suspect, wrong.positions, evidence))
+        (patterns.soft_cap(wrong) if op == "logits" else None)
+        or patterns.scaled_rows(wrong, op, _norm_input(spec, suspect, wrong.positions, evidence))
         or patterns.swapped_parts(wrong, op, attention.reference.shape[1] if attention else None)
-        or (rope_fault(wrong) if op == "rope" else None)
+        or (rope_fault(wrong, heads) if op == "rope" else None)
     )
     if finding is None and op == "attention" and qkv and rope and attention:
         rounding = expected_error(FP8_CACHE) if _formats(pairing, suspect)[1] == FP8_CACHE else 0.0
-        return attention_fault(wrong, qkv, rope, attention, rounding)
+        return attention_fault(wrong, qkv, rope, attention, rounding, heads)
     if finding is None and (op in PRODUCTS or op.endswith("norm")):
         return patterns.scaled_columns(wrong, op) or patterns.shifted_columns(wrong)
     return finding
 
 
-def _norm_input(suspect: Place, positions: Tensor, evidence: Evidence) -> Tensor | None:
+def _norm_input(
+    spec: ModelSpec | None, suspect: Place, positions: Tensor, evidence: Evidence
+) -> Tensor | None:
     if not suspect["op"].endswith("norm"):
         return None
-    parts = [evidence.stream_before(suspect["layer"])]
+    parts = [(evidence.stream_before(suspect["layer"]), 1.0)]
     if suspect["op"] == "mlp_norm":
-        parts.append(evidence.pairs.get(("attn_out", suspect["layer"])))
-    rows = [part.at(positions).reference for part in parts if part is not None]
+        if spec and spec.output_norms:  # what joins the residual has no breakpoint
+            return None
+        parts.append((evidence.pairs.get(("attn_out", suspect["layer"])), spec.update_scale if spec else 1.0))
+    rows = [factor * part.at(positions).reference for part, factor in parts if part is not None]
     if len(rows) < len(parts) or any(len(each) != len(positions) for each in rows):
         return None
     return torch.stack(rows).sum(0)
@@ -211,12 +288,12 @@ def _by_size(pairing: Pairing, suspect: Breakpoint, wrong: Pair, whole: Pair) ->
     op, size = suspect["op"], float(wrong.errors.median())
     formats = _formats(pairing, suspect)
     product = op in PRODUCTS or bool(set(formats) - {None, FP8_CACHE})
-    explained = (product or any(formats)) and size <= max(map(_format_error, formats))
+    explained = (product or any(formats)) and size <= _allowed(pairing, suspect)
     if explained or _error(suspect) <= ROUNDING:
         return None
     first = int(wrong.positions[0])
     sees_attention = "attention" in pairing.ops and op not in ("rope", "attention")
-    if first > int(whole.positions[0]) == 0 and not sees_attention:
+    if first > int(whole.positions[0]) == 0 and not sees_attention and op != "experts":
         return Finding(
             "rope_or_cache",
             f"the output is right before position {first} and wrong from there: rope, the attention scale or "
@@ -229,13 +306,15 @@ def _by_size(pairing: Pairing, suspect: Breakpoint, wrong: Pair, whole: Pair) ->
     found += f", more than {known or 'quantization'} explains"
     # Unrelated weights also leave a factor for each column, namely 0.
     alike = torch.cosine_similarity(wrong.reference, wrong.candidate).median() > 0.5
-    if alike and patterns.column_share(wrong) > 0.25:
+    if alike and patterns.column_share(patterns.unscaled(wrong)) > 0.25:
         return Finding(
             "weight_scales",
             f"{found}, and much of it is a factor for each column: the weight's block scales are wrong, "
             "such as transposed or out of order",
         )
-    also = ", or the activation before them" if op == "down" else ""
+    also = {"down": ", or the activation before them", "experts": ", or the activation or the routing"}.get(
+        op, ""
+    )
     return Finding("weights", f"{found}: the weights, their scales or their layout differ{also}")
 
 
@@ -268,7 +347,7 @@ def _noise(pairing: Pairing, breakpoints: Sequence[Breakpoint]) -> Cause:
     text += f": {source} noise, with no sign of a faulty op"
     if not breakpoints[-1]["passed"] and not pairing.isolate:
         text += " so far (trace.isolate=true trace.keep_going=true checks each op alone, the later ones too)"
-    return _cause(origin, Finding("noise", text))
+    return cause_at(origin, Finding("noise", text))
 
 
 def _not_finite(found: NotFinite) -> Cause:
@@ -285,4 +364,4 @@ def _not_finite(found: NotFinite) -> Cause:
             ", from finite inputs: a NaN begins here, as from 0 / 0, a bad scale or memory that was never set"
         )
         finding = Finding("not_finite", text)
-    return _cause({"op": output.op, "layer": output.layer, "step": output.step}, finding)
+    return cause_at({"op": output.op, "layer": output.layer, "step": output.step}, finding)

@@ -89,7 +89,7 @@ def gather(
                 before[side] = output
             if ours and theirs and ours[:4] == theirs[:4] and ours.values.shape == theirs.values.shape:
                 key = ours.op, ours.layer
-                if ours.layer in kept_layers or key in streams:
+                if ours.layer in kept_layers or key in streams or ours.op == "router":
                     kept[key].append((ours, theirs))
         evidence.sides = reference.report(), candidate.report()
     if len(logits) == 2:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from gates.modes.trace.evidence import Pair
-from gates.modes.trace.finding import EXPLAINS, Finding
+from gates.modes.trace.finding import EXPLAINS, Finding, minimize
 
 # A fit for each column needs more: where the rows' inputs are alike, so is their quantization error.
 _EXPLAINS_BY_COLUMN = 0.97
@@ -57,8 +57,27 @@ def scaled_rows(pair: Pair, op: str, norm_input: Tensor | None) -> Finding | Non
         )
     if op.endswith("norm"):
         return Finding("scale", f"{found}: a scaling error in the norm's weight or epsilon")
+    if op == "experts":
+        return Finding("routing_weights", f"{found}: the routing weights differ, or all experts' scales")
     culprit = "the head" if op == "logits" else "this op, such as a missing or doubled factor"
     return Finding("scale", f"{found}: a scaling error in {culprit}")
+
+
+def soft_cap(pair: Pair) -> Finding | None:
+    """One side's logits are cap × tanh(the other's / cap). No mere factor may fit nearly as well."""
+    scaled = _slopes(pair.reference, pair.candidate, dim=1) * pair.reference
+    enough = (1 - EXPLAINS) * min((pair.candidate - each).square().sum() for each in (pair.reference, scaled))
+    for side, capped, plain in (("candidate", *pair[1::-1]), ("reference", *pair[:2])):
+        peak = float(capped.abs().max())
+
+        def misfit(
+            factor: float, capped: Tensor = capped, plain: Tensor = plain, peak: float = peak
+        ) -> float:
+            return float((capped - factor * peak * (plain / (factor * peak)).tanh()).square().sum())
+
+        if misfit(factor := minimize(misfit)) < enough:
+            return Finding("soft_cap", f"the {side} alone caps its logits softly, at {factor * peak:.3g}")
+    return None
 
 
 def _epsilon_change(slopes: Tensor, mean_squares: Tensor) -> float | None:
@@ -73,6 +92,11 @@ def _epsilon_change(slopes: Tensor, mean_squares: Tensor) -> float | None:
     return (
         float(changes[best]) if misfits[best] < 0.25 * (observed - observed.mean()).square().sum() else None
     )
+
+
+def unscaled(pair: Pair) -> Pair:
+    """Without the factor that a row's columns share, such as another activation gives."""
+    return pair._replace(reference=pair.reference * _slopes(pair.reference, pair.candidate, dim=1))
 
 
 def column_share(pair: Pair) -> float:

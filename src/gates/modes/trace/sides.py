@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import NamedTuple
 
@@ -16,7 +16,8 @@ from gates.engines.engine import Engine
 from gates.engines.protocols import Session, Tap
 from gates.engines.transformers.taps import at_output, at_siblings
 from gates.formats.registry import AS_STORED, is_lossless
-from gates.results.trace import LAYER_OPS, OPS
+from gates.results.trace import ALL_LAYER_OPS, ALL_OPS, OPS
+from gates.settings.policy import EXPERT_ROLES
 
 Forward = Callable[[list[int], int, Tap], object]
 """Runs (new tokens, the position of the first, tap). Position 0 starts a sequence."""
@@ -69,6 +70,28 @@ class Traceable:
     model: Model | None = None
     vocab_size: int | None = None
     """The number of its logits, where that is known."""
+    places: frozenset[tuple[str, int | None]] = frozenset()
+    """The (op, layer) that it yields, where that is known."""
+
+    def facing(self, other: "Traceable") -> "Traceable":
+        """To a side with `down` and no `experts`, the sum of a layer that has experts alone is `down`."""
+        layers = {
+            layer for op, layer in self.places if op == "experts" and ("down", layer) not in self.places
+        }
+        if not layers or "experts" in other.ops or "down" not in other.ops:
+            return self
+
+        def renamed(op: str, layer: int | None) -> str:
+            return "down" if op == "experts" and layer in layers else op
+
+        def start(room: int, chunk: int | None) -> Forward:
+            forward = self.start(room, chunk)
+            return lambda tokens, position, tap: forward(
+                tokens, position, lambda op, layer, output: tap(renamed(op, layer), layer, output)
+            )
+
+        formats = {(renamed(op, at), at, phase): name for (op, at, phase), name in self.formats.items()}
+        return replace(self, ops=self.ops | {"down"}, start=start, formats=formats)
 
 
 def side_of_engine(engine: Engine, name: str, model: Model, vocab_size: int | None = None) -> Traceable:
@@ -86,23 +109,34 @@ def side_of_engine(engine: Engine, name: str, model: Model, vocab_size: int | No
 
         return forward
 
-    places = engine.breakpoints
-    ops = frozenset(OPS if places is None else (op for op, _ in places))
-    formats = _formats(engine, places)
+    places = _all_places(engine) if engine.breakpoints is None else engine.breakpoints
+    ops, formats = frozenset(op for op, _ in places), _formats(engine, places)
     return Traceable(
-        name, engine.device, ops, start, engine.chunk, formats, model, vocab_size or model.vocab_size
+        name, engine.device, ops, start, engine.chunk, formats, model, vocab_size or model.vocab_size, places
     )
 
 
+def _op_of(role: str) -> str:
+    return "logits" if role == "head" else "experts" if role in EXPERT_ROLES else role
+
+
+def _all_places(engine: Engine) -> frozenset[tuple[str, int | None]]:
+    products = {(_op_of(each.role), each.layer) for each in engine.placements}
+    layers = {layer for _, layer in products} - {None}
+    others = ("attn_norm", "rope", "attention", "mlp_norm", "layer_output")
+    outside = {("embedding", None), ("final_norm", None)}
+    return frozenset(products | outside | {(op, layer) for op in others for layer in layers})
+
+
 def _formats(
-    engine: Engine, places: Collection[tuple[str, int | None]] | None
+    engine: Engine, places: Collection[tuple[str, int | None]]
 ) -> dict[tuple[str, int | None, str], str]:
-    """A product without a breakpoint of its own, such as the experts' `gate_up`, shows in the next."""
+    """A product without a breakpoint of its own, such as a shared expert's `gate_up`, shows in the next."""
     found: dict[tuple[str, int | None, str], set[str]] = {}
     for each in engine.placements:
-        op = "logits" if each.role == "head" else each.role
-        if places is not None and (op, each.layer) not in places:
-            op = {"qkv": "attention", "gate_up": "down"}.get(op, op)
+        op = _op_of(each.role)
+        if (op, each.layer) not in places:
+            op = {"qkv": "attention", "gate_up": "down", "experts": "down"}.get(op, op)
         # A lossless format has the stored values, so it is no source of error.
         values = {AS_STORED if is_lossless(name) else name for name in each.format.split("+")}
         values |= {f"{name} inputs" for name in each.activations.split("+") if name != "bf16"}
@@ -124,7 +158,7 @@ def function_side(
     `tokens` is a list of the new token ids, and `position` that of the first; 0 starts a new sequence.
     """
     for op in ops:
-        require_one_of("ops", op, OPS)
+        require_one_of("ops", op, ALL_OPS)
     device = torch.device(device)
     # A side runs in a thread of its own, where a bare `cuda` would mean the first GPU.
     if device == torch.device("cuda"):
@@ -166,12 +200,12 @@ def module_side(
 def _hooks(
     module: nn.Module, op: str, names: str | Sequence[str]
 ) -> list[tuple[str, int | None, list[nn.Module]]]:
-    require_one_of("breakpoints", op, OPS)
+    require_one_of("breakpoints", op, ALL_OPS)
     patterns = [names] if isinstance(names, str) else names
     by_layer: dict[int | None, list[nn.Module]] = {}
     for pattern in patterns:
-        if pattern.count("*") != (op in LAYER_OPS):
-            need = "one * for the layer's index" if op in LAYER_OPS else "no *, as it is in no layer"
+        if pattern.count("*") != (op in ALL_LAYER_OPS):
+            need = "one * for the layer's index" if op in ALL_LAYER_OPS else "no *, as it is in no layer"
             raise InputError(f"The breakpoint {op} is given as '{pattern}', but needs {need}.")
         expression = re.compile(re.escape(pattern).replace(r"\*", r"(\d+)"))
         found = [
@@ -183,5 +217,5 @@ def _hooks(
                 "Use the names that named_modules() gives."
             )
         for match, part in found:
-            by_layer.setdefault(int(match[1]) if op in LAYER_OPS else None, []).append(part)
+            by_layer.setdefault(int(match[1]) if op in ALL_LAYER_OPS else None, []).append(part)
     return [(op, layer, parts) for layer, parts in by_layer.items()]

@@ -1,6 +1,7 @@
 """One whole trace of two sides: align them, gather the evidence, and diagnose."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from gates.common.errors import InputError
 from gates.modes.trace.aligner import Alignment, Pairing, run_aligner
@@ -8,11 +9,12 @@ from gates.modes.trace.diagnosis import diagnose, find_suspects
 from gates.modes.trace.evidence import gather
 from gates.modes.trace.metrics import diagnose_logits
 from gates.modes.trace.sides import Script, Traceable
-from gates.results.trace import OPS, Breakpoint, Cause, LayerError, Trace, place_name
+from gates.modes.trace.ties import flips_note, may_have_flipped, near_tie
+from gates.results.trace import ALL_OPS, ROUTED_OPS, Breakpoint, Cause, LayerError, Trace, place_name
 from gates.settings.trace import TraceSettings
 
 RUNS = 2
-"""How often each side reads the script."""
+"""How often each side reads the script, unless the routing differs or the experts stand out."""
 
 
 def trace_sides(
@@ -22,21 +24,25 @@ def trace_sides(
     settings: TraceSettings,
     on_step: Callable[[], object] = lambda: None,
 ) -> Trace:
-    pairing = Pairing(reference, candidate, script, settings.isolate)
+    pairing = Pairing(reference.facing(candidate), candidate.facing(reference), script, settings.isolate)
     limits = settings.active_limits()
     alignment = run_aligner(pairing, limits, settings.keep_going, on_step)
     points, failure = alignment.breakpoints, alignment.first_failure
     if failure is None:
         _require_compared(pairing, points)
-    layers = 1 + max((point["layer"] for point in points if point["layer"] is not None), default=-1)
-    evidence = gather(pairing, find_suspects(pairing, alignment), layers, on_step)
+    flipped = may_have_flipped(pairing, alignment)
+    evidence = gather(
+        pairing, [] if flipped else find_suspects(pairing, alignment), alignment.layers, on_step
+    )
     model = reference.model or candidate.model
     tokenizer = model.tokenizer() if model else None
     listed_steps = {0, failure["step"] if failure else 0, points[-1]["step"] if points else 0}
-    causes = diagnose(pairing, alignment, evidence)
+    causes = (
+        _behind_flips(pairing, alignment, settings) if flipped else diagnose(pairing, alignment, evidence)
+    )
     return {
         "aligned": failure is None,
-        "summary": _summary(alignment) + (_pointer(alignment, causes) if settings.isolate else ""),
+        "summary": _summary(alignment) + (_pointer(alignment, causes) if settings.isolate or flipped else ""),
         "reference": evidence.sides[0],
         "candidate": evidence.sides[1],
         "prompt": None,
@@ -54,6 +60,18 @@ def trace_sides(
         "causes": causes,
         "notes": _notes(pairing, alignment),
     }
+
+
+def _behind_flips(pairing: Pairing, free: Alignment, settings: TraceSettings) -> list[Cause]:
+    """The faults that remain where both sides take the same experts. Without any, the flip."""
+    pairing = replace(pairing, same_routing=True)
+    alike = run_aligner(pairing, settings.active_limits(), settings.keep_going, lambda: None)
+    causes = diagnose(
+        pairing, alike, gather(pairing, find_suspects(pairing, alike), alike.layers, lambda: None)
+    )
+    if all(cause["kind"] == "noise" for cause in causes) and (tie := near_tie(pairing, free, alike)):
+        return [tie]
+    return causes
 
 
 def _require_compared(pairing: Pairing, points: Sequence[Breakpoint]) -> None:
@@ -84,6 +102,8 @@ def _pointer(alignment: Alignment, causes: Sequence[Cause]) -> str:
         return ""
     if causes[0]["kind"] == "noise":
         return " That is noise, with no sign of a faulty op." if alignment.first_failure else ""
+    if causes[0]["kind"] == "routing_tie":
+        return " That is a flipped tie in routing, with no sign of a faulty op."
     place, failure = place_name(causes[0]["op"], causes[0]["layer"]), alignment.first_failure
     named = failure is not None and place == place_name(failure["op"], failure["layer"])
     return "" if named else f" But the likely fault is at {place}."
@@ -104,7 +124,10 @@ def _notes(pairing: Pairing, alignment: Alignment) -> list[str]:
     notes = []
     seen = {point["op"] for point in alignment.breakpoints}
     compared = pairing.ops if alignment.first_failure else seen
-    if missing := [op for op in OPS if op not in compared]:
+    declared = pairing.reference.ops | pairing.candidate.ops
+    # A model has no use for some: the routed ones without experts, and the dense MLP's with experts alone.
+    absent = {"gate_up", "down"} if "experts" in declared else set(ROUTED_OPS)
+    if missing := [op for op in ALL_OPS if op not in compared and op not in absent - declared]:
         notes.append(f"Not compared, since a side lacks them: {', '.join(missing)}.")
     if any(
         side.chunk and side.chunk != pairing.chunk and side.chunk < pairing.script.prefilled
@@ -115,6 +138,8 @@ def _notes(pairing: Pairing, alignment: Alignment) -> list[str]:
         notes.append(
             f"A vocabulary is padded: the {pairing.shared_logits:,} logits that both have were compared."
         )
+    if note := flips_note(pairing, alignment):
+        notes.append(note)
     if pairing.isolate:
         notes.append("Each op was given the reference's input, so this says nothing of how errors add up.")
     return notes

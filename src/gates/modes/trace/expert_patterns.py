@@ -1,0 +1,111 @@
+"""Faults at `experts`, where both sides followed the same scores. The reference runs each expert alone."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from gates.modes.trace.aligner import Pairing
+from gates.modes.trace.evidence import Pair
+from gates.modes.trace.finding import EXPLAINS, Finding
+from gates.modes.trace.routes import best_experts
+from gates.modes.trace.sides import Script
+from gates.modes.trace.stepper import Stepper
+from gates.results.trace import Place
+
+_LEAD = 100.0
+"""By this much, a score takes all the weight."""
+_REPRODUCED = 0.02
+_TIED = 1e-6
+
+
+def exact_tie(scores: Tensor, positions: Tensor, chosen: int) -> Finding | None:
+    """`scores` are those of the rows in error."""
+    if scores.shape[1] == chosen:
+        return None
+    last, following = scores.topk(chosen + 1).values[:, -2:].T
+    if not (last - following <= _TIED * last.abs()).all():
+        return None
+    first, second = best_experts(scores, chosen + 1)[0, -2:].tolist()
+    return Finding(
+        "routing_tie",
+        f"only tokens whose last choice is an exact tie differ, as between experts {first} and {second} at "
+        f"position {int(positions[0])}: the sides break ties in routing differently",
+    )
+
+
+def weighted_otherwise(
+    pairing: Pairing, place: Place, wrong: Pair, followed: Mapping[int | None, Tensor]
+) -> Finding | None:
+    """Both sides' sums, fitted as weighted sums of the reference's experts.
+
+    `followed` has, by layer, the scores that the reference went on with at every position.
+    """
+    assert pairing.chosen
+    wrong = wrong.rows(wrong.positions < pairing.script.span(place["step"]).stop)
+    scores = followed[place["layer"]]
+    experts = best_experts(scores, pairing.chosen)
+    only = (torch.full_like(scores, -_LEAD).scatter(1, ids, _LEAD) for ids in experts.split(1, dim=1))
+    alone = [
+        _steered_output(pairing, place, {**followed, place["layer"]: each})[wrong.positions] for each in only
+    ]
+    outputs = torch.stack(alone, dim=2).nan_to_num(0, 0, 0)  # [rows, hidden, chosen]
+    inverse = torch.linalg.pinv(outputs)
+    ours, theirs = ((inverse @ side[:, :, None])[:, :, 0] for side in wrong[:2])  # [rows, chosen]
+    rebuilt, predicted = ((outputs @ weights[:, :, None])[:, :, 0] for weights in (ours, theirs))
+    if not Pair(wrong.reference, rebuilt, wrong.positions).errors.max() < _REPRODUCED:
+        return None
+    fits = wrong.explained(predicted) >= EXPLAINS
+    sizes = outputs.norm(dim=1) / wrong.reference.norm(dim=1, keepdim=True)
+    experts = experts[wrong.positions]
+    if (odd := _odd_expert(experts, ours * sizes, theirs * sizes)) is not None:
+        expert, factor = odd
+        if fits:
+            found = f"is scaled by {abs(factor) if abs(factor) < 0.005 else factor:.2f}: its scales are wrong"
+        else:
+            found = f"keeps {max(factor, 0):.0%} of the reference's: its weights or scales are wrong"
+        return (
+            Finding("expert", f"the output of expert {expert} alone {found}")
+            if fits or factor < 0.7
+            else None
+        )
+    if not fits:
+        return None
+    row = int(wrong.errors.argmax())
+    ids, meant, used = (
+        ", ".join(f"{value:.3g}" for value in each[row].tolist()) for each in (experts, ours, theirs)
+    )
+    return Finding(
+        "routing_weights",
+        f"each expert's output is right, but position {int(wrong.positions[row])} weighs the experts {ids} "
+        f"by {used} in place of {meant}: the routing weights differ, as in their softmax, their "
+        "normalization or a factor on them",
+    )
+
+
+def _odd_expert(experts: Tensor, ours: Tensor, theirs: Tensor) -> tuple[int, float] | None:
+    """The only one whose share of the sum differs, and its factor. Each argument is [rows, chosen]."""
+    gaps = (theirs - ours).square()
+    expert = int(torch.bincount(experts.flatten(), gaps.flatten()).argmax())
+    own = experts == expert
+    if own.all() or gaps[own].sum() < EXPLAINS * gaps.sum():
+        return None
+    factor = float((ours * theirs)[own].sum() / ours[own].square().sum())
+    others = float((gaps[~own].sum() / ours[~own].square().sum()).sqrt())
+    return (expert, factor) if others < abs(factor - 1) / 4 else None
+
+
+def _steered_output(pairing: Pairing, place: Place, steered: Mapping[int | None, Tensor]) -> Tensor:
+    """The reference's rows at `place`, up to its step, where each layer's router gives these scores."""
+    script, layer, outputs = pairing.script, place["layer"], []
+    script = Script(script.tokens[: script.span(place["step"]).stop], script.prefilled)
+    with Stepper(pairing.reference, script, pairing.ops, pairing.chunk) as reference:
+        for _ in range(script.last_step + 1):
+            output = reference.advance()
+            while output:
+                scores = steered.get(output.layer) if output.op == "router" else None
+                if (output.op, output.layer) == ("experts", layer):
+                    outputs.append(output.values)
+                rows = slice(output.position, output.position + len(output.values))
+                output = reference.advance(None if scores is None else scores[rows])
+    return torch.cat(outputs).double()
