@@ -13,14 +13,14 @@ from gates.engines.engine import Engine, ProbedEngine
 from gates.engines.native.cache import DTYPES
 from gates.engines.native.decoder import Decoder, Pass
 from gates.engines.native.engine import NativeEngine
-from gates.kernels.contract import LayerCache
-from gates.settings.policy import ROLES
+from gates.kernels.contract import LayerCache, Route, Routing
+from gates.settings.policy import EXPERT_ROLES
 
 _EMBEDDED_AT_ONCE = 4096
 
 
 class Part(NamedTuple):
-    """A matrix with its bias and the rounding of its input, a norm, a layer's cache or the embedding."""
+    """A role's matrices with their biases and input rounding, a vector, a layer's cache or the embedding."""
 
     role: str
     layer: int | None
@@ -59,9 +59,10 @@ class Grafts:
 
     def _in_layer(self, layer: int) -> Iterator[tuple[Part, Decoder]]:
         host, own = self._host, self._host.layers[layer]
-        for role in (*host.spec.vectors(layer), *ROLES):
+        roles = host.spec.roles(layer)
+        for role in (*host.spec.vectors(layer), *roles):
             ours, theirs = getattr(own, role), getattr(self._donor.layers[layer], role)
-            if not (self._same_product(role, layer, ours, theirs) if role in ROLES else _same(ours, theirs)):
+            if not (self._same_product(role, layer, ours, theirs) if role in roles else _same(ours, theirs)):
                 layers = list(host.layers)
                 layers[layer] = replace(own, **{role: theirs})
                 yield Part(role, layer), replace(host, layers=layers)
@@ -71,9 +72,20 @@ class Grafts:
         if not _same(ours, theirs):
             yield Part("kv_cache", layer), _OtherCache(**vars(host), layer=layer, scales=theirs)
 
-    def _same_product(self, role: str, layer: int, *products: Callable[[Tensor], Tensor]) -> bool:
+    def _same_product(self, role: str, layer: int, *products: Callable[..., Tensor]) -> bool:
         x = self._inputs(next(iter(self._host.spec.modules(role, layer).values()))[1])
-        return _same(*(product(x) for product in products))
+        arguments = self._for_every_expert(x) if role in EXPERT_ROLES else (x,)
+        return _same(*(product(*arguments) for product in products))
+
+    def _for_every_expert(self, x: Tensor) -> tuple[Tensor, Route]:
+        """Copies of `x`, and a route that takes all its rows to each expert."""
+        mixture = self._host.spec.mixture
+        assert mixture
+        groups = torch.arange(mixture.experts, device=x.device) // mixture.chosen
+        scores = (groups == groups.unique()[:, None]).float().repeat_interleave(len(x), dim=0)
+        return x.repeat(len(scores) // len(x), 1), self._host.ops.route(
+            scores, Routing(mixture.chosen, True, None)
+        )
 
     def _inputs(self, width: int) -> Tensor:
         """Rows from tiny to huge, since a static scale may show only where it clips or flushes them."""

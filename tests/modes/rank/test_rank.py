@@ -4,7 +4,7 @@ import shutil
 import pytest
 import torch
 from planted import PROMPTS, run_gate
-from tiny import edit_json, load_reference, write_checkpoint
+from tiny import edit_json, load_reference, write_checkpoint, write_variant
 from tiny_quantized import edit_tensors
 
 from gates.cli import main
@@ -171,3 +171,23 @@ def test_a_ranking_never_reads_as_a_promotion(model, tmp_path, capsys):
     for forged in ({"verdict": "promote"}, {"mode": "trace"}):
         with pytest.raises(ValueError, match="ranking"):
             validate(result | forged)
+
+
+def test_the_parts_of_a_mixture_are_ranked(tmp_path, device):
+    model = write_variant(tmp_path / "model", "gemma4_moe", hidden_size=64, old_names=False)
+
+    def last_expert(stack):
+        return torch.cat((stack[:-1], -4 * stack[-1:]))
+
+    changes = {
+        ("expert_down", 1): ("experts.down_proj", last_expert),
+        ("router", 0): ("router.proj.weight", lambda weight: 1.05 * weight),
+        ("expert_scales", 2): ("router.per_expert_scale", lambda scales: 1.05 * scales),
+        ("layer_scale", 0): ("layer_scalar", lambda scale: 1.02 * scale),
+    }
+    tensors = {f"model.layers.{layer}.{name}": change for (_, layer), (name, change) in changes.items()}
+    candidate = edited(model, tmp_path / "candidate", tensors)
+    named = {"policy__layers": {2: {"expert_gate_up": "fp8_int4", "expert_down": "lossless12"}}}
+    result = rank(model, device=str(device), policy__checkpoint=str(candidate), **named)
+    assert set(places(result)) == {*changes, ("expert_gate_up", 2)}
+    assert places(result)[0] == ("expert_down", 1)

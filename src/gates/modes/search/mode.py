@@ -39,7 +39,7 @@ from gates.results.search import (
     Search,
     bytes_of,
 )
-from gates.settings.policy import Policy
+from gates.settings.policy import ROUTED_ROLES, Policy
 from gates.sides import coverage
 from gates.sides.account import account
 from gates.sides.baseline_cache import baseline_generation
@@ -235,4 +235,6 @@ def _file_keys(policy: Policy) -> FoundPolicy:
     del keys["name"], keys["server"], keys["recording"]
     if not policy.for_export:
         del keys["for_export"]
+    if policy.weights.expert_down is None:  # the model has no experts
+        keys["weights"] = {role: name for role, name in keys["weights"].items() if role not in ROUTED_ROLES}
     return cast(FoundPolicy, keys | {"layers": {str(layer): each for layer, each in keys["layers"].items()}})

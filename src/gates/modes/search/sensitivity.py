@@ -7,6 +7,7 @@ format, and the others are scaled from it, as KL grows with the square of the we
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import groupby
 
 import torch
 from torch import Tensor
@@ -20,7 +21,6 @@ from gates.formats.registry import HEAD_ONLY
 from gates.modes.search.ranking import Choice
 from gates.modes.search.space import HEAD, Budget, Changes, Site, Space
 from gates.results.search import Probe
-from gates.settings.policy import ROLES
 
 # A sixth of the budget is kept for trials, within these bounds.
 LEAST_TRIALS, MOST_TRIALS = 4, 20
@@ -88,7 +88,7 @@ def plan_probes(space: Space, budget: Budget) -> list[Changes]:
         if any(option.error for option in options)
     }
     head = [{HEAD: option.format} for option in space.options[HEAD]]
-    by_role = [found for role in ROLES if (found := [each for each in coarsest if each.role == role])]
+    by_role = [list(found) for _, found in groupby(coarsest, key=lambda matrix: matrix.role)]
     if not by_role and not head:
         return []
     fixed = len(head) + bool(by_role)  # the floor takes one

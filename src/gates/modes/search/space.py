@@ -1,16 +1,19 @@
 """What the search may choose from, what each choice saves, and how a mix becomes an engine."""
 
 import dataclasses
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 from typing import NamedTuple, cast
+
+import torch
 
 from gates.common.errors import InputError
 from gates.engines.engine import Engine, ProbedEngine
 from gates.export.plan import Planner
+from gates.formats.base import slabs
 from gates.formats.registry import HEAD_ONLY
 from gates.results.search import Size, bytes_of
-from gates.settings.policy import ROLES, Policy, RoleFormats
+from gates.settings.policy import EXPERT_ROLES, Policy, RoleFormats
 from gates.sides.job import Job
 
 
@@ -18,8 +21,14 @@ class Site(NamedTuple):
     role: str
     layer: int | None
 
+    @property
+    def roles(self) -> tuple[str, ...]:
+        return tuple(EXPERT_ROLES) if self.role == BOTH_EXPERT_ROLES else (self.role,)
+
 
 HEAD = Site("head", None)
+BOTH_EXPERT_ROLES = "experts"
+"""The role of a site for both, where the winner is exported: vLLM takes one scheme for a layer's experts."""
 
 Changes = dict[Site, str]
 """Where a mix leaves the baseline's formats."""
@@ -39,14 +48,20 @@ def size_of(engine: Engine) -> Size:
 
 def mixed_policy(job: Job, changes: Changes) -> Policy:
     """Formats come from `changes` and the baseline, and all else from `policy=`."""
+    model, changed = (
+        job.candidate.model,
+        {(role, site.layer): name for site, name in changes.items() for role in site.roles},
+    )
+    by_role: dict[str, dict[int, str]] = defaultdict(dict)
+    for role, layer in model.sites:
+        assert layer is not None
+        by_role[role][layer] = changed.get((role, layer)) or model.declared.format_of(
+            job.baseline.policy, role, layer
+        )
     weights, layers = {}, cast(dict[int, dict[str, str]], {})
-    for role in ROLES:
-        formats = [
-            changes.get(Site(role, layer), job.baseline.policy.format_of(role, layer))
-            for layer in range(job.model.layer_count)
-        ]
-        weights[role] = Counter(formats).most_common(1)[0][0]
-        for layer, name in enumerate(formats):
+    for role, formats in by_role.items():
+        weights[role] = Counter(formats.values()).most_common(1)[0][0]
+        for layer, name in formats.items():
             if name != weights[role]:
                 layers.setdefault(layer, {})[role] = name
     return dataclasses.replace(
@@ -59,7 +74,12 @@ def mixed_policy(job: Job, changes: Changes) -> Policy:
 
 
 def layer_matrices(job: Job) -> list[Site]:
-    return [Site(role, layer) for role in ROLES for layer in range(job.model.layer_count)]
+    """Role by role. Routers stay as the baseline has them: they have few bytes, and decide much."""
+    sites = [Site(*site) for site in job.candidate.model.sites if site[0] != "router"]
+    if job.settings.export.path is not None:
+        sites = [Site(BOTH_EXPERT_ROLES, each.layer) if each.role in EXPERT_ROLES else each for each in sites]
+    roles = list(dict.fromkeys(each.role for each in sites))
+    return sorted(dict.fromkeys(sites), key=lambda each: roles.index(each.role))
 
 
 def uniform_changes(job: Job, name: str) -> Changes:
@@ -111,7 +131,7 @@ class Space:
         for name, loaded in self._loaded.items():
             if matrix != HEAD and name in HEAD_ONLY:
                 continue
-            if self._planner and not self._planner.takes(matrix, name):
+            if self._planner and not self._planner.takes((matrix.roles[0], matrix.layer), name):
                 continue
             if (saved := self.size(self.start) - self.size(self.engine({matrix: name}))) > 0:
                 options.append(Option(name, saved, None if matrix == HEAD else self._error(loaded, matrix)))
@@ -119,8 +139,14 @@ class Space:
 
     def _error(self, loaded: ProbedEngine, matrix: Site) -> float:
         assert matrix.layer is not None
-        before, after = (each.values(matrix.role, matrix.layer).float() for each in (self.start, loaded))
-        return float((after - before).norm() / before.norm().clamp(min=1e-30)) ** 2
+        gaps, sizes = [], []
+        for role in matrix.roles:
+            # In slabs, since a layer's experts would take gigabytes in fp32.
+            values = (slabs(each.values(role, matrix.layer)) for each in (self.start, loaded))
+            for before, after in zip(*values, strict=True):
+                gaps.append((after.float() - before).norm())
+                sizes.append(before.float().norm())
+        return float(torch.stack(gaps).norm() / torch.stack(sizes).norm().clamp(min=1e-30)) ** 2
 
 
 class OutOfBudget(Exception):
