@@ -90,6 +90,23 @@ def margins_from_comparison(flips: Sequence[Divergence], comparison: pd.DataFram
             _set_margins(flip, float(row.margin), float(row.candidate_margin), tie_margin)
 
 
+def margins_from_generations(
+    flips: Sequence[Divergence], sides: Sequence[Sequence[Generated]], tie_margin: float
+) -> None:
+    """Complete those of `flips` where each side gave the logprobs of both tokens as it generated.
+
+    A server scores in prefill, where it may prefer another token than it did in decode.
+    """
+    for flip in flips:
+        own, other, step = flip["baseline_token"], flip["candidate_token"], flip["step"]
+        baseline, candidate = (
+            dict(zip(top.ids[step].tolist(), top.logprobs[step].tolist(), strict=True)) if top else {}
+            for top in (side[flip["prompt"]].top for side in sides)
+        )
+        if {own, other} <= baseline.keys() & candidate.keys():
+            _set_margins(flip, baseline[own] - baseline[other], candidate[other] - candidate[own], tie_margin)
+
+
 def add_margins(
     flips: Sequence[Divergence],
     scorers: Sequence[Scorer],

@@ -81,6 +81,17 @@ def test_a_fault_of_decode_alone_shows_against_a_recording(serve, served_model, 
     assert gate(served_model, path, old, **few)["gates"]["quality"]["mean_kl"] < 1e-6
 
 
+def test_a_margin_is_that_of_decode_where_prefill_prefers_another_token(serve, served_model):
+    new = serve(logits=chain(3.0))
+    old = serve(logits=chain(), logprobs=new.logprobs)
+    result = gate(served_model, old, new, **ENOUGH | {"generation__max_new_tokens": 5})
+    flip = result["gates"]["tokens"]["first_divergence"]
+    prompt = result["prompts"][flip["prompt"]]
+    logits = chain()([*prompt["prompt_tokens"], *prompt["baseline_tokens"][: flip["step"]]])[-1]
+    expected = logits[flip["baseline_token"]] - logits[flip["candidate_token"]]
+    assert flip["margin"] == pytest.approx(expected.item(), abs=1e-4)
+
+
 def test_a_server_is_held_against_the_weights(serve, served_model):
     one = {"model__engine": "transformers", "gate__measure_quality": True}
     result = gate(served_model, None, serve(), **one, **CHAT)

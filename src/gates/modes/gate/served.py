@@ -7,7 +7,14 @@ import pandas as pd
 
 from gates.common.errors import InputError
 from gates.common.progress import progress
-from gates.compare.divergence import Texts, compared_steps, find_divergences, flipped, margins_from_comparison
+from gates.compare.divergence import (
+    Texts,
+    compared_steps,
+    find_divergences,
+    flipped,
+    margins_from_comparison,
+    margins_from_generations,
+)
 from gates.compare.top_k import compare_tops, worst_ratio
 from gates.engines.engine import Engine, slot_lengths
 from gates.engines.protocols import ABSENT, Generated, Runner, Tokens, Top
@@ -125,6 +132,7 @@ def _record(job: Job, runners: Sequence[Runner], stored: StoredTokens | None) ->
         shared = [tokens[: ends.get(prompt, 0)] for prompt, tokens in enumerate(led)]
         flip_steps = _compare(job, runners, generations, leader, shared)
     margins_from_comparison(flips, flip_steps, gate.tie_margin)
+    margins_from_generations(flips, generations, gate.tie_margin)
 
     k = min(server["top_k"] for runner in runners if (server := runner.describe().server))
     bound = Bound(k, worst_ratio(k))
