@@ -74,15 +74,21 @@ def write_apr(folder, path, kind="BF16", metadata=None, tensors=None, *, via_ggu
     }
     sizes = ("hidden_size", "vocab_size", "intermediate_size", "max_position_embeddings", "rms_norm_eps")
     keys |= {key: getattr(config, key) for key in sizes}
+    if not via_gguf:
+        keys["num_experts"] = getattr(config, "num_local_experts", None)
+        keys |= {key: getattr(config, key, None) for key in ("num_experts_per_tok", "moe_intermediate_size")}
     own, weights = (_from_gguf if via_gguf else _from_folder)(folder, path, config)
     if config.tie_word_embeddings:
         weights["lm_head.weight"] = weights.get("token_embd.weight", weights.get("model.embed_tokens.weight"))
         keys["tied_embeddings"] = True
     entries = {
-        name: each if isinstance(each, tuple) else encoded(each, kind if each.ndim == 2 else "F32")[0]
+        name: each if isinstance(each, tuple) else encoded(each, kind if each.ndim > 1 else "F32")[0]
         for name, each in (weights | (tensors or {})).items()
         if each is not None
     }
+    for name, (number, shape, content) in entries.items():
+        if name.endswith("_exps.weight"):  # The importer turns only the shapes of matrices.
+            entries[name] = number, shape[::-1], content
     path.write_bytes(apr_bytes(keys | own | (metadata or {}), entries, flags))
     return path
 

@@ -1,5 +1,6 @@
 """What a file in `families/` says: how a `model_type` departs from the plain decoder, and from its names."""
 
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -11,6 +12,8 @@ StoredNames = Mapping[str, tuple[str, ...]]
 
 Modules with one stored name are the rows of one matrix, in the order of `ModelSpec.modules`.
 """
+_IN_LAYER = re.compile(r"(model\.layers\.\d+\.)(.+)")
+_EXPERT = re.compile(r"(?<=experts\.)\d+")
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,14 @@ class Family:
     """The `model_type` of the multimodal model that has it as its `text_config`."""
     accepted_wrapped: Accepted = field(default_factory=dict)
     names: StoredNames = field(default_factory=dict)
+
+    def spellings(self, name: str) -> list[str]:
+        """What files call a module or a vector of the decoder, the usual name first."""
+        if not (match := _IN_LAYER.fullmatch(name)):
+            return [name]
+        layer, own = match.groups()
+        options = self.names.get(_EXPERT.sub("{}", own), (own,))
+        return [layer + option.format(*_EXPERT.findall(own)) for option in options]
 
 
 ATTENTION_BIASES: dict[str, str | Literal[True]] = {"qkv": "attention_bias", "attn_out": "attention_bias"}

@@ -38,6 +38,37 @@ def test_a_file_equals_its_source(variant, via_gguf, tmp_path):
     assert_same(source, open_path(write_apr(tmp_path, tmp_path / "any-name", via_gguf=via_gguf)))
 
 
+@pytest.mark.parametrize("storage", ["single", "stacked", "gguf"])
+@pytest.mark.parametrize("variant", ["mixtral", "qwen3_moe"])
+def test_a_mixture_equals_its_source(variant, storage, tmp_path):
+    source = open_path(write_variant(tmp_path, variant, sliding_window=None, old_names=storage != "stacked"))
+    keys = {}
+    if storage == "gguf":
+        with pytest.raises(InputError, match=r"num_experts.*from its safetensors"):
+            open_path(write_apr(tmp_path, tmp_path / "as-imported", via_gguf=True))
+        keys = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 96}
+        keys["architecture"] = {"mixtral": "llama", "qwen3_moe": "qwen3moe"}[variant]
+    assert_same(source, open_path(write_apr(tmp_path, tmp_path / "a", metadata=keys, via_gguf=bool(keys))))
+
+
+@pytest.mark.parametrize(("kind", "inner"), [("Q8", 96), ("Q4", 96), ("Q4", 45), ("Q4_K", 45), ("Q4_K", 250)])
+def test_an_expert_is_cut_from_its_stack_also_inside_a_block(kind, inner, tmp_path):
+    sizes = {"moe_intermediate_size": inner, "hidden_size": 30, "num_hidden_layers": 1}
+    write_variant(tmp_path, "qwen3_moe", old_names=False, **sizes)
+    name = "model.layers.0.mlp.experts.down_proj"
+    stack = load_file(tmp_path / "model.safetensors")[name]
+    if kind == "Q4_K":
+        blocks = np.random.default_rng(0).integers(0, 64, (-(-stack.numel() // 256), 144), np.uint8)
+        values = torch.from_numpy(gguf.dequantize(blocks, gguf.GGMLQuantizationType.Q4_K)).flatten()
+        entry, values = (NUMBERS[kind], stack.shape, blocks.tobytes()), values[: stack.numel()].view_as(stack)
+    else:
+        entry, values = encoded(stack, kind)
+    checkpoint = open_path(write_apr(tmp_path, tmp_path / "a", tensors={name: entry}))
+    for expert, expected in enumerate(values if inner == 96 else values.bfloat16().float()):
+        weight = checkpoint.matrix(f"model.layers.0.mlp.experts.{expert}.down_proj", CPU)
+        assert torch.equal(weight.dequantize(), expected)
+
+
 def test_padding_that_repeats_a_token_does_not_move_it(original, tmp_path):
     tokens = sorted(known := open_path(original).vocabulary(), key=known.get)
     path = write_apr(original, tmp_path / "a", metadata={"tokenizer.vocabulary": [*tokens, tokens[0]]})

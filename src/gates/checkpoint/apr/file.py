@@ -44,8 +44,7 @@ class AprCheckpoint(GgmlCheckpoint):
         usual = {"num_key_value_heads": heads, "head_dim": config["hidden_size"] // heads}
         self._describe(usual | config | biases)
         names = apr_names(self.spec, self._tensors)
-        self.config["tie_word_embeddings"] = tied = self._is_tied(names)
-        self.spec = replace(self.spec, tied_head=tied)
+        self.spec = replace(self.spec, tied_head=self._is_tied(names))
         self._serving = apr_serving(self._metadata, name)
         self.end_tokens = self._serving.served_ends
         self._neighbours = self.spec.family in ("llama", "mixtral") and self._holds("attn_q.weight")

@@ -33,8 +33,6 @@ class _Place(NamedTuple):
 
 
 class GgmlCheckpoint(Checkpoint):
-    config: dict[str, Any]
-    """The keys of a config.json for this model, but for the divisors of Llama 3's rope."""
     _runtime: str
     """The program that such a file is made for."""
     _tensors: Mapping[str, GgufTensor]
@@ -75,7 +73,6 @@ class GgmlCheckpoint(Checkpoint):
 
     def _describe(self, config: dict[str, Any]) -> None:
         require_held(config, self._tensors, self.name)
-        self.config = config
         self.spec, self.context = describe(config, self.name)
         self.vocab_size, self.layer_count = self.spec.vocab_size, self.spec.layers
 

@@ -1,6 +1,5 @@
 """The decoder's name of each module and vector -> the name under which a folder stores it."""
 
-import re
 from collections import Counter
 from collections.abc import Collection
 from typing import NamedTuple
@@ -13,8 +12,6 @@ from gates.checkpoint.spec import EMBEDDING, HEAD, ModelSpec
 _BODY = "model."
 _WRAPPED_BODY = "model.language_model."
 _OLD_WRAPPER = "language_model."
-_IN_LAYER = re.compile(r"(model\.layers\.\d+\.)(.+)")
-_EXPERT = re.compile(r"(?<=experts\.)\d+")
 
 
 class Place(NamedTuple):
@@ -31,16 +28,16 @@ class Names:
     """`tensors` are those of a folder, unstacked. What is not among them gets the name that vLLM loads."""
 
     def __init__(self, family: str, tensors: Collection[str] = (), wrapped: bool = False) -> None:
-        self._names, self._tensors, self._wrapped = FAMILIES[family].names, tensors, wrapped
+        self._family, self._tensors, self._wrapped = FAMILIES[family], tensors, wrapped
         self._old = any(name.startswith(f"{_OLD_WRAPPER}{EMBEDDING}.") for name in tensors)
 
     def module(self, module: str) -> str:
-        options = [self._on_disk(name) for name in self._options(module)]
+        options = [self._on_disk(name) for name in self._family.spellings(module)]
         stored = (name for name in options if any(f"{name}.{part}" in self._tensors for part in CODES))
         return next(stored, options[0])
 
     def vector(self, name: str) -> str:
-        return self._on_disk(self._options(name)[0])
+        return self._on_disk(self._family.spellings(name)[0])
 
     def places(self, spec: ModelSpec) -> dict[str, Place]:
         """By the decoder's name of each matrix."""
@@ -57,14 +54,9 @@ class Names:
     def aliases(self, module: str) -> list[str]:
         """What transformers and vLLM may call the module, and so a quantizer's config."""
         leaves = {name.rpartition(".")[2] for name in (module, self.module(module))}
-        return [self._held(name) for name in self._options(module) if name.rpartition(".")[2] in leaves]
-
-    def _options(self, name: str) -> list[str]:
-        if not (match := _IN_LAYER.fullmatch(name)):
-            return [name]
-        layer, own = match.groups()
-        options = self._names.get(_EXPERT.sub("{}", own), (own,))
-        return [layer + option.format(*_EXPERT.findall(own)) for option in options]
+        return [
+            self._held(name) for name in self._family.spellings(module) if name.rpartition(".")[2] in leaves
+        ]
 
     def _on_disk(self, name: str) -> str:
         return _OLD_WRAPPER + name if self._wrapped and self._old else self._held(name)
