@@ -6,6 +6,7 @@ an offset in that window. A weight below the window also needs its drop: how man
 Drops are kept only for the few groups of weights that have one.
 """
 
+import functools
 from dataclasses import dataclass
 from typing import Self
 
@@ -22,7 +23,6 @@ from gates.formats.packing import (
     nibble_chunk,
     row_pairs,
     unit_bytes,
-    unit_words,
 )
 from gates.formats.registry import BF16_ERROR
 
@@ -46,21 +46,19 @@ class Lossless12(Weight):
     @classmethod
     def quantize(cls, weight: Tensor) -> Self:
         both = weight.to(torch.bfloat16).contiguous().view(torch.uint8)
-        low, high = both[:, 0::2].contiguous(), both[:, 1::2]
+        low, high = both[:, 0::2].contiguous(), both[:, 1::2].contiguous()
         exponents = high & 0x7F
         tops = exponents.amax(1, keepdim=True).clamp(min=WINDOW - 1)
         depths = tops - exponents
-        nibbles = (high >> 7 << 3) | (WINDOW - 1 - (depths & 7))
-        drops = pack_nibbles(pad(depths >> 3, columns=GROUP)).reshape(-1, GROUP // 2)
-        dropped = drops.amax(1).nonzero().flatten()
-        return cls(low, pack_nibbles(nibbles), tops - (WINDOW - 1), dropped.int(), drops[dropped])
+        pairs = pad((high >> 4 & 8) | (~depths & 7), columns=2).view(torch.int16)
+        nibbles = (pairs | pairs >> 4).to(torch.uint8)  # `pack_nibbles`, without its slow strides
+        drops = pad(depths >> 3, columns=GROUP).view(-1, GROUP)
+        dropped = _any(drops).nonzero().flatten()
+        return cls(low, nibbles, tops - (WINDOW - 1), dropped.int(), pack_nibbles(drops[dropped]))
 
     def drops(self) -> Tensor:
         """[out, in] uint8."""
-        rows, columns = self.shape
-        drops = self.low.new_zeros(rows * -(-columns // GROUP), GROUP // 2)
-        drops[self.dropped] = self.group_drops
-        return unpack_nibbles(drops.view(rows, -1), columns)
+        return unpack_nibbles(_scattered(self, self.group_drops), self.shape[1])
 
     def to_bf16(self) -> Tensor:
         nibbles = unpack_nibbles(self.nibbles, self.shape[1])
@@ -73,12 +71,10 @@ class Lossless12(Weight):
     @staticmethod
     def pack(stack: Stack) -> Packed:
         drops = nibble_chunk(stack(_drops)).unflatten(2, (LANES, -1))  # [tiles, units, lane, 16]
-        listed = drops.amax(3) > 0
+        listed = _any(drops)
         side = torch.cat((drops[listed], drops.new_zeros(1, 16)))  # never empty
         counts = listed.sum(2)
-        masks = torch.zeros_like(counts)
-        for lane in range(LANES):
-            masks |= listed[:, :, lane].long() << lane
+        masks = (listed.long() << torch.arange(LANES, device=listed.device)).sum(2)
         starts = counts.flatten().cumsum(0).view_as(counts) - counts
         del drops, listed
         low = byte_chunks(stack(lambda w: unit_bytes(w.low)))
@@ -86,12 +82,36 @@ class Lossless12(Weight):
         return Packed(data, row_pairs(stack(lambda w: w.bases)), masks | starts << 32, side)
 
 
+def _any(values: Tensor) -> Tensor:
+    """Over the last dimension, of a few times 8 bytes. Torch reduces such short rows slowly."""
+    return functools.reduce(torch.bitwise_or, values.view(torch.int64).unbind(-1)) != 0
+
+
+def _scattered(weight: Lossless12, groups: Tensor) -> Tensor:
+    """[out, in / 2] in whole groups: `groups` in the places of those with a drop, and zeros elsewhere."""
+    rows, columns = weight.shape
+    plane = groups.new_zeros(rows * -(-columns // GROUP), GROUP // 2)
+    plane[weight.dropped] = groups
+    return plane.view(rows, -1)
+
+
+@functools.cache
+def _spreads(device: torch.device) -> tuple[Tensor, Tensor]:
+    """[65536] int32 each: where the bits of a word's first four nibbles go, and those of its last four."""
+    halves = torch.arange(1 << 16, device=device)[:, None]
+    four = (halves >> torch.arange(0, 16, 4, device=device) & 15).to(torch.uint8)
+    first, last = (four & 8) << 4 | four & 7, four & 8 | (four.roll(-1, dims=1) & 7) << 4
+    return first.view(torch.int32).flatten(), last.view(torch.int32).flatten()
+
+
 def _signs_and_offsets(weight: Lossless12) -> Tensor:
     """The mask 0x87 takes a word's first four from it, and the last four from it rotated left by 4 bits."""
-    first, last = unit_words(weight.nibbles, weight).chunk(2, dim=2)
-    return ((first & 8) << 4 | first & 7 | last & 8 | (last.roll(-1, dims=2) & 7) << 4).flatten(1)
+    words = pad(weight.nibbles, columns=UNIT // 2).view(torch.int32).flatten()
+    first, last = _spreads(words.device)
+    spread = first.index_select(0, words & 0xFFFF) | last.index_select(0, words >> 16 & 0xFFFF)
+    return spread.view(torch.uint8).view(weight.shape[0], -1)
 
 
 def _drops(weight: Lossless12) -> Tensor:
-    first, last = pad(weight.drops(), columns=UNIT).unflatten(1, (-1, 8)).chunk(2, dim=2)
-    return (first | last << 4).flatten(1)
+    first, last = unpack_nibbles(weight.group_drops, GROUP).unflatten(1, (-1, 8)).chunk(2, dim=2)
+    return pad(_scattered(weight, (first | last << 4).flatten(1)), columns=UNIT // 2)

@@ -62,14 +62,14 @@ def paired(words: Tensor) -> Tensor:
 
 def byte_chunks(plane: Tensor) -> Tensor:
     """[rows, columns] -> [tiles, units, 1024]: a chunk for each of a lane's two rows."""
-    split = plane.view(len(plane) // TILE, 2, 8, -1, 2, 4, 8)  # tile, row, g, unit, half, t, byte
-    return split.permute(0, 3, 1, 2, 5, 4, 6).flatten(2)
+    split = plane.view(torch.int64).view(len(plane) // TILE, 2, 8, -1, 2, 4)  # tile, row, g, unit, half, t
+    return split.permute(0, 3, 1, 2, 5, 4).flatten(2).view(plane.dtype)
 
 
 def nibble_chunk(plane: Tensor) -> Tensor:
     """[rows, columns / 2] -> [tiles, units, 512]: a 32-bit word for each row and half of a lane."""
-    split = plane.view(len(plane) // TILE, 2, 8, -1, 2, 4, 4)  # tile, row, g, unit, half, t, byte
-    return split.permute(0, 3, 2, 5, 1, 4, 6).flatten(2)
+    split = plane.view(torch.int32).view(len(plane) // TILE, 2, 8, -1, 2, 4)  # tile, row, g, unit, half, t
+    return split.permute(0, 3, 2, 5, 1, 4).flatten(2).view(plane.dtype)
 
 
 def row_pairs(plane: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
