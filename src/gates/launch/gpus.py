@@ -1,9 +1,11 @@
 """Shares this machine's GPUs among jobs that run at once: one job on each."""
 
+import ctypes
 import os
+import threading
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -28,6 +30,17 @@ def local_devices(settings: Settings) -> list[str]:
     return [
         side.device or settings.device for side in (settings.baseline, settings.policy) if not side.remote
     ]
+
+
+def wake_driver(settings: Settings) -> None:
+    """Start NVIDIA's driver while torch is imported. That makes no context, and torch reports any fault."""
+
+    def wake() -> None:
+        with suppress(OSError):
+            ctypes.CDLL("libcuda.so.1").cuInit(0)
+
+    if set(local_devices(settings)) - {"cpu"}:
+        threading.Thread(target=wake).start()
 
 
 @dataclass(frozen=True)

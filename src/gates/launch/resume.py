@@ -5,7 +5,7 @@ from pathlib import Path
 
 from gates.common.files import read_sealed, write_sealed
 from gates.common.hashing import digest
-from gates.launch.gpus import local_devices
+from gates.launch.gpus import local_devices, wake_driver
 from gates.launch.outcome import say
 from gates.launch.plan import Task
 from gates.launch.stamp import stamped
@@ -21,6 +21,7 @@ def forget(folder: Path) -> None:
 
 
 def recall_or_run(task: Task) -> Result:
+    wake_driver(task.settings)
     # torch takes seconds to import, and a bad value need not wait for it.
     from gates.engines.devices import resolve_device, unusable_gpu
     from gates.launch import modes
