@@ -144,8 +144,9 @@ class NativeSession(Session):
     def _replay_prefill(self, graphs: GraphPool, lengths: tuple[int, ...], passes: list[Planned]) -> _Output:
         if lengths not in self._prefills:
             fixed = self._upload(passes)
-            self._prefill(fixed, None)  # this compiles what the capture will need
+            output = self._prefill(fixed, None)  # this compiles what the capture will need
             self._prefills[lengths] = fixed, *graphs.capture(lambda: self._prefill(fixed, None))
+            return output
         fixed, graph, output = self._prefills[lengths]
         for buffers, given in zip(fixed, passes, strict=True):
             for buffer, tensor in zip(buffers.tensors, given.tensors, strict=True):
