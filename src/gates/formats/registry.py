@@ -2,7 +2,9 @@
 
 import pkgutil
 import re
-from importlib.metadata import entry_points
+import sys
+from functools import cache
+from importlib.metadata import EntryPoints, entry_points
 from typing import TYPE_CHECKING, NamedTuple
 
 from gates.common.errors import InputError
@@ -54,9 +56,15 @@ HEAD_ONLY = {
 _plugged: dict[str, type["Plugged"]] = {}
 
 
+@cache
+def _installed(*path: str) -> EntryPoints:
+    """Each look reads the metadata of every package on the path."""
+    return entry_points(group=ENTRY_POINTS)
+
+
 def weight_formats() -> list[str]:
     """The names that a role may take, import paths aside."""
-    return list(dict.fromkeys([*BUILT_IN, *sorted(entry_points(group=ENTRY_POINTS).names)]))
+    return list(dict.fromkeys([*BUILT_IN, *sorted(_installed(*sys.path).names)]))
 
 
 def find_format(name: str) -> type["Weight"]:
@@ -122,7 +130,7 @@ def require_policy_formats(policy: Policy, key: str) -> None:
 
 def _require_names(names: dict[str, str], *head_only: str) -> None:
     """`names` maps a setting to its value. Users' formats among them are loaded."""
-    installed = entry_points(group=ENTRY_POINTS)
+    installed = _installed(*sys.path)
     for setting, name in names.items():
         paths = {f"{entry.module}.{entry.attr}" for entry in installed if entry.name == name}
         shipped = name in (*BUILT_IN, *head_only)
