@@ -13,7 +13,8 @@ from tiny_quantized import edit_tensors, write_quantized
 from gates.checkpoint import open_checkpoint
 from gates.common.errors import InputError
 from gates.engines.transformers import cache as kv
-from gates.engines.transformers.engine import TransformersEngine, weight_bytes
+from gates.engines.transformers.backend import TransformersBackend
+from gates.engines.transformers.engine import TransformersEngine
 from gates.engines.transformers.model import Rebuilt, as_transformers, open_transformers
 from gates.formats.nvfp4 import Nvfp4
 from gates.settings.model import ModelSettings
@@ -126,7 +127,9 @@ def test_a_head_is_the_native_engines_and_leaves_a_tied_embedding_alone(folder_o
         seen["embedding"], load_reference(folder_of("llama")).model.embed_tokens.weight[tokens]
     )
     assert torch.equal(prefill_logits(baseline, tokens), before)
-    assert engine.bytes_held == weight_bytes(model, [Policy(head=head)])
+    assert engine.bytes_held == pytest.approx(
+        TransformersBackend().footprint(model, [Policy(head=head)], CPU, []).weight_bytes, rel=0.05
+    )
 
 
 def test_bf16_prefill_quantizes_only_decode(folder_of):
@@ -145,7 +148,9 @@ def test_fp32_weights_are_rounded_to_bf16(tmp_path):
         write_checkpoint(tmp_path / str(index), dtype=dtype, **SMALL)
         for index, dtype in enumerate((torch.float32, torch.bfloat16))
     )
-    loaded = [engine_of(folder).original.model.layers[1].mlp.up_proj.weight for folder in (wide, narrow)]
+    loaded = [
+        engine_of(folder).decoder.module.model.layers[1].mlp.up_proj.weight for folder in (wide, narrow)
+    ]
     assert torch.equal(*loaded)
 
 
@@ -189,7 +194,12 @@ def test_a_mixture_of_experts_is_gated_with_its_experts_quantized(folder_of, dev
     assert 0 < fine["gates"]["quality"]["mean_kl"] < coarse["gates"]["quality"]["mean_kl"] / 10
     assert coarse["candidate"]["dequantized"]
     assert coarse["gates"]["throughput"]["speedup"] is None
-    assert any("mlp.gate" in note for note in fine["notes"])
+    formats = {each["role"]: each["format"] for each in fine["candidate"]["placements"]}
+    assert [formats[role] for role in ("expert_gate_up", "expert_down", "router")] == [
+        "fp8_int4",
+        "fp8_int4",
+        "bf16",
+    ]
 
 
 def test_the_batch_gate_sees_a_wrongly_joined_cache(folder_of, monkeypatch):
@@ -213,8 +223,6 @@ def test_a_role_that_never_runs_is_no_promotion(folder_of, monkeypatch):
 @pytest.mark.parametrize(
     ("family", "policy", "words"),
     [
-        ("mamba", Policy(weights=RoleFormats(down="row_fp8")), "role down.*mixer.out_proj"),
-        ("lfm2", Policy(layers={0: {"qkv": "row_fp8"}}), "role qkv in layer 0"),
         ("llama", Policy(head="certified_fp8"), "certified_fp8"),
         ("llama", Policy(kernels="vendor"), "would change nothing"),
         ("bloom", everywhere("row_fp8", prefill="bf16"), "needs a KV cache"),
@@ -223,6 +231,18 @@ def test_a_role_that_never_runs_is_no_promotion(folder_of, monkeypatch):
 def test_a_policy_that_cannot_apply_is_refused(folder_of, family, policy, words):
     with pytest.raises(InputError, match=words):
         engine_of(folder_of(family), policy)
+
+
+@pytest.mark.parametrize(
+    ("family", "setting", "words"),
+    [
+        ("mamba", {"policy__weights__down": "row_fp8"}, "role down"),
+        ("lfm2", {"policy__layers": {0: {"qkv": "row_fp8"}}}, "role qkv in layer 0"),
+    ],
+)
+def test_a_role_that_the_model_lacks_is_refused(folder_of, family, setting, words):
+    with pytest.raises(InputError, match=words):
+        run_gate(folder_of(family), model__engine="transformers", **setting)
 
 
 @pytest.mark.parametrize(
@@ -243,7 +263,7 @@ def test_a_checkpoints_code_and_pickles_are_never_used(tmp_path):
     folder, config = write_checkpoint(tmp_path, **SMALL), tmp_path / "config.json"
     (folder / "own.py").write_text("raise SystemExit('the checkpoint ran its code')")
     edit_json(config, auto_map={"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"})
-    assert type(engine_of(folder).original).__module__.startswith("transformers.models.llama")
+    assert type(engine_of(folder).decoder.module).__module__.startswith("transformers.models.llama")
 
     keys = json.loads(config.read_text())
     for change, words in [

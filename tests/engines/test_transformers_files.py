@@ -91,7 +91,7 @@ def test_codes_run_with_their_scales(original, tmp_path, name, key, device):
     rename_declaration(folder, key)
     reference = load_reference(multiplied_out(original(name), folder, tmp_path / "plain"))
     assert relative_error(logits_of(folder, device=device), expected_logits(reference)) < 1e-4
-    assert {each.format for each in engine_of(folder).placements if each.role == "down"} == {"row_fp8"}
+    assert {each.format for each in engine_of(folder).placements if "down" in each.role} == {"row_fp8"}
 
 
 @pytest.mark.parametrize("layout", ["ct_fp8_row", "modelopt_nvfp4", "ct_nvfp4"])

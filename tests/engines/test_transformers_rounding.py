@@ -97,6 +97,14 @@ def test_each_operation_is_the_own_engines(folder_of, tmp_path, layout, policy, 
     assert said(engine.placements) == said(own.placements)
 
 
+def block_of(engine, folder):
+    """Layer 1's routed block as transformers loads it on the CPU, with the weights that the engine runs."""
+    block = load_reference(folder).model.layers[1].mlp
+    for name, experts in engine.experts()[1].items():
+        block.get_parameter(name.removeprefix("mlp.")).data = torch.stack(list(experts)).cpu()
+    return block
+
+
 def mixture(block, x, round_up, round_down):
     """The experts' weighted sum, token by token."""
     _, weights, chosen = block.gate(x)
@@ -112,12 +120,10 @@ def mixture(block, x, round_up, round_down):
 @torch.no_grad()
 def test_each_expert_rounds_its_own_input(folder_of, device):
     engine = engine_of(folder_of("mixtral"), everywhere("row_fp8", activations="fp8_token"), device)
-    seen, block = outputs(engine), engine.decoder.module.model.layers[1].mlp
     # On the CPU: CUDA divides by a number through its reciprocal, which moves a scale and breaks ties.
-    plain = load_reference(folder_of("mixtral")).model.layers[1].mlp
-    plain.load_state_dict(block.state_dict())
+    seen, plain = outputs(engine), block_of(engine, folder_of("mixtral"))
     for phase in ("prefill", "decode"):
-        x, actual = seen[phase, "mlp_norm", 1].cpu(), seen[phase, "down", 1]
+        x, actual = seen[phase, "mlp_norm", 1].cpu(), seen[phase, "experts", 1]
         expected = mixture(plain, x, *[lambda x, expert: by_token(x)] * 2)
         assert distance(actual, expected) < 5e-3 < 2e-2 < distance(actual, plain(x[None])[0])
 
@@ -131,9 +137,9 @@ def test_fp8_experts_share_their_largest_static_scale(folder_of, tmp_path):
         for part in ("gate", "up", "down")
     }
     engine = engine_of(edit_tensors(folder, scales), Policy())
-    seen, block = outputs(engine), engine.original.model.layers[1].mlp
+    seen, block = outputs(engine), block_of(engine, folder_of("qwen3_moe"))
     expected = mixture(block, seen["prefill", "mlp_norm", 1], *[lambda x, expert: e4m3(x, 0.004)] * 2)
-    assert distance(seen["prefill", "down", 1], expected) < 5e-3
+    assert distance(seen["prefill", "experts", 1], expected) < 5e-3
 
 
 def test_nvfp4_experts_keep_their_own_scales(folder_of, tmp_path):
@@ -142,8 +148,8 @@ def test_nvfp4_experts_keep_their_own_scales(folder_of, tmp_path):
     before = outputs(engine)
     edit_tensors(folder, {"model.layers.1.mlp.experts.2.down_proj.input_scale": torch.tensor(1e-6)})
     after = outputs(engine_of(folder, Policy()))
-    chosen = engine.original.model.layers[1].mlp.gate(before["prefill", "mlp_norm", 1])[2]
-    changed = (before["prefill", "down", 1] != after["prefill", "down", 1]).any(1)
+    chosen = engine.decoder.module.model.layers[1].mlp.gate(before["prefill", "mlp_norm", 1])[2]
+    changed = (before["prefill", "experts", 1] != after["prefill", "experts", 1]).any(1)
     assert changed.tolist() == (chosen == 2).any(1).tolist()
     assert 0 < changed.sum() < len(changed)
 
@@ -154,7 +160,7 @@ def test_other_families_round_in_both_phases(folder_of, family, setting):
     policy = everywhere("row_fp8", head="bf16")
     plain = outputs(engine_of(folder_of(family), policy))
     rounded = outputs(engine_of(folder_of(family), replace(policy, **setting)), plain)
-    op = "attention" if "kv_cache" in setting else "down"
+    op = "attention" if "kv_cache" in setting else "down" if family == "gpt2" else "experts"
     for phase in ("prefill", "decode"):
         assert 0.01 < relative_error(rounded[phase, op, 1], plain[phase, op, 1]) < 0.4
 

@@ -16,6 +16,7 @@ import torch
 
 from gates.common.errors import InputError
 
+HOST = torch.device("cpu")
 OLDEST_GPU = (8, 0)  # bf16 matrix instructions
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
@@ -40,6 +41,10 @@ def resolve_device(name: str) -> torch.device:
             "is none. Use another GPU, or set device=cpu."
         )
     return device
+
+
+def visible_gpus() -> list[torch.device]:
+    return [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
 
 
 def unusable_gpu() -> str | None:

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -22,9 +23,16 @@ from gates.engines.protocols import (
 )
 from gates.engines.tops import tops_of
 from gates.settings.generation import GenerationSettings
+from gates.settings.policy import EXPERT_ROLES
 
 # Rows leave a forced batch in groups of this many, since each new number of rows costs a CUDA graph.
 _ROW_GROUP = 8
+
+
+class Routed(NamedTuple):
+    layers: Sequence[int]
+    chosen: int
+    """The experts that a token takes in each."""
 
 
 class Engine(ABC):
@@ -39,6 +47,8 @@ class Engine(ABC):
     """The most tokens that prefill reads in one pass. None is the whole prompt."""
     breakpoints: frozenset[tuple[str, int | None]] | None = None
     """The (op, layer) at which it calls a tap. None is all of them."""
+    routed: Routed | None = None
+    """Where it has experts, and its sessions know which of them each token took."""
     placements: list[Placement]
     notes: Sequence[str] = ()
     bytes_held: int
@@ -121,19 +131,32 @@ class Engine(ABC):
         return {}
 
     def routes(self, prompts: Tokens, sequences: Tokens, batch_size: int) -> list[Tensor] | None:
-        """The experts that `score` takes for each token that it reads. None where the model has none.
+        """The experts that `score` takes for each token that it reads. None without `routed`.
 
         For each prompt: [len(prompt) + len(sequence) - 1, routed layers, chosen], on the host.
         """
-        return None
+        if self.routed is None:
+            return None
+        empty = torch.empty(0, len(self.routed.layers), self.routed.chosen, dtype=torch.int32)
+        found = [[empty] for _ in prompts]
+        for scored, session in self._forced(prompts, sequences, batch_size):
+            sizes = [1 if scored.step else len(prompts[prompt]) for prompt in scored.prompts]
+            routes = session.routes()[: sum(sizes)].cpu().split(sizes)
+            for prompt, rows in zip(scored.prompts, routes, strict=True):
+                found[prompt].append(rows)
+        return list(map(torch.cat, found))
 
     def weight_bytes_read(self, session: Session) -> int:
         """`bytes_read` for the session's last decode step, with all the experts that its rows took."""
-        return self.bytes_read
-
-    def reached_experts(self, prompts: Tokens, sequences: Tokens) -> dict[int, set[int]]:
-        """By layer, those on which the logits before some token of `sequences` depend."""
-        return {}
+        if self.routed is None:
+            return self.bytes_read
+        layers, chosen = self.routed
+        ran = dict(zip(layers, (len(ids.unique()) for ids in session.routes().cpu().unbind(1)), strict=True))
+        return self.bytes_read + sum(
+            place.bytes_read * (ran[place.layer] - chosen) // chosen
+            for place in self.placements
+            if place.phase == "decode" and place.role in EXPERT_ROLES and place.layer in ran
+        )
 
     def describe(self) -> Description:
         return Description(describe_device(self.device), self.placements, self.notes)

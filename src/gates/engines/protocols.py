@@ -1,10 +1,10 @@
 """What a run knows of whatever runs a model: a backend builds a runner, and a runner gives records."""
 
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
@@ -110,6 +110,8 @@ class Placement:
     """The scheme that its input is rounded by."""
     kv_cache: str | None = None
     """For `qkv`, the type of the cache that its keys and values go to."""
+    held_on: str | None = None
+    """The device that holds it, where the model is spread. From `cpu`, it goes to the GPU at each use."""
 
 
 class Description(NamedTuple):
@@ -149,6 +151,10 @@ class Session(Protocol):
 
     def decode(self, slots: Sequence[int], tokens: Tensor, tap: Tap | None = None) -> Step:
         """Append tokens[i] to the sequence in slots[i]. With the last call's slots, the host never waits."""
+
+    def routes(self) -> Tensor:
+        """[tokens, routed layers, chosen] int32: the last call's experts, for an engine with `routed`."""
+        raise TypeError(f"{type(self).__name__} keeps no routes")
 
 
 class Scorer(Protocol):
@@ -204,3 +210,17 @@ class Backend(Protocol):
         """What runners with these policies hold together, with at most two sessions of `lengths`."""
 
     def build(self, model: Model, policy: Policy, device: torch.device) -> Runner: ...
+
+
+@runtime_checkable
+class Spreading(Protocol):
+    """A backend whose models need not fit on one GPU."""
+
+    def spread(
+        self, loads: Mapping[Model, Sequence[Policy]], device: torch.device, rooms: Counter[torch.device]
+    ) -> None:
+        """Share out the weights of the runners that it will build on `device`, or raise `MemoryError`.
+
+        `rooms` has the bytes that are free for them there, on other GPUs and on the host. What they take is
+        subtracted.
+        """

@@ -7,7 +7,7 @@ from gates.engines.protocols import Backend
 
 BACKENDS = {
     "gates": "gates.engines.native.backend:NativeBackend",
-    "transformers": "gates.engines.transformers.engine:TransformersBackend",
+    "transformers": "gates.engines.transformers.backend:TransformersBackend",
 }
 """Those that `model.engine` chooses from."""
 REMOTE = "gates.engines.server.backend:ServerBackend"

@@ -124,6 +124,8 @@ class PlacementResult(TypedDict):
     dequantized: bool
     note: str | None
     activations: NotRequired[str]
+    held_on: NotRequired[str | None]
+    """The device that held it, where the model was spread. From `cpu`, it went to the GPU at each use."""
 
 
 class ArithmeticResult(TypedDict):

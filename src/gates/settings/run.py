@@ -41,6 +41,7 @@ class Settings:
     def validate(self) -> None:
         require_one_of("mode", self.mode, ("gate", "trace", "rank", "search"))
         require_one_of("expect", self.expect, ("promote", "reject"))
+        self.model.validate()
         self.policy.validate("policy")
         self.baseline.validate("baseline")
         for section in (self.prompts, self.generation, self.gate, self.trace, self.rank, self.search):

@@ -74,9 +74,9 @@ def test_a_mixture_of_experts(tmp_path):
     model = write_checkpoint(tmp_path, "mixtral", hidden_size=48, intermediate_size=80, num_local_experts=4)
     layers = {1: {"gate_up": "nvfp4"}}
     trace = run_trace(model, model__engine="transformers", policy__layers=layers)["trace"]
-    assert (trace["first_failure"]["layer"], trace["first_failure"]["op"]) == (1, "down")
+    assert (trace["first_failure"]["layer"], trace["first_failure"]["op"]) == (1, "experts")
     assert [cause["kind"] for cause in trace["causes"]] == ["noise"]
-    assert "gate_up" in trace["notes"][0]
+    assert trace["notes"] == []
 
 
 @pytest.mark.parametrize(

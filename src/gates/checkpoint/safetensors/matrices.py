@@ -97,17 +97,21 @@ class Matrices:
             for module in stored
             if stored[module] in self._by_row
         }
-        return replace(declared, matrices=matrices), (*reader.hazards(), *self._plain_stacks())
-
-    def _plain_stacks(self) -> tuple[ArtifactDifference, ...]:
-        if not self._passed_over:
-            return ()
-        summary = (
-            f"{self._passed_over[0]} is not quantized, and the config does not exempt it, so a server "
-            "may read it as codes. Add the experts to the modules that the config ignores."
+        return replace(declared, matrices=matrices), (
+            *reader.hazards(),
+            *plain_stack_hazards(self._passed_over),
         )
-        return ({"name": UNCHECKED, "summary": summary},)
 
     def _is_plain(self, module: str) -> bool:
         entry = self._shards.entries.get(f"{module}.weight")
         return entry is not None and entry.dtype in FLOATS
+
+
+def plain_stack_hazards(passed_over: list[str]) -> tuple[ArtifactDifference, ...]:
+    if not passed_over:
+        return ()
+    summary = (
+        f"{passed_over[0]} is not quantized, and the config does not exempt it, so a server "
+        "may read it as codes. Add the experts to the modules that the config ignores."
+    )
+    return ({"name": UNCHECKED, "summary": summary},)

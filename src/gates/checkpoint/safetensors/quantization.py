@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from gates.checkpoint.files import first_line
-from gates.checkpoint.safetensors.makers import awq, compressed_tensors, gptq, hugging_face, modelopt
+from gates.checkpoint.safetensors.makers import awq, compressed_tensors, gpt_oss, gptq, hugging_face, modelopt
 from gates.checkpoint.safetensors.makers.base import Quantization, Unsupported
 from gates.checkpoint.safetensors.schemes import Keys
 from gates.common.errors import InputError
@@ -16,6 +16,7 @@ _METHODS = {
     "compressed_tensors": compressed_tensors.parse,
     "gptq": gptq.parse,
     "awq": awq.parse,
+    "mxfp4": gpt_oss.parse,
 }
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from gates.checkpoint.spec import FINAL_NORM
 from gates.engines.devices import activate
-from gates.engines.engine import ProbedEngine
+from gates.engines.engine import ProbedEngine, Routed
 from gates.engines.native.cache import PREFILL_CHUNK
 from gates.engines.native.decoder import Decoder
 from gates.engines.native.heads import Head, make_head
@@ -20,7 +20,7 @@ from gates.engines.native.ops import ops_for
 from gates.engines.native.rounded import RoundedExperts, RoundedLinear
 from gates.engines.native.session import NativeSession
 from gates.engines.native.weights import Held, WeightStore
-from gates.engines.protocols import Experts, Placement, Session, Tap, Tokens
+from gates.engines.protocols import Experts, Placement, Tap
 from gates.engines.rounding import Rounding, scheme_label
 from gates.formats.bf16 import Bf16
 from gates.formats.inputs import UNROUNDED, InputScheme
@@ -35,6 +35,8 @@ class NativeEngine(ProbedEngine):
         self.graphs = self.device.type == "cuda"
         self.chunk: int = chunk or PREFILL_CHUNK[self.device.type]
         self.placements = []
+        if mixture := self.spec.mixture:
+            self.routed = Routed(sorted(mixture.layers), mixture.chosen)
         self._store, self._policy, self._ops = store, policy, ops_for(store.device)
         self._held: set[Held[Any]] = set()
         self._vectors: dict[int, Tensor] = {}
@@ -61,35 +63,8 @@ class NativeEngine(ProbedEngine):
             token_bytes(each, kind) * min(length, each.window or length) for each in self.spec.attention
         )
 
-    def weight_bytes_read(self, session: Session) -> int:
-        assert isinstance(session, NativeSession)
-        if (mixture := self.spec.mixture) is None:
-            return self.bytes_read
-        counts = [len(layer.unique()) for layer in session.routes().cpu().unbind(1)]
-        further = {
-            layer: count - mixture.chosen for layer, count in zip(sorted(mixture.layers), counts, strict=True)
-        }
-        return self.bytes_read + sum(
-            place.bytes_read * further[place.layer] // mixture.chosen
-            for place in self.placements
-            if place.phase == "decode" and place.role in EXPERT_ROLES and place.layer is not None
-        )
-
     def open(self, lengths: Sequence[int], chunk: int | None = None) -> NativeSession:
         return NativeSession(self.prefiller, self.decoder, lengths, chunk or self.chunk, self.invariant)
-
-    def routes(self, prompts: Tokens, sequences: Tokens, batch_size: int) -> list[Tensor] | None:
-        if (mixture := self.spec.mixture) is None:
-            return None
-        found = [[torch.empty(0, len(mixture.layers), mixture.chosen, dtype=torch.int32)] for _ in prompts]
-        for scored, session in self._forced(prompts, sequences, batch_size):
-            assert isinstance(session, NativeSession)
-            sizes = [1 if scored.step else len(prompts[prompt]) for prompt in scored.prompts]
-            for prompt, rows in zip(
-                scored.prompts, session.routes()[: sum(sizes)].cpu().split(sizes), strict=True
-            ):
-                found[prompt].append(rows)
-        return list(map(torch.cat, found))
 
     def experts(self) -> dict[int, Experts]:
         found: dict[int, Experts] = {}

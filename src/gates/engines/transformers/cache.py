@@ -4,12 +4,14 @@ Keys and values are padded on the left, as transformers' own batched generation 
 """
 
 import copy
+import inspect
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 
+_ARGUMENTS = ("past_key_values", "cache_params", "cache")  # by model, and by version of transformers
 _KEYS_AND_VALUES = ("keys", "values")  # [rows, heads, positions, width]
 _STATES = ("conv_states", "recurrent_states")  # index -> [rows, ...]
 _KNOWN_LAYERS = {
@@ -82,3 +84,21 @@ def _shell(cache: Any, length: int) -> Any:
         if hasattr(layer, "cumulative_length"):
             layer.cumulative_length = length
     return shell
+
+
+@torch.no_grad()
+def probe(module: Any, device: torch.device) -> tuple[str | None, Any]:
+    """The argument that takes the cache, and a sample of it. None where rows can't share a cache."""
+    accepted = inspect.signature(module.forward).parameters
+    argument = next((name for name in _ARGUMENTS if name in accepted), None)
+    if argument is None:
+        return None, None
+    one = torch.ones((1, 1), dtype=torch.int64, device=device)
+    output = module(input_ids=one, attention_mask=one, use_cache=True, return_dict=True)
+    cache = getattr(output, argument, None)
+    if not can_join(cache):
+        return None, None
+    # Padding shifts a row's positions, unless the model can be told them.
+    if has_positions(cache) and "position_ids" not in accepted:
+        return None, None
+    return argument, cache

@@ -39,6 +39,17 @@ def context_of(config: Any) -> int:
 
 def config_differences(first: Any, second: Any) -> Iterator[str]:
     """Each is the config of a text decoder."""
+    pairs = zip(layer_configs(first), layer_configs(second), strict=False)
+    unlike = {(id(ours), id(theirs)): (ours, theirs) for ours, theirs in pairs}.values()
+    return iter(dict.fromkeys(each for pair in unlike for each in _differences(*pair)))
+
+
+def layer_configs(config: Any) -> list[Any]:
+    """Gemma 4's heads differ by layer."""
+    return list(config.per_layer_config) if config.is_heterogeneous else [config] * config.num_hidden_layers
+
+
+def _differences(first: Any, second: Any) -> Iterator[str]:
     ours, theirs = _settings(first), _settings(second)
     for key in ours | theirs:
         if not _equal(ours.get(key), theirs.get(key)):
@@ -71,13 +82,26 @@ def _plain(value: object) -> object:
     return _SYNONYMS.get(value, value) if isinstance(value, str) else value
 
 
-def _layer_kinds(config: Any) -> Iterator[str]:
+def layer_windows(config: Any) -> list[int | None]:
+    """The tokens that each layer sees, where that is fewer than the context."""
     window = getattr(config, "sliding_window", None)
     cuts = isinstance(window, int) and 0 < window < context_of(config)
-    for kind in getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers:
-        if kind == "sliding_attention":
-            kind = f"a sliding window of {window}" if cuts else "full_attention"
-        yield kind
+    return [window if cuts and kind == "sliding_attention" else None for kind in _layer_types(config)]
+
+
+def _layer_types(config: Any) -> list[str]:
+    return getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
+
+
+def _layer_kinds(config: Any) -> Iterator[str]:
+    for kind, window in zip(_layer_types(config), layer_windows(config), strict=True):
+        yield (
+            f"a sliding window of {window}"
+            if window
+            else "full_attention"
+            if kind == "sliding_attention"
+            else kind
+        )
 
 
 def _ropes(config: Any) -> dict[str, dict[str, Any]]:

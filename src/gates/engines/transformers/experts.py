@@ -1,76 +1,73 @@
-"""Finds a transformers model's experts, and which of them some tokens reach."""
+"""Finds a transformers model's experts, and those that each token takes."""
 
-import re
-from collections import defaultdict
-from collections.abc import Sequence
-from contextlib import ExitStack
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from gates.engines.protocols import Experts, Tokens
-from gates.engines.transformers.roles import Roles
-from gates.engines.transformers.session import Phase
+from gates.engines.protocols import ByExpert, Experts
+from gates.engines.transformers.held import Matrix
+from gates.engines.transformers.roles import NUMBERED, Roles, is_stack
+from gates.engines.transformers.widened import Widened
 
-_NUMBERED = re.compile(r"(?<=experts\.)(expert_)?\d+(?=\.)")
-_ROUTER = re.compile(r"\.(gate|router)(\.layer)?\.weight$")
+
+@dataclass(frozen=True)
+class _Matrices:
+    """Each is widened when it is asked for. Two are equal where they read the same weights."""
+
+    matrices: tuple[Matrix, ...]
+    device: torch.device = field(compare=False)
+
+    def __len__(self) -> int:
+        return len(self.matrices)
+
+    def __getitem__(self, index: int) -> Tensor:
+        return self.matrices[index].widen(self.device)
 
 
 def find_experts(model: Any, roles: Roles) -> dict[int, Experts]:
-    layers = model.get_submodule(roles.layers) if roles.layers else ()
-    return {index: found for index, layer in enumerate(layers) if (found := _of_layer(layer))}
+    found = {}
+    for index, count in roles.experts.items():
+        layer = model.get_submodule(f"{roles.layers}.{index}")
+        # A router's row belongs to its expert: it decides which other tokens will go there.
+        routers = {each.name.removeprefix(f"{roles.layers}.{index}.") for each in roles.of("router", index)}
+        stacks: dict[str, list[Tensor]] = {}
+        for name, values in layer.named_parameters():
+            owner = layer.get_submodule(name.rpartition(".")[0])
+            if NUMBERED.search(name) or is_stack(owner) or name in routers or "per_expert" in name:
+                stacks.setdefault(NUMBERED.sub("*", name), []).append(values)
+        entries = {name: _by_expert(values) for name, values in stacks.items()}
+        found[index] = {name: each for name, each in entries.items() if len(each) == count}
+    return found
 
 
-def _of_layer(layer: nn.Module) -> Experts:
-    stacks: dict[str, Any] = {}
-    for name, values in layer.named_parameters():
-        owner = layer.get_submodule(name.rpartition(".")[0])
-        if _NUMBERED.search(name):
-            stacks.setdefault(_NUMBERED.sub("*", name), []).append(values)
-        elif _is_stack(owner):
-            stacks[name] = values
-    if not stacks:
-        return {}
-    # A router's row belongs to its expert: it decides which other tokens will go there.
-    count = len(next(iter(stacks.values())))
-    stacks |= {name: values for name, values in layer.named_parameters() if _ROUTER.search(name)}
-    return {name: values for name, values in stacks.items() if len(values) == count}
+def _by_expert(values: list[Any]) -> ByExpert:
+    first = values[0]
+    if not isinstance(first, Widened):
+        return values if len(values) > 1 else first
+    if len(values) == 1 and not first.use.stacked:  # Biases, or a router.
+        return first.widen()
+    return _Matrices(tuple(matrix for each in values for matrix in each.use.matrices), first.device)
 
 
-def _is_stack(module: nn.Module) -> bool:
-    stacked = any(values.ndim == 3 for values in module.parameters(recurse=False))
-    return stacked and "Expert" in type(module).__name__
+def experts_module(layer: nn.Module) -> nn.Module | None:
+    """The one that gives the experts' weighted sum, from each token's experts and their weights."""
+    found = [module for module in layer.modules() if is_stack(module) and hasattr(module, "is_transposed")]
+    return found[0] if len(found) == 1 else None
 
 
-def reached_experts(
-    phase: Phase, roles: Roles, prompts: Tokens, sequences: Tokens, whole_prompts: bool
-) -> dict[int, set[int]]:
-    """One pass over each sequence alone, since the padding of a batch is routed too.
+def record_choices(model: Any, roles: Roles) -> dict[int, Tensor]:
+    """Each pass leaves in it, by layer, the [tokens, chosen] ids that the experts were handed."""
+    choices: dict[int, Tensor] = {}
 
-    Without `whole_prompts`, their tokens do not count: prefill runs other weights. Experts that are not
-    told their tokens as transformers' common interface has it count as not reached.
-    """
-    reached: dict[int, set[int]] = defaultdict(set)
-    layers = phase.module.get_submodule(roles.layers) if roles.layers else ()
-
-    def count(layer: int, first: int, length: int, _module: nn.Module, args: Any, kwargs: Any) -> None:
+    def record(layer: int, _module: nn.Module, args: Any, kwargs: Any) -> None:
         for chosen in (*args, *kwargs.values()):
             if isinstance(chosen, Tensor) and chosen.ndim == 2 and not chosen.is_floating_point():
-                reached[layer].update(chosen[first:].flatten().tolist() if len(chosen) == length else ())
+                choices[layer] = chosen
 
-    for prompt, sequence in zip(prompts, sequences, strict=True):
-        ids: Sequence[int] = [*prompt, *sequence[:-1]]
-        with ExitStack() as stack:
-            for index, layer in enumerate(layers):
-                # What the last layer makes of a prompt's earlier tokens is never read.
-                first = (
-                    len(prompt) if not whole_prompts else len(prompt) - 1 if index == len(layers) - 1 else 0
-                )
-                for module in filter(_is_stack, layer.modules()):
-                    hook = partial(count, index, first, len(ids))
-                    stack.enter_context(module.register_forward_pre_hook(hook, with_kwargs=True))
-            if sequence:
-                phase.run(torch.tensor([ids], device=phase.module.device), None, use_cache=False)
-    return reached
+    for index in roles.experts:
+        for module in filter(is_stack, model.get_submodule(f"{roles.layers}.{index}").modules()):
+            module.register_forward_pre_hook(partial(record, index), with_kwargs=True)
+    return choices

@@ -1,75 +1,116 @@
-"""Puts a `Checkpoint`'s tensors into transformers' modules.
+"""A `Checkpoint`'s tensors in transformers' modules: those of GGUF, APR, random and quantized checkpoints."""
 
-Qwen2's classes serve all the native families, and Qwen3's those with q/k norms: given their biases, windows
-and rope frequencies, they compute a Llama or a Mistral.
-"""
-
-from typing import Any
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 
-from gates.checkpoint.architecture import matrix_shapes, vector_sizes
+from gates.checkpoint.architecture import vector_sizes
 from gates.checkpoint.base import Checkpoint
-from gates.checkpoint.declared import Declared
+from gates.checkpoint.files import read_json
+from gates.checkpoint.safetensors.folder import FolderModel
+from gates.checkpoint.serving import Serving
 from gates.checkpoint.spec import EMBEDDING, HEAD, ModelSpec
-from gates.engines.transformers.stored import StoredWeight
+from gates.engines.transformers.base import TransformersModel
+from gates.engines.transformers.folder import read_config
+from gates.engines.transformers.from_spec import Rotation, config_for
+from gates.engines.transformers.unread import Source, Unread
+from gates.formats.base import Weight
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+_CPU = torch.device("cpu")
 
 
-def rebuilds(spec: ModelSpec) -> bool:
-    rope = spec.attention[0].rope
-    return spec.family in ("llama", "mistral", "qwen2", "qwen3") and rope.gain == 1 and not rope.short_context
+class Rebuilt(TransformersModel):
+    spec: ModelSpec
 
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        super().__init__(checkpoint.name, config_for(checkpoint.spec, checkpoint.context))
+        self._checkpoint, self.spec = checkpoint, checkpoint.spec
+        self.declared, self.hazards = checkpoint.declared, checkpoint.hazards
+        self.end_tokens, self.random = checkpoint.end_tokens, checkpoint.random
+        self.notes, self.warnings = checkpoint.notes, checkpoint.warnings
+        self._modules = self._modules_by_weight()
+        self.stored_weights = {module: name for name, modules in self._modules.items() for module in modules}
 
-def config_for(spec: ModelSpec, context: int) -> Any:
-    from transformers import AutoConfig
+    def _modules_by_weight(self) -> dict[str, dict[str, tuple[int, int]]]:
+        """A role's modules are weights of their own, or transformers has them all in one."""
+        found = {f"{EMBEDDING}.weight": {EMBEDDING: (self.spec.vocab_size, self.spec.hidden_size)}}
+        for site in (("head", None), *self.spec.sites()):
+            weights, modules = self.roles.of(*site), self.spec.modules(*site)
+            if len(weights) == 1:
+                found[weights[0].name] = modules
+            else:
+                found |= {each.name: {each.module: modules[each.module]} for each in weights}
+        return found
 
-    windows = [each.window for each in spec.attention]
-    window = next((window for window in windows if window), None)
-    return AutoConfig.for_model(
-        "qwen3" if spec.qk_norm else "qwen2",
-        vocab_size=spec.vocab_size,
-        hidden_size=spec.hidden_size,
-        intermediate_size=spec.intermediate_size,
-        num_hidden_layers=spec.layers,
-        num_attention_heads=spec.heads,
-        num_key_value_heads=spec.attention[0].kv_heads,
-        head_dim=spec.attention[0].head_dim,
-        rms_norm_eps=float(spec.norm_eps),
-        max_position_embeddings=context,
-        tie_word_embeddings=spec.tied_head,
-        use_sliding_window=window is not None,
-        sliding_window=window,
-        layer_types=["sliding_attention" if window else "full_attention" for window in windows],
-    )
+    def _place(self) -> Any:
+        module, spec = self._empty(), self.spec
 
+        def assign(name: str, values: Tensor) -> None:
+            path, _, attribute = name.rpartition(".")
+            owner = module.get_submodule(path)
+            is_buffer = attribute in dict(owner.named_buffers(recurse=False))
+            setattr(owner, attribute, values if is_buffer else nn.Parameter(values, requires_grad=False))
 
-def fill(
-    module: Any, checkpoint: Checkpoint, declared: Declared, device: torch.device
-) -> dict[str, StoredWeight]:
-    """Give an empty module its weights. Returns those that are stored quantized."""
+        for part in module.modules():
+            if isinstance(part, nn.Linear):
+                part.register_parameter("bias", None)
+        for name, modules in self._modules.items():
+            assign(name, self._joined(modules, module.get_parameter(name).shape))
+        for name in vector_sizes(spec):
+            assign(name.replace(".mlp.router.", ".router."), self._checkpoint.vector(name, _CPU))
+        if spec.tied_head:
+            module.get_submodule(HEAD).weight = module.get_submodule(EMBEDDING).weight
+        if hasattr(module.get_submodule(EMBEDDING), "embed_scale"):
+            assign(f"{EMBEDDING}.embed_scale", torch.tensor(spec.embedding_scale))
+        module.model.rotary_emb = Rotation(spec, module.config.layer_types)
+        return module
 
-    def assign(name: str, values: Tensor) -> None:
-        owner, _, attribute = name.rpartition(".")
-        setattr(module.get_submodule(owner), attribute, nn.Parameter(values, requires_grad=False))
+    def _joined(self, modules: dict[str, tuple[int, int]], shape: torch.Size) -> Tensor:
+        parts: list[Tensor] = [self._unread(*each) for each in modules.items()]
+        count = len(parts) // shape[0] if len(shape) == 3 else len(parts)
+        groups = (parts[start : start + count] for start in range(0, len(parts), count))
+        matrices = [torch.cat(group) if count > 1 else group[0] for group in groups]
+        return torch.stack(matrices) if len(shape) == 3 else matrices[0]
 
-    for part in module.modules():
-        if isinstance(part, nn.Linear):
-            part.register_parameter("bias", None)
-    quantized = {}
-    for name in matrix_shapes(checkpoint.spec):
-        weight = declared.fused(name, checkpoint.matrix(name, device))
-        assign(f"{name}.weight", weight.dequantize())
-        if weight.label != "bf16":
-            quantized[f"{name}.weight"] = StoredWeight(weight.label, weight.nbytes)
-    for name in vector_sizes(checkpoint.spec):
-        assign(name, checkpoint.vector(name, device))
-    if checkpoint.spec.tied_head:
-        module.get_submodule(HEAD).weight = module.get_submodule(EMBEDDING).weight
-        if tied := quantized.get(f"{EMBEDDING}.weight"):
-            quantized[f"{HEAD}.weight"] = tied
-    rope = module.model.rotary_emb
-    rope.inv_freq = rope.original_inv_freq = torch.tensor(
-        checkpoint.spec.attention[0].rope.frequencies, device=device
-    )
-    return quantized
+    def _unread(self, module: str, shape: tuple[int, int]) -> Unread:
+        tables = dict(zip((EMBEDDING, HEAD), self._checkpoint.table_bits, strict=True))
+        bits = tables.get(module, self._checkpoint.stored_bits)
+        return Unread(
+            Source(partial(self._read, module), round(shape[0] * shape[1] * bits / 8), bits < 16), shape
+        )
+
+    def _read(self, module: str, device: torch.device) -> Weight:
+        return self.declared.fused(module, self._checkpoint.matrix(module, device))
+
+    def own_keys(self) -> dict[str, Any] | None:
+        folder = self._checkpoint.folder if isinstance(self._checkpoint, FolderModel) else None
+        return read_json(folder / "config.json") if folder else None
+
+    def own_config(self) -> Any:
+        assert isinstance(self._checkpoint, FolderModel)
+        return read_config(self._checkpoint.folder).get_text_config(decoder=True)
+
+    def fingerprint(self) -> str:
+        return self._checkpoint.fingerprint()
+
+    def tokenizer(self) -> "PreTrainedTokenizerBase | None":
+        return self._checkpoint.tokenizer()
+
+    def vocabulary(self) -> dict[str, int]:
+        return self._checkpoint.vocabulary()
+
+    def tokenizer_fingerprint(self) -> str | None:
+        return self._checkpoint.tokenizer_fingerprint()
+
+    def serving(self) -> Serving | None:
+        return self._checkpoint.serving()
+
+    def round_codes(self) -> bool:
+        if rounded := self._checkpoint.round_codes():
+            self.notes = self._checkpoint.notes
+        return rounded

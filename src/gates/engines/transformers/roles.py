@@ -1,12 +1,13 @@
 """Finds which of a transformers model's weights play which role."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from torch import Tensor, nn
 
-from gates.common.errors import InputError
+from gates.checkpoint.spec import Site
 
 _IN_ATTENTION = {
     "qkv": {
@@ -23,6 +24,9 @@ _ELSEWHERE = {
     },
     "down": {"down_proj", "w2", "output_linear", "c_proj", "fc2", "fc_out", "dense_4h_to_h"},
 }
+_ROUTER = re.compile(r"(^|\.)(gate|router)(\.(layer|proj|wg|linear))?\.weight$")
+NUMBERED = re.compile(r"(?<=experts\.)(expert_)?\d+(?=\.)")
+"""In the name of an expert that is a module of its own."""
 
 
 @dataclass(frozen=True)
@@ -40,9 +44,6 @@ class RoleWeight:
     def name(self) -> str:
         return f"{self.module}.{self.attribute}"
 
-    def values(self, model: nn.Module) -> Tensor:
-        return model.get_parameter(self.name)
-
 
 @dataclass(frozen=True)
 class Roles:
@@ -51,10 +52,24 @@ class Roles:
     matrices: tuple[RoleWeight, ...]
     """The head's too."""
     left_alone: tuple[str, ...]
-    """The layers' other matrices, each named once, such as `mlp.gate`."""
+    """The layers' other matrices, each named once, such as `mixer.out_proj`."""
+    experts: dict[int, int] = field(default_factory=dict)
+    """Their number, in each layer that has some."""
 
     def of(self, role: str, layer: int | None) -> list[RoleWeight]:
-        return [matrix for matrix in self.matrices if (matrix.role, matrix.layer) == (role, layer)]
+        return self.by_site.get((role, layer), [])
+
+    @cached_property
+    def by_site(self) -> dict[Site, list[RoleWeight]]:
+        found: dict[Site, list[RoleWeight]] = {}
+        for matrix in self.matrices:
+            found.setdefault((matrix.role, matrix.layer), []).append(matrix)
+        return found
+
+    def layer_of(self, name: str) -> int | None:
+        """That of a tensor or a module."""
+        found = re.match(rf"{re.escape(self.layers)}\.(\d+)\b", name) if self.layers else None
+        return int(found[1]) if found else None
 
 
 def find_roles(model: Any, layer_count: int) -> Roles:
@@ -70,6 +85,7 @@ def find_roles(model: Any, layer_count: int) -> Roles:
         return Roles(None, tuple(matrices), ())
     layers = max(lists, key=lambda found: sum(parameter.numel() for parameter in found.parameters()))
     left_alone: dict[str, None] = {}
+    experts = {index: count for index, layer in enumerate(layers) if (count := _count_experts(layer))}
     for index, layer in enumerate(layers):
         for name, parameter in layer.named_parameters():
             if parameter.ndim < 2 or name.endswith("bias"):
@@ -78,21 +94,27 @@ def find_roles(model: Any, layer_count: int) -> Roles:
             owner = layer.get_submodule(path)
             transposed = _is_transposed(owner, parameter)
             role = _role(layer, name.removesuffix(".weight"))
+            if _ROUTER.search(name) and len(parameter) == experts.get(index):
+                role, transposed = "router", False
+            elif role in _ELSEWHERE and (parameter.ndim == 3 or NUMBERED.search(name)):
+                role = f"expert_{role}"
             if role is None or transposed is None:
                 left_alone[re.sub(r"\d+(?=\.)", "*", name.removesuffix(".weight"))] = None
             else:
                 matrices.append(RoleWeight(role, index, names[owner], attribute, transposed))
-    return Roles(names[layers], tuple(matrices), tuple(left_alone))
+    return Roles(names[layers], tuple(matrices), tuple(left_alone), experts)
 
 
-def require_matrices(roles: Roles, role: str, layer: int | None, setting: str, source: str) -> None:
-    """`layer` None stands for any."""
-    if not any(matrix.role == role and layer in (None, matrix.layer) for matrix in roles.matrices):
-        others = f" Its matrices without a role: {', '.join(roles.left_alone)}." if roles.left_alone else ""
-        raise InputError(
-            f"{setting} would change nothing: no weight of {source} has the role {role}"
-            f"{'' if layer is None else f' in layer {layer}'}. Set it to bf16.{others}"
-        )
+def is_stack(module: nn.Module) -> bool:
+    """Whether it holds all experts of a layer, stacked."""
+    stacked = any(values.ndim == 3 for values in module.parameters(recurse=False))
+    return stacked and "Expert" in type(module).__name__
+
+
+def _count_experts(layer: nn.Module) -> int:
+    stacks = (len(next(module.parameters())) for module in layer.modules() if is_stack(module))
+    numbers = {found[0] for name, _ in layer.named_parameters() if (found := NUMBERED.search(name))}
+    return next(stacks, len(numbers))
 
 
 def _role(layer: nn.Module, name: str) -> str | None:

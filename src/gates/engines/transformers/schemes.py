@@ -4,8 +4,9 @@ from collections import defaultdict
 
 from gates.common.errors import InputError
 from gates.engines.rounding import Rounding
-from gates.engines.transformers.model import TransformersModel
-from gates.engines.transformers.stored import EXPERT, NO_ROLE
+from gates.engines.transformers.base import TransformersModel
+from gates.engines.transformers.names import EXPERT
+from gates.engines.transformers.stored import NO_ROLE
 from gates.formats.inputs import InputScheme
 from gates.settings.policy import Policy
 

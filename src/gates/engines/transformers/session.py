@@ -1,81 +1,44 @@
 """Prefill and batched decode through a transformers model."""
 
-import inspect
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
-from functools import partial
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from gates.engines.protocols import NOT_FINITE, Placement, Session, Step, Tap
+from gates.engines.protocols import Session, Step, Tap, Tokens
 from gates.engines.transformers import cache as kv
-from gates.engines.transformers.roles import Roles, RoleWeight
-from gates.engines.transformers.taps import find_breakpoints
+from gates.engines.transformers.phase import Phase
 
 
-class Phase:
-    """The modules that run in prefill or in decode, and the placements that count their passes."""
+class _Session(Session):
+    def __init__(self) -> None:
+        self.graph_replays: Counter[int] = Counter()
+        self._routes: list[Tensor] = []
 
-    def __init__(self, module: Any, roles: Roles, placed: list[tuple[Placement, list[RoleWeight]]]) -> None:
-        self.module = module
-        self.breakpoints = find_breakpoints(module, roles)
-        self._accepted = inspect.signature(module.forward).parameters
-        self._placed = [(placement, {matrix.module for matrix in matrices}) for placement, matrices in placed]
-        ran: set[str] = set()
-        self._ran = ran
-        for name in {matrix.module for matrix in roles.matrices}:
-            module.get_submodule(name).register_forward_hook(lambda *_, name=name: ran.add(name))
+    def prefill_many(self, slots: Sequence[int], prompts: Tokens, room: int, replay: bool = False) -> Step:
+        return self._joined(self.prefill(*each, room) for each in zip(slots, prompts, strict=True))
 
-    @torch.no_grad()
-    def run(
-        self, ids: Tensor, tap: Tap | None, ends: Tensor | None = None, only_ends: bool = False, **inputs: Any
-    ) -> tuple[Step, Any]:
-        """`ends` is the column of each row's last token, where rows are padded on the right.
+    def routes(self) -> Tensor:
+        return torch.cat(self._routes)
 
-        With `only_ends`, the other columns were seen in earlier steps, and the tap is spared them.
-        """
-        rows = torch.arange(len(ids), device=ids.device)
-
-        def visit(op: str, layer: int | None, output: Tensor) -> Tensor:
-            if tap is None:
-                return output
-            if not only_ends and op != "final_norm":
-                return tap(op, layer, output.flatten(0, -2)).view(output.shape)
-            by_row = output.reshape(len(ids), -1, output.shape[-1]).clone()
-            last = rows, -1 if ends is None else ends
-            by_row[last] = tap(op, layer, by_row[last])
-            return by_row.view(output.shape)
-
-        if "logits_to_keep" in self._accepted and ends is None:
-            inputs["logits_to_keep"] = 1
-        if "attention_mask" in self._accepted and "attention_mask" not in inputs:
-            inputs["attention_mask"] = torch.ones_like(
-                ids
-            )  # Or some models warn of tokens that look like pads.
-        self._ran.clear()
-        with ExitStack() as stack:
-            if tap is not None:
-                for (op, layer), attach in self.breakpoints.items():
-                    attach(partial(visit, op, layer), stack)
-            output = self.module(input_ids=ids, return_dict=True, **inputs)
-        for placement, modules in self._placed:
-            placement.calls += not self._ran.isdisjoint(modules)
-
-        logits = output.logits[rows, -1 if ends is None else ends].float()
-        if tap is not None:
-            logits = tap("logits", None, logits)
-        return Step(logits, torch.where(logits.isfinite().all(1), logits.argmax(1), NOT_FINITE)), output
+    def _joined(self, calls: Iterable[Step]) -> Step:
+        """Several calls as one. Each is made only when the last one's routes have been kept."""
+        steps, routes = [], []
+        for step in calls:
+            steps.append(step)
+            routes += self._routes
+        self._routes = routes
+        return Step(*map(torch.cat, zip(*steps, strict=True)))
 
 
-class CachedSession(Session):
+class CachedSession(_Session):
     """The rows of the last step share one cache. It is taken apart only when the rows change."""
 
     def __init__(self, prefill: Phase, decode: Phase, device: torch.device, cache_argument: str) -> None:
-        self.graph_replays: Counter[int] = Counter()
+        super().__init__()
         self._prefill, self._decode, self._device, self._argument = prefill, decode, device, cache_argument
         self._lengths: dict[int, int] = {}
         self._resting: dict[int, Any] = {}
@@ -86,7 +49,9 @@ class CachedSession(Session):
     def prefill(self, slot: int, tokens: Sequence[int], room: int, tap: Tap | None = None) -> Step:
         if slot in self._batch:
             self._disband()
-        step, output = self._prefill.run(torch.tensor([tokens], device=self._device), tap, use_cache=True)
+        step, output, self._routes = self._prefill.run(
+            torch.tensor([tokens], device=self._device), tap, use_cache=True
+        )
         self._resting[slot], self._lengths[slot] = getattr(output, self._argument), len(tokens)
         return step
 
@@ -101,7 +66,7 @@ class CachedSession(Session):
             behind = torch.arange(max(lengths), -1, -1, device=self._device)
             inputs |= {"position_ids": self._positions, "attention_mask": (behind <= self._positions).long()}
         ids = tokens.to(self._device).clamp(min=0)[:, None]
-        step, output = self._decode.run(ids, tap, use_cache=True, **inputs)
+        step, output, self._routes = self._decode.run(ids, tap, use_cache=True, **inputs)
         self._cache, self._positions = getattr(output, self._argument), self._positions + 1
         for slot in slots:
             self._lengths[slot] += 1
@@ -113,17 +78,18 @@ class CachedSession(Session):
         self._batch, self._cache = (), None
 
 
-class RecomputingSession(Session):
+class RecomputingSession(_Session):
     """Reads the whole sequences at each step. Padded on the right, they suit any causal model."""
 
     def __init__(self, prefill: Phase, decode: Phase, device: torch.device) -> None:
-        self.graph_replays: Counter[int] = Counter()
+        super().__init__()
         self._prefill, self._decode, self._device = prefill, decode, device
         self._sequences: dict[int, Tensor] = {}
 
     def prefill(self, slot: int, tokens: Sequence[int], room: int, tap: Tap | None = None) -> Step:
         self._sequences[slot] = torch.tensor(tokens, device=self._device)
-        return self._prefill.run(self._sequences[slot][None], tap, use_cache=False)[0]
+        step, _, self._routes = self._prefill.run(self._sequences[slot][None], tap, use_cache=False)
+        return step
 
     def decode(self, slots: Sequence[int], tokens: Tensor, tap: Tap | None = None) -> Step:
         for slot, token in zip(slots, tokens.to(self._device).clamp(min=0), strict=True):
@@ -131,24 +97,30 @@ class RecomputingSession(Session):
         sequences = [self._sequences[slot] for slot in slots]
         ends = torch.tensor([len(sequence) - 1 for sequence in sequences], device=self._device)
         ids = pad_sequence(sequences, batch_first=True)
-        return self._decode.run(ids, tap, ends, only_ends=True, use_cache=False)[0]
+        step, _, self._routes = self._decode.run(ids, tap, ends, only_ends=True, use_cache=False)
+        return step
 
 
-class SeparateRows(Session):
+class SeparateRows(_Session):
     """A session for each slot, where inputs or the cache are rounded.
 
     torch's sums differ in their last bits with the batch. That flips a code now and then, and from there on
     the row is rounded otherwise throughout: it would depend on its batch by the scheme's whole error.
     """
 
-    def __init__(self, open_session: Callable[[], Session]) -> None:
-        self.graph_replays: Counter[int] = Counter()
-        self._sessions: dict[int, Session] = defaultdict(open_session)
+    def __init__(self, open_session: Callable[[], _Session]) -> None:
+        super().__init__()
+        self._sessions: dict[int, _Session] = defaultdict(open_session)
 
     def prefill(self, slot: int, tokens: Sequence[int], room: int, tap: Tap | None = None) -> Step:
-        return self._sessions[slot].prefill(0, tokens, room, tap)
+        step = self._sessions[slot].prefill(0, tokens, room, tap)
+        self._routes = self._sessions[slot]._routes
+        return step
 
     def decode(self, slots: Sequence[int], tokens: Tensor, tap: Tap | None = None) -> Step:
-        rows = zip(slots, tokens.split(1), strict=True)
-        steps = [self._sessions[slot].decode([0], token, tap) for slot, token in rows]
-        return Step(*map(torch.cat, zip(*steps, strict=True)))
+        return self._joined(self._alone(*row, tap) for row in zip(slots, tokens.split(1), strict=True))
+
+    def _alone(self, slot: int, token: Tensor, tap: Tap | None) -> Step:
+        step = self._sessions[slot].decode([0], token, tap)
+        self._routes = self._sessions[slot]._routes
+        return step

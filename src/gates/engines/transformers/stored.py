@@ -1,45 +1,45 @@
 """A folder's tensors, of any family: the weight that each belongs to, and the values of quantized ones."""
 
-import hashlib
+import math
 import re
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Callable, Iterable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from gates.checkpoint.declared import Declared, Refusal
-from gates.checkpoint.safetensors.layouts import Layout, Plain, Shape, read_matrix
+from gates.checkpoint.declared import Declared
+from gates.checkpoint.safetensors.layouts import CODES, Fp8, Layout, Plain, Shape, read_matrix
 from gates.checkpoint.safetensors.makers.base import Quantization
+from gates.checkpoint.safetensors.makers.gpt_oss import with_usual_names
+from gates.checkpoint.safetensors.matrices import plain_stack_hazards
 from gates.checkpoint.safetensors.scales import ScaleReader, is_scale, zero_biases
 from gates.checkpoint.safetensors.shards import Entry, Shards
+from gates.checkpoint.safetensors.stacks import unstacked
+from gates.checkpoint.safetensors.wrappers import NOT_TEXT
 from gates.checkpoint.spec import Site
 from gates.checkpoint.tensors import FLOATS, Expected, require_finite, require_tensors
 from gates.common.errors import InputError
-from gates.common.hashing import digest
+from gates.engines.transformers.configs import layer_configs
+from gates.engines.transformers.names import EXPERT, find_targets, stack_names, stacked
 from gates.engines.transformers.roles import Roles
-from gates.formats.inputs import InputScheme
+from gates.engines.transformers.unread import Source, Unread
+from gates.formats.base import Weight
 from gates.results.artifact import ArtifactDifference
 
 NO_ROLE: Site = ("none", None)
-EXPERT = re.compile(r"\.experts\.(\d+)\.")
 
 _CPU = torch.device("cpu")
 _VALUES = (*FLOATS, "F64")
-_CODES = ("weight", "weight_packed", "qweight")
 # Tables and masks that transformers once saved, and now computes.
 _OLD_BUFFER = re.compile(r"\.(inv_freq|position_ids|causal_mask|(attn|attention)\.(masked_)?bias)$")
 # What drafts further tokens, which the model itself then verifies.
 _DRAFT = re.compile(r"(^|\.)mtp(_\w+)?\.")
 _DRAFT_LAYERS = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers")
-_NOT_TEXT = re.compile(r"(^|\.)(vision\w*|visual|audio\w*|embed_(vision|audio)|\w*projector|connector)\.")
-
-
-class StoredWeight(NamedTuple):
-    format: str
-    nbytes: int
 
 
 class StoredTensors:
@@ -48,18 +48,28 @@ class StoredTensors:
     def __init__(
         self, source: str, shards: Shards, quantization: Quantization, skeleton: Any, roles: Roles
     ) -> None:
+        self._files = with_usual_names(shards)
+        shards, self._stacks = self._unstacked()
         self._source, self._shards, self._text = source, shards, skeleton.config.get_text_config(decoder=True)
         self._shapes = {
             name.rpartition(".")[0]: (entry.shape[0], entry.shape[1])
             for name, entry in shards.entries.items()
-            if name.rpartition(".")[2] in _CODES and len(entry.shape) == 2
+            if name.rpartition(".")[2] in CODES and len(entry.shape) == 2
         }
         # A header may give an empty tensor any other size, at no cost in bytes.
         if empty := [m for m, shape in self._shapes.items() if 0 in shape and not self._is_plain(m)]:
             raise InputError(
                 f"{empty[0]} in {source} holds no codes. Download or export the checkpoint again."
             )
-        targets = _targets(skeleton, [*shards.entries, *(f"{module}.weight" for module in self._shapes)])
+        self._targets = targets = find_targets(
+            skeleton, [*shards.entries, *(f"{m}.weight" for m in self._shapes)]
+        )
+        self._gathered = self._gather(skeleton)
+        """A single expert's module -> the stack that transformers takes in its place."""
+        targets |= find_targets(skeleton, set(self._gathered.values()))
+        targets |= {f"{module}.weight": targets[stack] for module, stack in self._gathered.items()}
+        parameters = skeleton.named_parameters(remove_duplicate=False)
+        self._matrices = {name for name, each in parameters if each.ndim > 1 and each.is_floating_point()}
         self.weights = {m: targets[f"{m}.weight"] for m in self._shapes if f"{m}.weight" in targets}
         """A matrix's module on disk -> the weight that transformers loads it into. Experts share theirs."""
         self._quantization = self._by_either_name(quantization)
@@ -89,36 +99,54 @@ class StoredTensors:
 
         self.forms = [layout.form(columns) for layout, (_, columns) in self._layouts.values()]
         """That of each quantized matrix."""
-        # GPTQ and AWQ store GPT-2's [in, out] matrices as they store any other.
-        self._transposed = {
-            module
-            for module, name in self.weights.items()
-            if f"{module}.qweight" in self._parts
-            and type(skeleton.get_submodule(name.rpartition(".")[0])).__name__ == "Conv1D"
-        }
+        turned = {matrix.name for matrix in roles.matrices if matrix.transposed}
+        self._turned = {m for m, name in self.weights.items() if self._is_out_by_in(m) and name in turned}
+        """The modules that are stored as [out, in], and that transformers takes as [in, out]."""
         others = (m for m in self._layouts if self.weights.get(m, "").startswith(f"{roles.layers}."))
         self.declared, self.hazards = self._read_scales(self._sites)
         self.declared_without_role, hazards = self._read_scales(
             {module: NO_ROLE for module in others if module not in self._sites}
         )
-        self.hazards += hazards
+        self.hazards += hazards + plain_stack_hazards(self._passed_over(quantization))
 
-    def read(self, declared: Declared) -> tuple[dict[str, Tensor], dict[str, StoredWeight]]:
-        """All by their names on disk, a quantized matrix as one fp32 `weight`; and those by their weights."""
-        tensors = {name: self._shards.read(name, _CPU) for name in self._shards.entries.keys() - self._parts}
-        quantized: dict[str, StoredWeight] = {}
+    def tensors(self, declared: Callable[[], Declared]) -> dict[str, Tensor]:
+        """By their names on disk, a quantized matrix as one `weight`. Only vectors and buffers are read."""
+        tensors: dict[str, Tensor] = {}
+        for name in self._shards.entries.keys() - self._parts:
+            read_now = name in self._targets and self._targets[name] not in self._matrices
+            tensors[name] = self._shards.read(name, _CPU) if read_now else self._plain(name)
         for module, (layout, shape) in self._layouts.items():
-            stored = {
-                part: require_finite(self._shards.read(name := f"{module}.{part}", _CPU), name, self._source)
-                for part in layout.tensors(shape)
-            }
-            weight = declared.fused(module, read_matrix(layout, stored, shape, module, self._source))
-            values = weight.dequantize()
-            tensors[f"{module}.weight"] = values.T.contiguous() if module in self._transposed else values
-            if target := self.weights.get(module):
-                others = quantized[target].nbytes if target in quantized else 0
-                quantized[target] = StoredWeight(weight.label, others + weight.nbytes)
-        return tensors, quantized
+            nbytes = round(math.prod(shape) * layout.form(shape[1]).bits / 8)
+            weight = Unread(Source(partial(self._read_codes, module, declared), nbytes, coded=True), shape)
+            tensors[f"{module}.weight"] = (
+                weight.T if module in self._turned and module not in self._gathered else weight
+            )
+        stacks: dict[str, dict[str, Tensor]] = defaultdict(dict)
+        for module, stack in self._gathered.items():
+            stacks[stack][module] = tensors.pop(f"{module}.weight")
+        for stack, matrices in stacks.items():
+            tensors[stack] = stacked(matrices, self._source)
+            if not self._turned.isdisjoint(matrices):
+                tensors[stack] = tensors[stack].transpose(1, 2)
+        return tensors
+
+    def _plain(self, name: str) -> Tensor:
+        dtype, shape = self._shards.entries[name].dtype, self._shards.entries[name].shape
+        width = 2 if dtype in ("BF16", "F16") else 4
+        return Unread(Source(partial(self._read_values, name), width * math.prod(shape)), shape)
+
+    def _read_values(self, name: str, device: torch.device) -> Tensor:
+        values = self._shards.read(name, device)
+        values = values.float() if values.dtype == torch.float64 else values
+        return require_finite(values, name, self._source) if values.numel() else values
+
+    def _read_codes(self, module: str, declared: Callable[[], Declared], device: torch.device) -> Weight:
+        layout, shape = self._layouts[module]
+        stored = {
+            part: require_finite(self._shards.read(name := f"{module}.{part}", device), name, self._source)
+            for part in layout.tensors(shape)
+        }
+        return declared().fused(module, read_matrix(layout, stored, shape, module, self._source))
 
     def require_placed(self, unplaced: Iterable[str]) -> None:
         """Of the tensors that transformers found no place for, none is meant to change the text's logits."""
@@ -128,24 +156,56 @@ class StoredTensors:
         stray = [
             name
             for name in unplaced
-            if not (is_scale(name) or any(each.search(name) for each in (_OLD_BUFFER, _DRAFT, _NOT_TEXT)))
+            if not (is_scale(name) or any(each.search(name) for each in (_OLD_BUFFER, _DRAFT, NOT_TEXT)))
             and not any(layer in name for layer in draft_layers)
         ]
         require_tensors({}, dict.fromkeys(stray, Entry(Path(), "", ())), (), self._source)
 
-    def rest_fingerprint(self) -> str | None:
-        """Of their values in bf16 and not of their names, which differ by version."""
-        hashes = []
-        for name in filter(_NOT_TEXT.search, self._shards.entries):
-            values = self._shards.read(name, _CPU).bfloat16().flatten()
-            hashes.append(hashlib.sha256(values.view(torch.uint8).numpy().data).hexdigest())
-        return digest(sorted(hashes)) if hashes else None
+    def _unstacked(self) -> tuple[Shards, dict[str, str]]:
+        """Codes expert by expert. transformers takes plain stacks and all biases as they are."""
+        biases = {name: each for name, each in self._files.entries.items() if name.endswith("_bias")}
+        others = self._files.showing({n: each for n, each in self._files.entries.items() if n not in biases})
+        shards, stacks = unstacked(others, only=lambda stack: not self._is_plain_stack(stack))
+        return shards.showing(shards.entries | biases), stacks
+
+    def _gather(self, skeleton: Any) -> dict[str, str]:
+        """transformers stacks single experts only for the families that were first published so."""
+        loose = (m for m in self._shapes if EXPERT.search(m) and f"{m}.weight" not in self._targets)
+        names = {module: stack_names(module, self._stacks) for module in loose}
+        targets = find_targets(skeleton, {name for each in names.values() for name in each})
+        gathered = {}
+        for module, each in names.items():
+            if stack := next((name for name in each if name in targets), None):
+                experts = skeleton.get_submodule(targets[stack].rpartition(".")[0])
+                # gpt-oss interleaves the rows of gate and up.
+                fits = module in self._stacks or getattr(experts, "is_concatenated", True)
+                if fits and stack not in self._shards.entries:
+                    gathered[module] = stack
+        return gathered
+
+    def _is_out_by_in(self, module: str) -> bool:
+        """Otherwise it lies as transformers has it. GPTQ and AWQ store GPT-2's matrices as they store any."""
+        if module in self._stacks and module in self._layouts:
+            return not isinstance(self._layouts[module][0], Fp8)
+        return module in self._gathered or f"{module}.qweight" in self._parts
+
+    def _is_plain_stack(self, stack: str) -> bool:
+        entry = self._files.entries.get(stack) or self._files.entries.get(f"{stack}.weight")
+        return entry is not None and entry.dtype in _VALUES
+
+    def _passed_over(self, quantization: Quantization) -> list[str]:
+        """The plain stacks of experts that the config does not exempt."""
+        _, stacks = unstacked(self._files, only=self._is_plain_stack)
+        names = ((module, stack, stack.rpartition(".")[0]) for module, stack in stacks.items())
+        return [each[1] for each in names if quantization.demands_codes(each)]
 
     def _by_either_name(self, quantization: Quantization) -> Quantization:
         """A config names a module as it is on disk, or as transformers has it. In wrappers they differ."""
 
         def named(module: str) -> str:
-            names = module, self.weights.get(module, module).removesuffix(".weight")
+            names = [module, self.weights.get(module, module).removesuffix(".weight")]
+            if stack := self._stacks.get(module):
+                names += [stack, stack.rpartition(".")[0]]
             return max(names, key=lambda name: self._best(module, quantization.layouts(name))[0])
 
         return replace(
@@ -173,7 +233,7 @@ class StoredTensors:
         for module in self._shapes:
             plain = self._is_plain(module)
             # A config's "Linear" takes in a router or an embedding only in a model where it is one.
-            if plain and module not in self._sites:
+            if plain and self._sites.get(module, ("router",))[0] == "router":
                 continue
             _, layout, shape = self._best(module, self._quantization.layouts(module))
             if not (plain and layout == Plain()):
@@ -192,32 +252,5 @@ class StoredTensors:
         shapes = self._shapes | {module: shape for module, (_, shape) in self._layouts.items()}
         reader = ScaleReader(self._quantization, self._shards, sites, shapes, self._source)
         heads = getattr(self._text, "num_attention_heads", 1)
-        declared = reader.declared(heads, getattr(self._text, "num_key_value_heads", None) or heads)
-        by_batch = Refusal(
-            f"{self._source} declares dynamic activations for experts with one weight scale. A server scales "
-            "those by its whole batch, which cannot be reproduced here."
-        )
-        refused = {
-            module: replace(matrix, inputs=by_batch)
-            for module, matrix in declared.matrices.items()
-            if self._quantization.maker == "Hugging Face FP8"
-            and EXPERT.search(module)
-            and matrix.inputs == InputScheme("fp8_token")
-        }
-        return replace(declared, matrices={**declared.matrices, **refused}), reader.hazards()
-
-
-def _targets(skeleton: Any, names: Iterable[str]) -> dict[str, str]:
-    """A tensor's name on disk -> its name in the model, where it has a place."""
-    from transformers.conversion_mapping import get_model_conversion_mapping
-    from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
-
-    transforms, weights = get_model_conversion_mapping(skeleton), skeleton.state_dict()
-    renamings = [each for each in transforms if isinstance(each, WeightRenaming)]
-    converters = [each for each in transforms if isinstance(each, WeightConverter)]
-    targets = {}
-    for name in names:
-        renamed, _ = rename_source_key(name, renamings, converters, skeleton.base_model_prefix, weights)
-        if found := next((each for each in (renamed, name) if each in weights), None):
-            targets[name] = found
-    return targets
+        kv_heads = [getattr(each, "num_key_value_heads", None) or heads for each in layer_configs(self._text)]
+        return reader.declared(heads, kv_heads), reader.hazards()

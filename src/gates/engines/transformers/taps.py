@@ -1,6 +1,5 @@
 """Breakpoints in a transformers model, as hooks that last for one pass."""
 
-import copy
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -9,8 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gates.engines.transformers.roles import Roles
-from gates.engines.transformers.rounded import attend
+from gates.engines.transformers.attention import attend, attending_with
+from gates.engines.transformers.experts import experts_module
+from gates.engines.transformers.roles import Roles, RoleWeight
+from gates.settings.policy import ROLES
 
 Visit = Callable[[Tensor], Tensor]
 """Takes and returns [..., width]."""
@@ -23,7 +24,10 @@ _NORMS = {
 }
 _SIBLINGS = {"qkv": ("q_proj", "k_proj", "v_proj"), "gate_up": ("gate_proj", "up_proj")}
 # Families whose attention is known to hand its rotated queries and keys straight to the attention function.
-_ROPE_FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "mixtral", "qwen2_moe", "qwen3_moe")
+_ROPE_FAMILIES = (
+    *("llama", "mistral", "qwen2", "qwen3", "phi3", "granite", "gemma3_text", "gemma4_text"),
+    *("mixtral", "qwen2_moe", "qwen3_moe", "granitemoe"),
+)
 _ROPE_TAP = "gates_rope_tap"
 
 
@@ -47,7 +51,8 @@ def _layer_breakpoints(model: Any, roles: Roles, layer: Any, index: int) -> Iter
         for op, names in _NORMS.items():
             if norm := next((getattr(layer, name) for name in names if hasattr(layer, name)), None):
                 yield op, partial(at_output, norm)
-    for role in ("qkv", "attn_out", "gate_up", "down"):
+    block = _mixed_block(roles, index)
+    for role in ("qkv", "attn_out") if block else ROLES:
         matrices = roles.of(role, index)
         parts = {matrix.module.rpartition(".")[2]: model.get_submodule(matrix.module) for matrix in matrices}
         siblings = _SIBLINGS.get(role, ())
@@ -58,13 +63,36 @@ def _layer_breakpoints(model: Any, roles: Roles, layer: Any, index: int) -> Iter
             yield role, partial(at_output, module)
         elif matrices and len(matrices) == len(siblings) and parts.keys() == set(siblings):
             yield role, partial(at_siblings, [parts[name] for name in siblings])
+        elif parts.keys() == {"q_proj", "k_proj"} and getattr(layer.self_attn, "v_proj", True) is None:
+            yield role, partial(_at_keys_as_values, layer.self_attn)
         elif matrices and role == "down":
-            # The experts' sum. Each sees other tokens, so that they have no `gate_up` to compare.
-            block = matrices[0].module.removeprefix(f"{roles.layers}.{index}.").partition(".")[0]
-            yield role, partial(at_output, layer.get_submodule(block))
-    if model.config.get_text_config(decoder=True).model_type in _ROPE_FAMILIES:
+            block = _block_of(roles, matrices[0])
+    if len(routers := roles.of("router", index)) == 1:
+        yield "router", partial(_at_product, model.get_parameter(routers[0].name))
+    if (experts := experts_module(layer)) is not None:
+        yield "experts", partial(at_output, experts)
+    if block:
+        yield "down", partial(at_output, layer.get_submodule(block))
+    config = model.config.get_text_config(decoder=True)
+    if config.model_type in _ROPE_FAMILIES and not getattr(config, "num_kv_shared_layers", 0):
         yield "rope", partial(_at_rope, layer.self_attn)
     yield "layer_output", partial(at_output, layer)
+
+
+def _mixed_block(roles: Roles, index: int) -> str | None:
+    """The block whose output stands for `down`, where it adds shared experts to the routed ones."""
+    shared, routed = roles.of("down", index), roles.of("expert_down", index)
+    blocks = {_block_of(roles, matrix) for matrix in (*shared, *routed)}
+    return blocks.pop() if shared and routed and len(blocks) == 1 else None
+
+
+def _block_of(roles: Roles, matrix: RoleWeight) -> str:
+    return matrix.module.removeprefix(f"{roles.layers}.{matrix.layer}.").partition(".")[0]
+
+
+def _at_product(weight: Any, visit: Visit, stack: ExitStack) -> None:
+    """A router's module also chooses, so its scores are no module's output."""
+    stack.enter_context(_set(weight.use, "visit", visit))
 
 
 def at_output(module: nn.Module, visit: Visit, stack: ExitStack) -> None:
@@ -101,14 +129,20 @@ def at_siblings(parts: Sequence[nn.Module], visit: Visit, stack: ExitStack) -> N
         stack.enter_context(_set(part, "forward", partial(forward, index)))
 
 
+def _at_keys_as_values(attention: Any, visit: Visit, stack: ExitStack) -> None:
+    """A layer of Gemma 4 without `v_proj` shows its keys' projection twice."""
+    values = nn.Identity()
+    vars(values)["forward"] = attention.k_proj.forward
+    stack.enter_context(_set(attention, "v_proj", values))
+    at_siblings([attention.q_proj, attention.k_proj, values], visit, stack)
+
+
 def _at_rope(attention: Any, visit: Visit, stack: ExitStack) -> None:
     """Rope is no module, but its results are the arguments of the attention function."""
     from transformers import AttentionInterface
 
     AttentionInterface.register(_ROPE_TAP, _attend_after_tap)
-    config = copy.copy(attention.config)
-    config._attn_implementation = _ROPE_TAP
-    stack.enter_context(_set(attention, "config", config))
+    stack.enter_context(_set(attention, "config", attending_with(attention, _ROPE_TAP)))
     stack.enter_context(_set(attention, "visit_rope", visit))
 
 

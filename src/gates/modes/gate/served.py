@@ -60,7 +60,7 @@ def check_served(job: Job, stored: StoredTokens | None, differences: list[Artifa
     # Servers first, so that a wrong URL costs no loading.
     remotes = {side.name: _connect(side) for side in job.sides if side.policy.remote}
     local = [side for side in job.sides if not side.policy.remote]
-    require_memory(local, slot_lengths(job.prompt_tokens, job.settings.generation))
+    require_memory(job, local, slot_lengths(job.prompt_tokens, job.settings.generation))
     runners: list[Runner] = [remotes.get(side.name) or side.load() for side in job.sides]
     if local:
         coverage.require_applied(job, runners)
