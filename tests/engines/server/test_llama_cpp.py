@@ -24,11 +24,16 @@ pytestmark = [
     pytest.mark.skipif(not shutil.which("llama-server"), reason="needs llama-server"),
 ]
 
-# The least evidence that gate=release takes, from prompts that cost next to no prefill.
+# The fewest steps that gate=release takes, from prompts that cost next to no prefill. They all run at once:
+# from 32 rows on, llama.cpp multiplies with BLAS, which is 20 times as fast as conda-forge's own loops.
 OPENINGS = (
     "Bread goes stale|def merge(|The tank holds|La mer est|Dear landlord,|SELECT name|To multiply 37|"
     "Die Wanderung|The lighthouse keeper|int main(|Solve for x|La tortilla|The council met|Rivers carry|"
-    "Two fair dice|In 1850,|A good teacher|Photosynthesis|The moon|Glaciers form"
+    "Two fair dice|In 1850,|A good teacher|Photosynthesis|The moon|Glaciers form|"
+    "Honey bees|import numpy|The bridge was|Il treno parte|My neighbour|UPDATE users|Half of 96|A compass|"
+    "The old map|class Stack|Volcanoes erupt|O mercado|The jury found|Steel rusts|Three apples|In winter,|"
+    "A sonnet has|Vaccines work|The night train|Sound travels|To boil rice,|The museum|Prime numbers|"
+    "She opened|for i in|Coral reefs|The invoice|A violin|Tides rise|Chess is"
 )
 HOSTILE = (
     "--temp 2 --top-k 3 --repeat-penalty 1.8 --presence-penalty 2 --dry-multiplier 2 --mirostat 2 "
@@ -47,11 +52,12 @@ def q8_0(folder, tmp_path_factory):
 
 
 @contextmanager
-def serving(path, options=""):
+def serving(path, options="", slots=4):
     """Its URL at once: waiting for it is the product's job."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    fixed = f"--host 127.0.0.1 --port {port} -t 1 -np 4 -c 1024 --cache-ram 0 --no-warmup --log-disable"
+    fixed = f"--host 127.0.0.1 --port {port} -t 1 -np {slots} -c {256 * slots} --cache-ram 0"
+    fixed += " --no-warmup --log-disable"
     with subprocess.Popen(["llama-server", "-m", path, *fixed.split(), *options.split()]) as process:
         try:
             yield f"http://127.0.0.1:{port}"
@@ -69,15 +75,15 @@ def gate(folder, url, **overrides):
         "gate__release__max_mean_kl": 0.01,
         "gate__cache_baseline": True,
         "prompts__texts": OPENINGS.split("|"),
-        "generation__max_new_tokens": 50,
-        "generation__batch_size": 20,
+        "generation__max_new_tokens": 20,
+        "generation__batch_size": 50,
         "generation__stop_at_eos": False,
     }
     return run_gate(folder, **settings | overrides)
 
 
 def test_a_bf16_file_is_promoted_whatever_its_defaults_and_a_4_bit_cache_is_rejected(folder, q8_0, tmp_path):
-    with serving(write_gguf(folder, tmp_path / "bf16.gguf", "BF16", "smollm"), HOSTILE) as url:
+    with serving(write_gguf(folder, tmp_path / "bf16.gguf", "BF16", "smollm"), HOSTILE, slots=50) as url:
         healthy = gate(folder, url, gate__allow=["penalties"])
     assert healthy["verdict"] == "promote", healthy["summary"]
     (penalties,) = healthy["gates"]["artifact"]["differences"]
@@ -87,7 +93,7 @@ def test_a_bf16_file_is_promoted_whatever_its_defaults_and_a_4_bit_cache_is_reje
         "llama_cpp",
     )
 
-    with serving(q8_0, "-ctk q4_0 -ctv q4_0 -fa on") as url:
+    with serving(q8_0, "-ctk q4_0 -ctv q4_0 -fa on", slots=50) as url:
         damaged = gate(folder, url)
     release = damaged["gates"]["release"]
     assert (damaged["verdict"], release["inconclusive"]) == ("reject", False), damaged["summary"]
