@@ -76,7 +76,7 @@ def with_steps(edit):
 
 class _Session:
     def __init__(self, session, edit):
-        self.graph_replays = session.graph_replays
+        self.graph_replays, self.routes = session.graph_replays, session.routes
         self._session, self._edit, self._lengths = session, edit, Counter()
 
     def prefill(self, slot, tokens, room, tap=None):

@@ -1,10 +1,14 @@
+import json
 from types import SimpleNamespace
 
 import pytest
 import torch
+from driving import open_engine
 from gguf_writer import write_gguf
 from planted import plant, run_gate, with_steps
+from tiny import write_variant
 
+from gates.engines.native.session import NativeSession
 from gates.modes.gate.checks import timing
 from gates.report.throughput import throughput_section
 
@@ -46,6 +50,22 @@ def test_speeds_are_tokens_over_time(model, clock):
     step_bytes = check["baseline"]["weight_bytes_read"] + 2 * 22 * token_bytes
     assert rows["baseline", "decode", 2]["bandwidth_share"] == pytest.approx(step_bytes * 100 / 1e9)
     assert "tell nothing about a GPU" in check["notes"][0]
+
+
+def test_the_share_of_bandwidth_counts_the_experts_that_the_rows_took(tmp_path, monkeypatch):
+    engine = open_engine(write_variant(tmp_path, "qwen3_moe", num_hidden_layers=1), "cpu")
+    taken, routes = torch.tensor([[[0, 1]], [[1, 5]]]), NativeSession.routes  # [rows, layers, chosen]
+    monkeypatch.setattr(NativeSession, "routes", lambda session: taken[: len(routes(session))])
+    monkeypatch.setattr(timing, "read_bandwidth", lambda device: 1)
+    timings = timing.time_sides([engine] * 2, [range(20)], timing.Schedule((1, 2), 8, 2, 1), int)
+    one, two = (
+        each["bandwidth_share"] / each["tokens_per_second"] * each["batch"]
+        for each in timings
+        if (each["side"], each["phase"]) == ("baseline", "decode")
+    )
+    config = json.loads((tmp_path / "config.json").read_text())
+    expert = 3 * config["hidden_size"] * config["moe_intermediate_size"] * 2
+    assert two - one == pytest.approx(expert + engine.cache_bytes_read(10))
 
 
 @pytest.mark.parametrize(("limit", "verdict"), [(1.9, "promote"), (2.1, "reject")])

@@ -65,8 +65,9 @@ def time_sides(
     engines: Sequence[Engine], prompts: Tokens, schedule: Schedule, on_progress: Advance
 ) -> list[Timing]:
     """`speedup` is left None. The rows hold real text, since what some heads do depends on their input."""
-    text = cycle(chain.from_iterable(prompts))
-    rows = [list(islice(text, schedule.context)) for _ in range(max(schedule.batches))]
+    text, count = list(chain.from_iterable(prompts)), max(schedule.batches)
+    stride = max(1, len(text) // count)  # rows that were alike would all take the same experts
+    rows = [list(islice(cycle(text), row * stride, row * stride + schedule.context)) for row in range(count)]
     return [
         timing
         for batch in schedule.batches
@@ -88,7 +89,9 @@ def _time_batch(
     timings: list[Timing] = []
     phases: tuple[Phase, Phase] = ("prefill", "decode")
     for phase in phases:
-        for name, engine, (_warm_up, *measured) in zip(SIDES, engines, rounds, strict=True):
+        for name, engine, session, (_warm_up, *measured) in zip(
+            SIDES, engines, sessions, rounds, strict=True
+        ):
             speeds = [each[phase].speed() for each in measured]
             median = statistics.median(speeds)
             timings.append(
@@ -101,7 +104,7 @@ def _time_batch(
                     "tokens_per_second": median,
                     "spread": (max(speeds) - min(speeds)) / median,
                     "speedup": None,
-                    "bandwidth_share": _share(engine, len(rows), schedule, median)
+                    "bandwidth_share": _share(engine, session, len(rows), schedule, median)
                     if phase == "decode"
                     else None,
                 }
@@ -130,6 +133,9 @@ def _now(device: torch.device) -> float | torch.cuda.Event:
     return event
 
 
-def _share(engine: Engine, batch: int, schedule: Schedule, tokens_per_second: float) -> float:
-    step_bytes = engine.bytes_read + batch * engine.cache_bytes_read(schedule.length - schedule.steps // 2)
+def _share(
+    engine: Engine, session: Session, batch: int, schedule: Schedule, tokens_per_second: float
+) -> float:
+    cached = engine.cache_bytes_read(schedule.length - schedule.steps // 2)
+    step_bytes = engine.weight_bytes_read(session) + batch * cached
     return step_bytes * tokens_per_second / batch / read_bandwidth(engine.device)
