@@ -9,6 +9,7 @@ from planted import plant, run_gate, settings_for, with_logits, with_steps
 from tiny import edit_json
 
 from gates.engines.protocols import Step
+from gates.modes.gate.checks import rehearsal
 from gates.sides import width
 from gates.sides.job import open_job
 
@@ -101,6 +102,8 @@ def when_fed_its_own(edit):
 
 
 def test_a_candidate_that_breaks_only_in_its_own_generation_is_rejected(model, monkeypatch):
+    monkeypatch.setattr(rehearsal, "TOKENS", 1)  # so that the second row is a filler
+    assert run_gate(model, **SMALL, gate__name="quality")["verdict"] == "promote"
     plant(monkeypatch, when_fed_its_own(lambda logits: logits * 2))
     result = run_gate(model, **SMALL, gate__name="quality")
     assert (result["verdict"], result["gates"]["quality"]["passed"]) == ("reject", True)

@@ -1,6 +1,7 @@
 """A side's first steps at `generation.batch_size`, by which to check a pass that is wider or is forced."""
 
 from collections.abc import Sequence
+from itertools import accumulate
 
 from torch import Tensor
 
@@ -13,6 +14,8 @@ from gates.settings.generation import GenerationSettings
 
 STEPS = 4
 """Prefill, a plain decode step, one that captures a graph, and a replay."""
+TOKENS = 4096
+"""Once it has read this many, the other rows only fill the batch."""
 
 
 class Rehearsal:
@@ -21,10 +24,12 @@ class Rehearsal:
     def __init__(self, engine: Engine, prompts: Tokens, settings: GenerationSettings) -> None:
         order = sorted(range(len(prompts)), key=lambda prompt: len(prompts[prompt]))
         count = settings.batch_size
-        chosen = order[-count:] if engine.device.type == "cuda" else order[: min(count, CPU_ROWS)]
+        chosen = order[::-1][:count] if engine.device.type == "cuda" else order[: min(count, CPU_ROWS)]
         rows, slots = [prompts[prompt] for prompt in chosen], list(range(len(chosen)))
         session = engine.open(slot_lengths(rows, settings))
-        self._rows = dict(zip(chosen, slots, strict=True))
+        whole = 1 + sum(total < TOKENS for total in accumulate(map(len, rows)))
+        rows[whole:] = [row[:1] for row in rows[whole:]]
+        self._rows = dict(zip(chosen[:whole], slots, strict=False))
         self._steps: list[Step] = []
         self._equal: dict[Place, Tensor] = {}
         step = session.prefill_many(slots, rows, settings.max_new_tokens - 1)
