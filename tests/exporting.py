@@ -22,6 +22,7 @@ ANY_QUALITY = {
     "gate__quality__max_relative_l2": None,
     "gate__quality__max_abs_error": None,
     "gate__quality__max_mean_kl": 10.0,
+    "generation__batch_size": 2,
     "generation__max_new_tokens": 3,
     "generation__stop_at_eos": False,
     "prompts__texts": ["Name a river."],
@@ -54,6 +55,19 @@ def refusal(model, path, policy, **overrides):
         with pytest.raises(InputError) as error:
             export(model, path, policy, **overrides)
     return str(error.value)
+
+
+def starts(model, path, policy):
+    """Whether the run comes as far as loading weights."""
+
+    def load(side):
+        raise InputError("The run started.")
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Side, "load", load)
+        with pytest.raises(InputError) as error:
+            export(model, path, policy)
+    return str(error.value) == "The run started."
 
 
 def logits(path, policy=None, device="cpu"):

@@ -2,11 +2,12 @@
 
 import copy
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from gates.checkpoint.declared import Declared
 from gates.checkpoint.spec import Site
 from gates.formats.registry import AS_STORED, HEAD_ONLY, head_matrices, is_lossless
-from gates.settings.policy import ROLES, ROUTED_ROLES, Policy
+from gates.settings.policy import EXPERT_ROLES, ROLES, ROUTED_ROLES, Policy
 
 Formats = dict[Site, str]
 Loads = Callable[[Formats, str], bool]
@@ -21,7 +22,6 @@ def nearest_overrides(
     policy: Policy, declared: Declared, units: Sequence[Formats], loads: Loads
 ) -> list[str] | None:
     """None where some unit fits no format. The weights' formats matter more than the inputs' scheme."""
-    asked = {site: format for unit in units for site, format in unit.items()}
     found = {
         activations: formats
         for activations in dict.fromkeys([policy.activations, *_OTHER_INPUTS])
@@ -29,7 +29,9 @@ def nearest_overrides(
     }
     if not found:
         return None
-    activations = min(found, key=lambda each: len(found[each].items() - asked.items()))
+    activations = max(
+        found, key=lambda each: sum(found[each][site] in _asked(unit) for unit in units for site in unit)
+    )
     inputs = [f"policy.activations={activations}"] * (activations != policy.activations)
     return inputs + _overrides(copy.deepcopy(policy), declared, found[activations])
 
@@ -37,12 +39,17 @@ def nearest_overrides(
 def _nearest(units: Sequence[Formats], activations: str, loads: Loads) -> Formats | None:
     formats: Formats = {}
     for unit in units:
-        names = [*unit.values(), *_alternatives(next(iter(unit.values())))]
+        names = [*_asked(unit), *_alternatives(_asked(unit)[0])]
         choices = [unit, *(dict.fromkeys(unit, name) for name in names)]
         if not (choice := next((each for each in choices if loads(each, activations)), None)):
             return None
         formats |= choice
     return formats
+
+
+def _asked(unit: Formats) -> list[str]:
+    """Where only one of the experts' roles is quantized, the other is to join it."""
+    return [name for name in unit.values() if name != AS_STORED] or [AS_STORED]
 
 
 def _alternatives(asked: str) -> list[str]:
@@ -54,6 +61,13 @@ def _alternatives(asked: str) -> list[str]:
 def _overrides(policy: Policy, declared: Declared, formats: Formats) -> list[str]:
     """It changes `policy` as it goes, since experts follow the dense roles."""
     by_role, single = [], []
+    # In a layer without a dense MLP, a dense role that its experts left behind would be refused.
+    followed = {
+        (EXPERT_ROLES[role], layer): name
+        for (role, layer), name in formats.items()
+        if role in EXPERT_ROLES and layer is not None and _follows(policy, declared, role, layer)
+    }
+    formats = followed | formats
     for role in ROLES + ROUTED_ROLES:
         wanted = {
             layer: name for (each, layer), name in formats.items() if each == role and layer is not None
@@ -69,3 +83,8 @@ def _overrides(policy: Policy, declared: Declared, formats: Formats) -> list[str
                 single.append(f"policy.layers.{layer}.{role}={name}")
     head = formats["head", None]
     return [*by_role, *single, *[f"policy.head={head}"] * (head != policy.head)]
+
+
+def _follows(policy: Policy, declared: Declared, role: str, layer: int) -> bool:
+    probe = replace(policy, layers={layer: policy.layers.get(layer, {}) | {EXPERT_ROLES[role]: "probe"}})
+    return declared.format_of(probe, role, layer) == "probe"
