@@ -6,7 +6,6 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 import torch
-from torch import Tensor
 
 from gates.checkpoint.declared import Declared, Refusal, StoredMatrix
 from gates.checkpoint.safetensors.layouts import Fp4, Fp8, Plain, Shape
@@ -29,6 +28,8 @@ _FUSED = {
     **dict.fromkeys(("gate_proj", "up_proj", "w1", "w3"), "gate_up"),
     **dict.fromkeys(("q_a_proj", "kv_a_proj_with_mqa"), "qkv_a"),
 }
+_CPU = torch.device("cpu")
+_LARGEST = torch.finfo(torch.float32).max
 _RECALIBRATE = "Calibrate and export the checkpoint again."
 
 
@@ -40,7 +41,7 @@ def is_scale(tensor: str) -> bool:
 def zero_biases(quantization: Quantization, shards: Shards) -> list[str]:
     """The biases that change nothing, where the maker writes such."""
     names = [name for name in shards.entries if quantization.zero_biases and name.endswith(".bias")]
-    return [name for name in names if not shards.read(name, torch.device("cpu")).any()]
+    return [name for name in names if not shards.read(name, _CPU).any()]
 
 
 class ScaleReader:
@@ -85,7 +86,7 @@ class ScaleReader:
     def _ambiguous_zeros(self) -> tuple[ArtifactDifference, ...]:
         for module, layout in self._layouts.items():
             if isinstance(layout, Gptq) and not layout.symmetric:
-                qzeros = self._shards.read(f"{module}.qzeros", torch.device("cpu"))
+                qzeros = self._shards.read(f"{module}.qzeros", _CPU)
                 if layout.is_ambiguous(qzeros):
                     summary = (
                         f"{module}.qzeros holds a zero point of 0, which loaders of GPTQ v1 read in "
@@ -132,14 +133,15 @@ class ScaleReader:
         )
         return ({"name": "fused_scales", "summary": summary},)
 
-    def _read(self, name: str) -> Tensor:
-        return self._shards.read(name, torch.device("cpu")).float().flatten()
+    def _read(self, name: str) -> list[float]:
+        """As plain numbers, which are quicker to check than tensors: a mixture has 40,000 single ones."""
+        return self._shards.read(name, _CPU).float().view(-1).tolist()
 
-    def _positive(self, name: str) -> Tensor:
+    def _positive(self, name: str) -> list[float]:
         scales = self._read(name)
-        usable = (scales > 0) & scales.isfinite() & scales.reciprocal().isfinite()
-        if not len(scales) or not usable.all():
-            found = f"{scales[~usable][0].item():g}" if len(scales) else "no value"
+        bad = [f"{scale:g}" for scale in scales if not 1 / _LARGEST <= scale <= _LARGEST]
+        if bad or not scales:
+            found = bad[0] if bad else "no value"
             raise InputError(
                 f"{name} in {self._source} holds {found}, and a scale must be finite and above zero. "
                 f"{_RECALIBRATE}"
@@ -148,7 +150,7 @@ class ScaleReader:
 
     def _weight_scale(self, name: str) -> float:
         """One that is missing or bad is refused where the weight is read."""
-        return self._read(name).max().item() if name in self._shards.entries else 0.0
+        return max(self._read(name), default=0.0) if name in self._shards.entries else 0.0
 
     def _foreign(self, setting: str) -> Refusal:
         return Refusal(f"{self._source} declares {setting}, a scheme that cannot be reproduced here.")
@@ -178,9 +180,9 @@ class ScaleReader:
             return self._lacks(names[0], f"{scheme.name} activations need")
         if len(self._scales[name]) != 1:
             return self._foreign(f"{len(self._scales[name])} values in {name}")
-        if (offset := f"{module}.input_zero_point") in self._shards.entries and self._read(offset).any():
+        if (offset := f"{module}.input_zero_point") in self._shards.entries and any(self._read(offset)):
             return self._foreign(f"an offset in {offset}")
-        scale = self._scales[name].item()
+        scale = self._scales[name][0]
         return InputScheme(scheme.name, 1 / scale if scheme.divides else scale)
 
     def _with_one_input_scale(self, parts: dict[str, StoredMatrix]) -> dict[str, StoredMatrix]:
@@ -212,7 +214,7 @@ class ScaleReader:
         if isinstance(scheme, Foreign):
             return self._foreign(scheme.setting)
         for name in filter(_OFFSET.search, self._shards.entries):
-            if not name.endswith("input_zero_point") and self._read(name).any():
+            if not name.endswith("input_zero_point") and any(self._read(name)):
                 return self._foreign(f"an offset in {name}")
         found: dict[int, dict[str, tuple[float, ...]]] = defaultdict(dict)
         for name, scales in self._scales.items():
@@ -220,10 +222,10 @@ class ScaleReader:
                 layer, parts = int(match[1]), match[2] or match[3]
                 kv_heads = by_layer if isinstance(by_layer, int) else by_layer[min(layer, len(by_layer) - 1)]
                 if parts == "q" and len(scales) == heads:
-                    scales = scales.view(kv_heads, -1).amax(1)
+                    scales = torch.tensor(scales).view(kv_heads, -1).amax(1).tolist()
                 if len(scales) not in (1, kv_heads):
                     return self._foreign(f"{len(scales)} values in {name}")
-                found[layer] |= dict.fromkeys(parts, tuple(scales.tolist()))
+                found[layer] |= dict.fromkeys(parts, tuple(scales))
         # Scales for some layers and not for others are what a calibration that failed leaves.
         needed = {part for parts in found.values() for part in parts}
         if needed - {"q"} or scheme == Cache(calibrated=True):

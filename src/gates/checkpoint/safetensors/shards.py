@@ -4,7 +4,7 @@ import copy
 import json
 from mmap import ACCESS_COPY, ALLOCATIONGRANULARITY, mmap
 from pathlib import Path, PurePosixPath
-from typing import NamedTuple, Self
+from typing import BinaryIO, NamedTuple, Self
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -15,6 +15,8 @@ from gates.common.errors import InputError
 
 SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
+_SMALLEST_MAPPED = 1 << 16
+"""In bytes. A mapping saves a copy, but costs more than reading a scale."""
 _TYPES = {
     **{"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16},
     **{"F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2, "F8_E8M0": torch.float8_e8m0fnu},
@@ -94,19 +96,25 @@ class Shards:
             )
         if not entry.nbytes:
             return torch.empty(entry.shape, dtype=_TYPES[entry.dtype], device=device)
-        before = entry.start % ALLOCATIONGRANULARITY
         try:
-            with entry.file.open("rb", buffering=0) as file:
-                mapped = mmap(
-                    file.fileno(), before + entry.nbytes, access=ACCESS_COPY, offset=entry.start - before
-                )
+            with open(entry.file, "rb", buffering=0) as file:
+                return _read(file, entry, device).view(entry.shape)
         except (OSError, ValueError) as error:
             raise InputError(
                 f"{entry.file} changed during the run ({first_line(error)}). Run it again."
             ) from error
-        # A copy on the CPU too: the file may change while a run holds the tensor.
-        data = torch.frombuffer(mapped, dtype=torch.uint8, offset=before).to(device, copy=True)
-        return data.view(_TYPES[entry.dtype]).view(entry.shape)
+
+
+def _read(file: BinaryIO, entry: Entry, device: torch.device) -> Tensor:
+    """A copy on the CPU too: the file may change while a run holds the tensor."""
+    dtype = _TYPES[entry.dtype]
+    if entry.nbytes < _SMALLEST_MAPPED:
+        file.seek(entry.start)
+        data = bytearray(file.read(entry.nbytes))
+        return torch.frombuffer(data, dtype=dtype, count=entry.nbytes // dtype.itemsize).to(device)
+    before = entry.start % ALLOCATIONGRANULARITY
+    mapped = mmap(file.fileno(), before + entry.nbytes, access=ACCESS_COPY, offset=entry.start - before)
+    return torch.frombuffer(mapped, dtype=torch.uint8, offset=before).to(device, copy=True).view(dtype)
 
 
 def _single_file(folder: Path) -> Path:
