@@ -7,12 +7,12 @@ from functools import cache
 import pytest
 import torch
 from safetensors.torch import load_file
-from tiny import edit_json, open_path, write_variant
+from tiny import VARIANTS, edit_json, open_path, write_variant
 from tiny_integers import awq, gptq, quantize
 from tiny_quantized import INPUT_SCALES, LAYOUTS, edit_tensors, write_quantized
 
 from gates.checkpoint import require_same_model
-from gates.checkpoint.architecture import matrix_shapes, vector_sizes
+from gates.checkpoint.architecture import describe, matrix_shapes, vector_sizes
 from gates.checkpoint.declared import Refusal
 from gates.common.errors import InputError
 from gates.formats.mxfp4 import Mxfp4
@@ -259,3 +259,34 @@ def test_a_variant_that_the_decoder_lacks_is_refused_by_name(variant, change, me
     (tmp_path / "config.json").write_text(json.dumps(keys))
     with pytest.raises(InputError, match=message):
         open_path(tmp_path)
+
+
+_FACTORS = {key: VARIANTS["phi3_longrope"]["rope_parameters"][key] for key in ("short_factor", "long_factor")}
+
+
+@pytest.mark.parametrize(
+    ("variant", "dropped", "published"),
+    [
+        (
+            "gemma3",
+            ("rope_parameters", "layer_types"),
+            {"rope_theta": 2000.0, "rope_local_base_freq": 100.0, "sliding_window_pattern": 3}
+            | {"rope_scaling": {"rope_type": "linear", "factor": 4.0}},
+        ),
+        (
+            "gemma4_moe",
+            ("per_layer_config",),
+            {"global_head_dim": 64, "num_global_key_value_heads": 1, "use_bidirectional_attention": "vision"},
+        ),
+        (
+            "phi3_longrope",
+            ("rope_parameters",),
+            {"rope_theta": 500.0, "partial_rotary_factor": 0.75}
+            | {"rope_scaling": _FACTORS | {"type": "su", "factor": 4.0}},
+        ),
+    ],
+)
+def test_the_keys_of_published_configs_describe_the_same_model(variant, dropped, published, source):
+    keys = json.loads((source(variant) / "config.json").read_text())
+    respelled = {key: each for key, each in keys.items() if key not in dropped} | published
+    assert describe(respelled, "published") == describe(keys, "saved")

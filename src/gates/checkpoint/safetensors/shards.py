@@ -97,7 +97,7 @@ class Shards:
         if not entry.nbytes:
             return torch.empty(entry.shape, dtype=_TYPES[entry.dtype], device=device)
         try:
-            with open(entry.file, "rb", buffering=0) as file:
+            with entry.file.open("rb", buffering=0) as file:
                 return _read(file, entry, device).view(entry.shape)
         except (OSError, ValueError) as error:
             raise InputError(
