@@ -16,7 +16,7 @@ from gates.checkpoint.remembered import remembered_description
 from gates.checkpoint.safetensors.layouts import Fp4, Plain
 from gates.checkpoint.safetensors.quantization import parse_quantization
 from gates.checkpoint.safetensors.schemes import Foreign
-from gates.checkpoint.spec import EMBEDDING, HEAD, ModelSpec
+from gates.checkpoint.spec import EMBEDDING, FINAL_NORM, HEAD, ModelSpec
 from gates.checkpoint.tokenizer import token_ids
 from gates.common.errors import InputError
 from gates.common.hashing import digest
@@ -75,18 +75,25 @@ class RandomCheckpoint(Checkpoint):
         if name.endswith(".bias"):
             return noise
         offset = self.spec.norm_offset if name.endswith(".weight") else 0
+        if self.spec.output_norms and name == f"{FINAL_NORM}.weight":
+            return noise / STD - offset  # Of either sign, or a tied head would repeat its input.
         return (1 + noise) * self._means.get(name, 1) - offset
 
 
 def _means(spec: ModelSpec) -> dict[str, float]:
-    """The vectors that are not near 1, as in a trained model.
+    """The vectors that are not near 1. They give scores of the usual size, and keep the model from chaos.
 
-    Else attention would be chaotic, a router nearly indifferent, and a tied head would repeat its input.
+    A normed update is as large as its norm says. Beside a residual of that size, each flipped route or 4-bit
+    rounding would flip more in the next layer, until any change of format left nothing of the logits.
     """
+    update = 0.1 * STD * spec.embedding_scale
+    fixed = {"attn_out_norm": update, "mlp_out_norm": update, "experts_out_norm": 0.15}
     means: dict[str, float] = {}
     for layer, attention in enumerate(spec.attention):
-        usual = attention.head_dim**-0.5 / attention.scale
-        own = {"q_norm": usual, "router_scale": spec.hidden_size**0.5, "layer_scale": 0.9}
+        own = fixed | {
+            "q_norm": attention.head_dim**-0.5 / attention.scale,
+            "router_scale": spec.hidden_size**0.5,
+        }
         means |= {name: own[kind] for kind, (name, _) in spec.vectors(layer).items() if kind in own}
     return means
 
