@@ -15,7 +15,7 @@ from torch import Tensor
 from gates.kernels import e4m3
 from gates.kernels.contract import PAGE, Batch, LayerCache
 from gates.kernels.nvrtc import shared_limit
-from gates.kernels.overlap import FUSED, let_next_start, overlapped, wait
+from gates.kernels.overlap import FUSED, let_next_start, overlapped, prefetch, wait
 
 # At the 8B shape and 4,096 tokens on an H100, splits of 64 are up to 3% slower, and splits of 256 15%.
 SPLIT = 128
@@ -82,9 +82,15 @@ def _attend_split(
     position = tl.load(positions + row)
     tokens = split * SPLIT + tl.arange(0, SPLIT)
     seen = (tokens <= position) & (position - tokens < WINDOW)
-    places = _cache_places(tables + row * width, tokens, seen, kv_head, KV_HEADS, DIM, PAGE) + dims
+    starts = _cache_places(tables + row * width, tokens, seen, kv_head, KV_HEADS, DIM, PAGE)
+    places = starts + dims
+    active = (split * SPLIT <= position) & (position - (split + 1) * SPLIT + 1 < WINDOW)
+    if active & (tl.num_programs(2) == 1):  # more rows are bound by bytes, and not by latency
+        for first in tl.static_range(0, DIM, 32):
+            prefetch(keys + starts + first, OVERLAP)
+            prefetch(values + starts + first, OVERLAP)
     wait(OVERLAP)
-    if (split * SPLIT <= position) & (position - (split + 1) * SPLIT + 1 < WINDOW):
+    if active:
         heads = kv_head * GROUP + members
         queries = (members < GROUP) & (dims < DIM)
         q = tl.load(rotated + (row * (GROUP + 1) * KV_HEADS + heads) * DIM + dims, queries, other=0.0)

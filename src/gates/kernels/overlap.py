@@ -2,6 +2,7 @@
 
 Before `wait`, a kernel may read only what no kernel of the same pass writes. A pass begins with `gather`,
 which is launched without overlap, so that positions, page tables and weights are all settled by then.
+single.cu explains its own exception.
 """
 
 import triton
@@ -25,6 +26,15 @@ def let_next_start(OVERLAP: tl.constexpr) -> None:
 def wait(OVERLAP: tl.constexpr) -> None:
     if OVERLAP:
         gdc_wait()
+
+
+@triton.jit
+def prefetch(places: tl.tensor, OVERLAP: tl.constexpr) -> None:
+    """Into L2, before `wait`. Afterwards a load from memory would queue behind the next matrix's weights."""
+    if OVERLAP:
+        tl.inline_asm_elementwise(
+            "prefetch.global.L2 [$1]; mov.b32 $0, 0;", "=r,l", [places], tl.int32, False, 1
+        )
 
 
 def overlapped(tensor: Tensor) -> dict[str, bool]:

@@ -8,6 +8,7 @@ import functools
 import itertools
 from typing import NamedTuple
 
+from gates.formats.bf16 import Bf16
 from gates.formats.fp8_int4 import Fp8Int4
 from gates.formats.nvfp4 import Nvfp4
 from gates.formats.packing import TILE, UNIT
@@ -21,6 +22,7 @@ EXPERT_STEPS = 8
 VERY_NARROW = 2048
 NARROW = 4096
 WIDE = 16384
+ONE_WAVE = 6336  # the rows whose tiles fit 132 multiprocessors at three blocks each
 
 # `linear` reads the weights again for each 32 rows of x. `wide` pays for its start once they add up to this.
 PASS_ROWS = 32
@@ -73,6 +75,11 @@ def tiling_for(format: str, out: int, columns: int, rows: int) -> Tiling:
         tiles, depth, resident_warps = 1, 2, 32 if out >= WIDE else 24
     elif groups == 1:
         tiles, depth = 1, 4
+        if format == Bf16.name and steps == depth:  # it could all be loaded under the kernels before it
+            if NARROW < out <= ONE_WAVE:
+                resident_warps = 24
+            elif out <= VERY_NARROW:  # but not beside attention's blocks
+                depth = 2
     elif groups == 4 and format == Fp8Int4.name:  # its second term would spill registers
         tiles, depth, resident_warps = (2, 1, 12) if out >= WIDE else (1, 1, 16)
     elif out <= NARROW:
@@ -125,7 +132,7 @@ def grouped_tiling_for(bits: float, columns: int, groups: int) -> Tiling:
     warps, steps = _expert_ranges(columns)
     if groups == 1:
         return Tiling(warps, groups, 1, _depth(bits, steps, 2), 24 // warps)
-    return Tiling(warps, groups, 1 if bits > 16 else 2, 1, 12 // warps)
+    return Tiling(warps, groups, 1 if bits > 16 else 2, 1, (12 if 9 < bits < 16 else 16) // warps)
 
 
 @functools.cache
