@@ -2,11 +2,15 @@
 
 import pytest
 import torch
+from driving import same_bits
 from weights import INTEGER_VARIANTS, rough_weight, stored_integers
 
+from gates.formats import stacking
+from gates.formats.bf16 import Bf16
+from gates.formats.exportable import codes_digest
 from gates.formats.packing import pack
 from gates.formats.registry import BUILT_IN, find_format
-from gates.formats.stacking import can_stack, pack_stack
+from gates.formats.stacking import can_stack, pack_stack, quantize_each
 
 
 def assert_stacked(experts):
@@ -38,3 +42,15 @@ def test_a_stack_holds_a_checkpoints_integers(variant):
 
 def test_experts_with_different_readers_do_not_stack():
     assert not can_stack([[stored_integers(11, 150, *variant)] for variant in INTEGER_VARIANTS[:2]])
+
+
+@pytest.mark.parametrize("format", BUILT_IN)
+def test_experts_quantized_together_get_the_codes_that_each_gets_alone(format, device, monkeypatch):
+    monkeypatch.setattr(stacking, "SLAB_WEIGHTS", 3 * 21 * 150)
+    weights = [rough_weight(21, 150, seed).to(device) * (1 + seed) for seed in range(5)]
+    together = list(quantize_each(find_format(format), list(map(Bf16, weights))))
+    for (found,), weight in zip(together, weights, strict=True):
+        alone = find_format(format).quantize(weight)
+        assert codes_digest([found]) == codes_digest([alone])
+        assert same_bits(found.dequantize(), alone.dequantize())
+    assert_stacked([[part] for part in together])

@@ -44,3 +44,8 @@ class Dequantized(Bf16):
     @property
     def label(self) -> str:
         return self.source
+
+
+def values_of(weight: Weight) -> Tensor:
+    """[out, in] in fp32, or in bf16 where that needs no copy."""
+    return weight.values if isinstance(weight, Bf16) else weight.dequantize()

@@ -1,6 +1,6 @@
-"""A layer's experts in the decode kernel's layout: one after another, each padded to whole tiles."""
+"""A layer's experts, quantized and packed together: one by one, each would cost dozens of launches."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import Any, Self
@@ -8,12 +8,19 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from gates.formats.base import Weight, join_rows, pad
-from gates.formats.bf16 import Bf16
+from gates.formats.base import SLAB_WEIGHTS, Weight, join_rows, pad
+from gates.formats.bf16 import Bf16, values_of
+from gates.formats.block_fp8 import BlockFp8
+from gates.formats.fp8_int4 import Fp8Int4
+from gates.formats.integers import Int4, Int8
 from gates.formats.lossless12 import GROUP, Lossless12
+from gates.formats.mxfp4 import Mxfp4
 from gates.formats.nvfp4 import Nvfp4
 from gates.formats.packing import TILE, UNIT, Packed, Parts
+from gates.formats.row_fp8 import RowFp8
 from gates.formats.tile_fp8 import TileFp8
+
+_ROW_BY_ROW = (RowFp8, BlockFp8, Fp8Int4, Int8, Int4, Mxfp4)
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,13 +41,42 @@ class Fp32(Weight):
         return self.values
 
 
+def quantize_each(format: type[Weight], sources: Sequence[Weight]) -> Iterator[list[Weight]]:
+    """The codes that `quantize_slabs` gives each of these matrices, which have one shape."""
+    rows, columns = sources[0].shape
+    count = SLAB_WEIGHTS // (rows * columns)
+    if count < 2 or format not in (Nvfp4, *_ROW_BY_ROW):
+        yield from (format.quantize_slabs(values_of(source)) for source in sources)
+        return
+    for start in range(0, len(sources), count):
+        values = torch.stack([values_of(source) for source in sources[start : start + count]])
+        if format is Nvfp4:
+            amax = values.abs().amax((1, 2)).repeat_interleave(rows)[:, None]
+            pieces = _split(Nvfp4.quantize_within(values.flatten(0, 1), amax), rows)
+            yield from ([replace(each, tensor_scale=each.tensor_scale[0, 0])] for each in pieces)
+        else:
+            yield from ([each] for each in _split(format.quantize(values.flatten(0, 1)), rows))
+
+
+def _split(weight: Weight, rows: int) -> list[Any]:
+    """Views of so many rows each, of a weight whose tensors all go by row."""
+    fields = {
+        name: value.split(rows) if isinstance(value, Tensor) else _split(value, rows)
+        for name, value in vars(weight).items()
+        if isinstance(value, Tensor | Weight)
+    }
+    return [
+        replace(weight, **dict(zip(fields, each, strict=True))) for each in zip(*fields.values(), strict=True)
+    ]
+
+
 def can_stack(parts: Parts) -> bool:
     """Whether one reader takes all these parts of experts."""
     return parts[0][0].has_kernel and len({(part[0].name, part[0].reader) for part in parts}) == 1
 
 
 def pack_stack(experts: Sequence[Parts]) -> Packed:
-    """Experts of one part each, or of a gate and an up."""
+    """One expert after another, each padded to whole tiles. They have one part each, or a gate and an up."""
     first = experts[0][0][0]
     if isinstance(first, Bf16 | Fp32):
         slabs: list[Any] = [slab for parts in experts for part in parts for slab in part]
@@ -59,7 +95,7 @@ def pack_stack(experts: Sequence[Parts]) -> Packed:
 
 
 def _joined(slabs: list[Weight]) -> list[Weight]:
-    """The same rows in as few slabs as the format allows, since each costs dozens of launches to pack."""
+    """The same rows in as few slabs as the format allows."""
     first = slabs[0]
     if isinstance(first, TileFp8):  # a tile cannot hold rows of two experts
         return slabs

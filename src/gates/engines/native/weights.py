@@ -16,12 +16,12 @@ from gates.engines.native.heads import score_slack
 from gates.engines.native.linear import Matrix
 from gates.engines.native.stacks import DenseStack, Stack
 from gates.formats.base import Weight
-from gates.formats.bf16 import Bf16, Dequantized
+from gates.formats.bf16 import Bf16, Dequantized, values_of
 from gates.formats.exportable import codes_digest, depends_on_export, quantize_for_export, settled
 from gates.formats.integers import Integers
 from gates.formats.packing import can_fuse
 from gates.formats.registry import AS_STORED, find_format, is_lossless
-from gates.formats.stacking import Fp32, can_stack
+from gates.formats.stacking import Fp32, can_stack, quantize_each
 from gates.settings.policy import EXPERT_ROLES
 
 Key = tuple[str, int | None, str, bool]
@@ -46,15 +46,13 @@ class Held(Generic[Piece]):
         return sum(piece.nbytes for piece in self.pieces)
 
 
-def _values(weight: Weight) -> Tensor:
-    return weight.values if isinstance(weight, Bf16) else weight.dequantize()
-
-
 def _label(weights: Sequence[Weight]) -> str:
     return "+".join(dict.fromkeys(weight.label for weight in weights))
 
 
-def _convert(sources: list[Weight], format: str, for_export: bool) -> tuple[list[list[Weight]], str | None]:
+def _convert(
+    sources: list[Weight], format: str, for_export: bool, experts: bool
+) -> tuple[list[list[Weight]], str | None]:
     """Each source as slabs in `format`, and why that is not quite what the policy says, if it is not."""
     stored = _label(sources)
     if for_export:
@@ -65,10 +63,12 @@ def _convert(sources: list[Weight], format: str, for_export: bool) -> tuple[list
             kept = "runs from a bf16 copy of what the checkpoint stores"
         return [[source] for source in sources], None if stored == format else kept
     if for_export and stored != format:
-        parts = quantize_for_export(find_format(format), list(map(_values, sources)))
+        parts = quantize_for_export(find_format(format), list(map(values_of, sources)))
+    elif experts and all(source.label != format for source in sources):
+        parts = list(quantize_each(find_format(format), sources))
     else:
         parts = [
-            [source] if source.label == format else find_format(format).quantize_slabs(_values(source))
+            [source] if source.label == format else find_format(format).quantize_slabs(values_of(source))
             for source in sources
         ]
     if stored not in (AS_STORED, format):
@@ -130,21 +130,21 @@ class WeightStore:
         role, layer, format, for_export = key
         with activate(self.device):
             sources = self._sources(role, layer)
-            size = len(sources) // self._matrix_count(role)
+            experts = role in EXPERT_ROLES
+            # An export gives an expert's gate and up one scale, and each expert its own.
+            size = (2 if role == "expert_gate_up" else 1) if experts and for_export else len(sources)
             converted = [
-                _convert(sources[i : i + size], format, for_export) for i in range(0, len(sources), size)
+                _convert(sources[i : i + size], format, for_export, experts)
+                for i in range(0, len(sources), size)
             ]
         notes = (note for _, note in converted if note)
         return [part for parts, _ in converted for part in parts], next(notes, None)
-
-    def _matrix_count(self, role: str) -> int:
-        return self.spec.mixture.experts if self.spec.mixture and role in EXPERT_ROLES else 1
 
     def head_slack(self) -> Tensor:
         """`score_slack` of the stored head."""
         if self._slack is None:
             (head,) = self._sources("head", None)
-            self._slack = score_slack(_values(head))
+            self._slack = score_slack(values_of(head))
         return self._slack
 
     def _sources(self, role: str, layer: int | None) -> list[Weight]:
