@@ -47,12 +47,13 @@ def generate_and_compare(
     watches: Sequence[Watch],
 ) -> tuple[list[Generated], pd.DataFrame]:
     """The baseline's sequences, and what `compare_pairs` gives for them if both engines are invariant."""
-    pair, table = _Pair(*(engine.open(slot_lengths(prompts, settings)) for engine in engines)), Table(top_k)
+    sessions = [engine.open(slot_lengths(prompts, settings)) for engine in engines]
+    pair, table = _Pair(*sessions), Table(top_k)
 
-    def compare(places: Sequence[Place], step: Step) -> None:
+    def compare(places: Sequence[Place], step: Step, _: Session) -> None:
         table.add(places, step, pair.followed)
-        for watch, own in zip(watches, (step, pair.followed), strict=True):
-            watch(places, own)
+        for watch, own, session in zip(watches, (step, pair.followed), sessions, strict=True):
+            watch(places, own, session)
 
     baseline = generate_in(pair, engines[0].device, prompts, settings, end_tokens, on_progress, compare)
     steps, lengths = table.frame(), pd.Series([len(each.tokens) for each in baseline])

@@ -13,8 +13,8 @@ BURST = {"cuda": 16, "cpu": 1}
 
 Place = tuple[int, int]
 """(prompt, step)."""
-Watch = Callable[[Sequence[Place], Step], None]
-"""Called with each step and the place of each of its rows, some of which lie past their sequence's end."""
+Watch = Callable[[Sequence[Place], Step, Session], None]
+"""Called after each step with the place of each row, which may lie past its sequence's end."""
 
 
 def generate_in(
@@ -35,7 +35,9 @@ def generate_in(
 
     def watched(slots: list[int], ahead: int, step: Step) -> torch.Tensor:
         if watch:
-            watch([(running[slot], len(results[running[slot]].tokens) + ahead) for slot in slots], step)
+            watch(
+                [(running[slot], len(results[running[slot]].tokens) + ahead) for slot in slots], step, session
+            )
         return step.tokens
 
     def record(slot: int, tokens: list[int]) -> None:

@@ -6,8 +6,9 @@ from collections import Counter
 import pytest
 import torch
 from planted import plant, run_gate, settings_for, with_logits, with_steps
-from tiny import edit_json
+from tiny import edit_json, write_variant
 
+from gates.engines.engine import Engine
 from gates.engines.protocols import Step
 from gates.modes.gate.checks import rehearsal
 from gates.sides import width
@@ -45,6 +46,18 @@ def test_the_result_is_that_of_separate_narrow_passes(model, wide, monkeypatch, 
     plant(monkeypatch, lambda engine: setattr(engine, "invariant", False))
     *plain, plain_kl = outputs(run_gate(folder, **settings))
     assert (quick, kl) == (plain, pytest.approx(plain_kl, rel=1e-9))
+
+
+@GATES
+def test_the_experts_of_the_pass_itself_are_those_of_a_second_one(wide, monkeypatch, gate, device, tmp_path):
+    write_variant(tmp_path, "qwen3_moe", num_hidden_layers=2)
+    settings = SMALL | {"gate__name": gate, "policy__weights__qkv": "nvfp4", "device": str(device)}
+    with monkeypatch.context() as patch:
+        patch.setattr(Engine, "routes", lambda *_: pytest.fail("a second pass ran"))
+        routing = run_gate(tmp_path, **settings)["routing"]
+    assert routing["differing"] > 0
+    plant(monkeypatch, lambda engine: setattr(engine, "invariant", False))
+    assert run_gate(tmp_path, **settings)["routing"] == routing
 
 
 def test_a_side_that_keeps_the_tokens_runs_each_step_once(model, wide, monkeypatch):

@@ -8,7 +8,9 @@ import pandas as pd
 from gates.common.progress import progress
 from gates.compare.following import generate_and_compare, own_tokens
 from gates.engines.engine import Engine, slot_lengths
-from gates.engines.protocols import NOT_FINITE, Generated, Placement
+from gates.engines.generation import Place
+from gates.engines.protocols import NOT_FINITE, Generated, Placement, Session, Step
+from gates.engines.route_log import RouteLog
 from gates.modes.gate.checks.peak import measuring_peak
 from gates.modes.gate.checks.rehearsal import Rehearsal
 from gates.results.throughput import Memory
@@ -30,6 +32,30 @@ class Generation:
     recalled: bool = False
     problems: list[str] = field(default_factory=list)
     """For the batch check: how it broke the promise on which a wide or a shared pass rests."""
+    log: RouteLog | None = None
+
+
+class _Watcher:
+    """Of one side in a wide or a shared pass, which it rehearses first."""
+
+    def __init__(self, job: Job, engine: Engine) -> None:
+        self._settings = job.settings.generation
+        with measuring_peak(engine, _lengths(job)) as self._memory:
+            self._rehearsal = Rehearsal(engine, job.prompt_tokens, self._settings)
+        self._log = RouteLog(job.prompt_tokens) if engine.routed else None
+
+    def __call__(self, places: Sequence[Place], step: Step, session: Session) -> None:
+        self._rehearsal.watch(places, step)
+        if self._log:
+            self._log.add(places, session)
+
+    def generation(self, fed: Sequence[Generated], ran: list[Placement], width: int) -> Generation:
+        departure = (
+            f"the compared steps, at a batch of {width}, have other bits than its own generation at "
+            f"generation.batch_size={self._settings.batch_size}"
+        )
+        problems = [] if self._rehearsal.agrees(fed) else [departure]
+        return Generation(list(fed), self._memory, ran, problems=problems, log=self._log)
 
 
 def generate_apart(
@@ -48,21 +74,19 @@ def generate_apart(
 
 def generate_together(job: Job, engines: Engines, width: int) -> tuple[Generation, Generation, pd.DataFrame]:
     """With the comparison. The candidate generates by itself only where it has left the baseline's tokens."""
-    rehearsals, memories = zip(*(_rehearse(job, engine) for engine in engines), strict=True)
+    watchers = [_Watcher(job, engine) for engine in engines]
     prompts, settings = job.prompt_tokens, replace(job.settings.generation, batch_size=width)
-    top_k, watches = job.settings.gate.top_k.k or 1, [each.watch for each in rehearsals]
+    top_k = job.settings.gate.top_k.k or 1
     with (
         progress("Generating and comparing logits", len(prompts) * settings.max_new_tokens) as advance,
         recording_calls(engines[:1]) as baseline_ran,
         recording_calls(engines[1:]) as candidate_ran,
     ):
         led, comparison = generate_and_compare(
-            engines, prompts, settings, job.model.end_tokens, top_k, advance, watches
+            engines, prompts, settings, job.model.end_tokens, top_k, advance, watchers
         )
-    baseline, candidate = (
-        Generation(list(led), memory, ran, problems=_departure(job, rehearsal, led, width))
-        for rehearsal, memory, ran in zip(rehearsals, memories, (baseline_ran, candidate_ran), strict=True)
-    )
+    baseline = watchers[0].generation(led, baseline_ran, width)
+    candidate = watchers[1].generation(led, candidate_ran, width)
     _remember(job, baseline)
 
     forced = own_tokens(led, comparison)
@@ -85,31 +109,14 @@ def _generate(job: Job, name: str, engine: Engine, width: int) -> Generation:
             with measuring_peak(engine, _lengths(job)) as memory, recording_calls([engine]) as ran:
                 sequences = engine.generate(prompts, settings, ends, advance)
             return Generation(sequences, memory, ran)
-        rehearsal, memory = _rehearse(job, engine)
+        watcher = _Watcher(job, engine)
         with recording_calls([engine]) as ran:
-            sequences = engine.generate(
-                prompts, replace(settings, batch_size=width), ends, advance, rehearsal.watch
-            )
-    return Generation(sequences, memory, ran, problems=_departure(job, rehearsal, sequences, width))
+            sequences = engine.generate(prompts, replace(settings, batch_size=width), ends, advance, watcher)
+    return watcher.generation(sequences, ran, width)
 
 
 def _lengths(job: Job) -> list[int]:
     return slot_lengths(job.prompt_tokens, job.settings.generation)
-
-
-def _rehearse(job: Job, engine: Engine) -> tuple[Rehearsal, Memory]:
-    with measuring_peak(engine, _lengths(job)) as memory:
-        return Rehearsal(engine, job.prompt_tokens, job.settings.generation), memory
-
-
-def _departure(job: Job, rehearsal: Rehearsal, fed: Sequence[Generated], width: int) -> list[str]:
-    if rehearsal.agrees(fed):
-        return []
-    asked = job.settings.generation.batch_size
-    return [
-        f"the compared steps, at a batch of {width}, have other bits than its own generation at "
-        f"generation.batch_size={asked}"
-    ]
 
 
 def _remember(job: Job, baseline: Generation) -> None:

@@ -39,7 +39,7 @@ def check_local(job: Job, stored: StoredTokens | None, differences: list[Artifac
         gates["prefill"] = _check_prefill(job, engines.candidate)
     sequences = record.outputs.texts.sequences
     compared = [tokens[:steps] for tokens, steps in zip(sequences, record.steps, strict=True)]
-    experts = compare_experts(job, engines, compared)
+    experts = compare_experts(job, engines, compared, record.logs)
     overflows = float16_differences(job, engines, sequences)
     gates["artifact"] = artifact_check([*differences, *overflows, *experts.differences], gate)
     require_covered(job, engines, record, gates)

@@ -17,6 +17,7 @@ from gates.compare.divergence import (
 )
 from gates.compare.logits import compare_pairs
 from gates.engines.protocols import Placement, Runner, Scorer
+from gates.engines.route_log import RouteLog
 from gates.modes.gate.checks.peak import warm_up
 from gates.modes.gate.checks.quality import noise_floor
 from gates.modes.gate.generating import generate_apart, generate_together
@@ -47,6 +48,8 @@ class Record:
     """The matrices that ran in the passes which that check is judged from."""
     problems: Sequence[Sequence[str]] = ((), ())
     """For each side, what its generation adds to the batch check."""
+    logs: Sequence[RouteLog | None] = (None, None)
+    """For each side, its experts in the compared steps, where they were kept."""
 
 
 class Checked(NamedTuple):
@@ -83,6 +86,9 @@ def record_sides(job: Job, engines: Engines, reference: Scorer | None, stored: S
     divergences = find_divergences(baseline, candidate, texts)
     steps, ran = compared_steps(baseline, divergences), [each for side in sides for each in side.ran]
 
+    # Logits that are compared later follow the baseline's tokens, and the candidate's own pass did not.
+    logs = [None if gate.logits_decide and comparison is None else side.log for side in sides]
+
     if comparison is None and (gate.logits_decide or gate.measure_quality or reference or gate.top_k.k):
         with recording_calls(engines) as scored:
             comparison, floor = _compare(job, engines, reference, texts, width)
@@ -98,7 +104,7 @@ def record_sides(job: Job, engines: Engines, reference: Scorer | None, stored: S
             add_margins(unread, engines, texts, width, tie_margin, advance)
     outputs = Outputs(baseline, candidate, texts, divergences, comparison, tie_margin)
     memories, problems = [side.memory for side in sides], [side.problems for side in sides]
-    return Record(outputs, sides[0].recalled, memories, floor, steps, ran, problems)
+    return Record(outputs, sides[0].recalled, memories, floor, steps, ran, problems, logs)
 
 
 def _compare(

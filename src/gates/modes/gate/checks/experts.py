@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from statistics import median_low
 from typing import NamedTuple
 
@@ -11,6 +11,7 @@ from torch import Tensor
 
 from gates.common.progress import progress
 from gates.engines.protocols import ByExpert, Tokens
+from gates.engines.route_log import RouteLog
 from gates.modes.gate.checks.routing import compare_choices, routing_of
 from gates.results.artifact import UNCHECKED, ArtifactDifference
 from gates.results.routing import Routing
@@ -39,12 +40,14 @@ class _Outlier(NamedTuple):
     tensor: str
 
 
-def compare_experts(job: Job, engines: Engines, sequences: Tokens) -> ExpertFindings:
+def compare_experts(
+    job: Job, engines: Engines, sequences: Tokens, logs: Sequence[RouteLog | None]
+) -> ExpertFindings:
     """`sequences` holds each prompt's compared tokens."""
     originals, experts = (engine.experts() for engine in engines)
     if not experts:
         return ExpertFindings([], None)
-    choices = compare_choices(job, engines, sequences, sorted(experts))
+    choices = compare_choices(job, engines, sequences, sorted(experts), logs)
     with progress("Comparing the experts' weights"):
         errors = {
             (layer, name): relative_errors(originals[layer][name], stack)

@@ -9,6 +9,7 @@ from torch import Tensor
 from gates.common.progress import progress
 from gates.common.text import counted
 from gates.engines.protocols import Tokens
+from gates.engines.route_log import RouteLog
 from gates.results.routing import Routing
 from gates.sides.job import Job
 from gates.sides.loading import Engines
@@ -24,15 +25,19 @@ class Choices(NamedTuple):
     """0 where an engine cannot tell its choices."""
 
 
-def compare_choices(job: Job, engines: Engines, sequences: Tokens, layers: Sequence[int]) -> Choices:
+def compare_choices(
+    job: Job, engines: Engines, sequences: Tokens, layers: Sequence[int], logs: Sequence[RouteLog | None]
+) -> Choices:
     """`sequences` holds each prompt's compared tokens, and `layers` the routed ones in their order."""
-    prompts = [prompt for prompt, tokens in zip(job.prompt_tokens, sequences, strict=True) if tokens]
-    sequences = list(filter(None, sequences))
+    prompts = job.prompt_tokens
     invariant = all(engine.invariant for engine in engines)
     batch_size = widest_batch(job) if invariant else job.settings.generation.batch_size
     with progress("Comparing the routing"):
-        ours, theirs = (each.routes(prompts, sequences, batch_size) if prompts else None for each in engines)
-    if ours is None or theirs is None:
+        ours, theirs = (
+            log.routes(sequences) if log else engine.routes(prompts, sequences, batch_size)
+            for engine, log in zip(engines, logs, strict=True)
+        )
+    if ours is None or theirs is None or not any(sequences):
         return Choices({layer: set() for layer in layers}, dict.fromkeys(layers, 0), 0)
     first, second = (torch.cat(list(routes)).sort(dim=2).values for routes in (ours, theirs))
     differing = (first != second).any(dim=2).sum(dim=0).tolist()
