@@ -3,17 +3,16 @@
 import copy
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import ClassVar
 
 from torch import Tensor
 
 from gates.engines.native.decoder import Decoder, Pass
 from gates.engines.native.engine import NativeEngine
 from gates.engines.native.mixture import ExpertLinear
-from gates.engines.native.ops import Ops
 from gates.kernels.contract import Route
 
-See = Callable[[str, int, Tensor], object]
+See = Callable[[str, int | None, Tensor], object]
 """Called with what the values are, their layer, and the values."""
 
 
@@ -22,8 +21,10 @@ def watched(engine: NativeEngine, see: See) -> NativeEngine:
     layers = list(engine.prefiller.layers)
     for index, layer in enumerate(layers):
         if layer.expert_gate_up and layer.expert_down:
-            gate_up: Any = _Experts(layer.expert_gate_up, index, see)
-            down: Any = _Experts(layer.expert_down, index, see)
+            gate_up, down = (
+                _Experts(each.stack, each.invariant, each.placement, each, see)
+                for each in (layer.expert_gate_up, layer.expert_down)
+            )
             layers[index] = replace(layer, expert_gate_up=gate_up, expert_down=down)
     other = copy.copy(engine)
     other.prefiller = _Sums(**vars(replace(engine.prefiller, layers=layers)), see=see)
@@ -31,22 +32,16 @@ def watched(engine: NativeEngine, see: See) -> NativeEngine:
 
 
 @dataclass
-class _Experts:
-    """An `ExpertLinear` that fuses nothing."""
-
+class _Experts(ExpertLinear):
+    rounds: ClassVar[bool] = True  # so that no kernel fuses its product with the next step
     inner: ExpertLinear
-    layer: int
     see: See
-    rounds = True
 
     def __call__(self, x: Tensor, route: Route) -> Tensor:
-        role = self.inner.placement.role
-        self.see(f"the input of {role}", self.layer, x)
-        self.see(role, self.layer, product := self.inner(x, route))
+        role, layer = self.placement.role, self.placement.layer
+        self.see(f"the input of {role}", layer, x)
+        self.see(role, layer, product := self.inner(x, route))
         return product
-
-    def gated(self, x: Tensor, route: Route, ops: Ops, activation: str) -> Tensor:
-        return ops.activate(self(x, route), activation)
 
 
 @dataclass(kw_only=True)
