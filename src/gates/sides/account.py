@@ -62,8 +62,12 @@ def account(job: Job, runners: Sequence[Runner] | None, verdict: Verdict, summar
     warnings += job.prompts[0].warnings if job.prompts else ()
     notes = [note for side in job.sides for note in side.model.notes]
     notes += job.prompts[0].notes if job.prompts else ()
-    for side, description in zip(job.sides, described, strict=True):
-        notes += [*description.notes, *_placement_notes(side.name, description.placements)]
+    placed = [_placement_notes(each.placements) for each in described]
+    for side, description, own in zip(job.sides, described, placed, strict=True):
+        notes += description.notes
+        for note in own:
+            where = "On both sides" if all(note in each for each in placed) else f"In the {side.name}"
+            notes.append(f"{where}, {note}")
         notes += filter(None, [kept_experts_note(side.policy, side.key, side.model)])
     devices = {
         (side.device, each.device_name): each.device_name
@@ -135,15 +139,14 @@ def _arithmetic(placements: Sequence[Placement]) -> ArithmeticResult:
     }
 
 
-def _placement_notes(side: str, placements: Sequence[Placement]) -> list[str]:
-    """One sentence for each distinct note, with the matrices that it concerns."""
+def _placement_notes(placements: Sequence[Placement]) -> list[str]:
+    """The end of a sentence for each distinct note, with the matrices that it concerns."""
     matrices: dict[str, dict[Site, None]] = {}
     for each in placements:
         if each.note:
             matrices.setdefault(each.note, {})[each.role, each.layer] = None
     return [
-        f"In the {side}, {', '.join(dict.fromkeys(role for role, _ in found))} "
-        f"({_extent(found)}): {note.rstrip('.')}."
+        f"{', '.join(dict.fromkeys(role for role, _ in found))} ({_extent(found)}): {note.rstrip('.')}."
         for note, found in matrices.items()
     ]
 

@@ -37,7 +37,7 @@ def require_applied(job: Job, runners: Sequence[Runner]) -> None:
 
 
 def _require_formats(side: Side, runner: Runner) -> None:
-    policy, asked = side.policy, side.arithmetic.formats
+    asked = side.arithmetic.formats
     for each in runner.describe().placements:
         wanted = asked.get(_use(each), each.requested)
         # `bf16` means "as stored", and `lossless12` leaves alone a matrix that it would enlarge.
@@ -47,13 +47,9 @@ def _require_formats(side: Side, runner: Runner) -> None:
                 f"The {side.name} asks for {wanted} in {_name(_use(each))}, but it runs in "
                 f"{each.format}. Choose another format for it."
             )
-    # A role may be absent from some layers of a hybrid model, unless the policy names that layer.
     placed = {_use(each) for each in runner.describe().placements}
-    placed_formats = {(each.role, each.phase, each.requested) for each in runner.describe().placements}
     for place, wanted in asked.items():
-        role, layer, phase = place
-        named = layer is not None and role in policy.layers.get(layer, {})
-        if wanted != "bf16" and not (place in placed if named else (role, phase, wanted) in placed_formats):
+        if wanted != "bf16" and place not in placed:
             raise InputError(
                 f"The {side.name} asks for {wanted} in {_name(place)}, but the engine runs no such matrix. "
                 f"Remove it from {side.key}."
