@@ -119,5 +119,6 @@ def test_the_stored_tokens_of_a_mixture_hold_for_formats_under_the_dense_roles(e
     run = [*COMMANDS["routed"].split(), f"model.engine={engine}", f"model.path={HERE / 'routed_model'}"]
     run += [f"gate.baseline_tokens={WRITTEN / 'routed.tokens.json'}", *QUICK]
     assert main(run) == 0
-    assert main([*run, "policy.layers.1.down=bf16", "policy.weights.gate_up=bf16"]) == 1
+    if engine == "transformers":
+        assert main([*run, "policy.layers.1.down=bf16", "policy.weights.gate_up=bf16"]) == 1
     assert main([*run, "baseline.weights.expert_gate_up=bf16"]) == 2

@@ -18,17 +18,12 @@ EXPERTS = 24
 SIZES = {"hidden_size": 48, "num_hidden_layers": 2, "moe_intermediate_size": 32, "num_experts_per_tok": 2}
 
 
-@pytest.fixture(params=["gates"])
-def gate(request):
-    def run(base, candidate, **overrides):
-        settings = {
-            "model__engine": request.param,
-            "gate__name": "quality",
-            "prompts__texts": ["Hi", "A river"],
-        }
-        return run_gate(base, policy__checkpoint=str(candidate), **settings | overrides)
+in_both_engines = pytest.mark.parametrize("engine", ["gates", "transformers"])
 
-    return run
+
+def gate(base, candidate, engine="gates", **overrides):
+    settings = {"model__engine": engine, "gate__name": "quality", "prompts__texts": ["Hi", "A river"]}
+    return run_gate(base, policy__checkpoint=str(candidate), **settings | overrides)
 
 
 @pytest.fixture(scope="module")
@@ -68,11 +63,18 @@ def idle(reached):
     return next(expert for expert in range(EXPERTS) if (1, expert) not in reached)
 
 
-@pytest.mark.parametrize("damage", [torch.zeros_like, lambda weight: 1.2 * weight])
-def test_a_broken_expert_that_no_prompt_reaches_rejects(gate, base, reached, idle, tmp_path, damage, device):
+@pytest.mark.parametrize(
+    ("engine", "damage"), [("transformers", torch.zeros_like), ("gates", lambda weight: 1.2 * weight)]
+)
+def test_a_broken_expert_that_no_prompt_reaches_rejects(
+    base, reached, idle, tmp_path, engine, damage, device
+):
     name = f"model.layers.1.mlp.experts.{idle}.down_proj.weight"
     result = gate(
-        base, edit_tensors(shutil.copytree(base, tmp_path / "copy"), {name: damage}), device=str(device)
+        base,
+        edit_tensors(shutil.copytree(base, tmp_path / "copy"), {name: damage}),
+        engine,
+        device=str(device),
     )
     assert (result["verdict"], result["gates"]["quality"]["passed"]) == ("reject", True)
     (difference,) = result["gates"]["artifact"]["differences"]
@@ -82,7 +84,7 @@ def test_a_broken_expert_that_no_prompt_reaches_rejects(gate, base, reached, idl
     assert result["routing"]["judged_by_weights"] == 1
 
 
-def test_quantized_experts_pass_unless_one_has_a_wrong_scale(gate, base, idle, tmp_path):
+def test_quantized_experts_pass_unless_one_has_a_wrong_scale(base, idle, tmp_path):
     folder = write_quantized(base, tmp_path, "ct_fp8_row")
     assert gate(base, folder)["gates"]["artifact"]["differences"] == []
     edit_tensors(folder, {f"model.layers.1.mlp.experts.{idle}.up_proj.weight_scale": lambda scale: 2 * scale})
@@ -90,7 +92,7 @@ def test_quantized_experts_pass_unless_one_has_a_wrong_scale(gate, base, idle, t
     assert gate(base, folder, gate__allow=["experts"])["gates"]["artifact"]["passed"]
 
 
-def test_experts_that_were_all_rescaled_cannot_be_checked(gate, base, tmp_path):
+def test_experts_that_were_all_rescaled_cannot_be_checked(base, tmp_path):
     changes = {}
     for expert in (f"model.layers.1.mlp.experts.{index}" for index in range(EXPERTS)):
         changes[f"{expert}.up_proj.weight"] = lambda weight: 2 * weight
@@ -100,12 +102,13 @@ def test_experts_that_were_all_rescaled_cannot_be_checked(gate, base, tmp_path):
     assert [each["name"] for each in result["gates"]["artifact"]["differences"]] == ["unchecked"]
 
 
-def test_the_share_of_other_choices_is_in_every_report(gate, base, rows, tmp_path, capsys, device):
+@in_both_engines
+def test_the_share_of_other_choices_is_in_every_report(base, rows, tmp_path, capsys, engine, device):
     swap = {"model.layers.1.mlp.gate.weight": lambda weight: torch.cat((weight[:6].flip(0), weight[6:]))}
     candidate = edit_tensors(shutil.copytree(base, tmp_path / "copy"), swap)
     ours, theirs = choices(base, rows), choices(candidate, rows)
     differing = sum(ours[place] != theirs[place] for place in ours)
-    result = gate(base, candidate, device=str(device))
+    result = gate(base, candidate, engine, device=str(device))
     routing = result["routing"]
     assert 0 < differing == routing["differing"]
     assert (routing["choices"], routing["differing_share"]) == (len(ours), differing / len(ours))
@@ -125,7 +128,7 @@ def test_the_share_of_other_choices_is_in_every_report(gate, base, rows, tmp_pat
     )
 
 
-def test_experts_that_only_a_bf16_prefill_ran_are_not_reached(gate, base, rows):
+def test_experts_that_only_a_bf16_prefill_ran_are_not_reached(base, rows):
     result = gate(base, base, policy__weights__expert_down="fp8_int4", policy__prefill="bf16")
     decoded = {
         (layer, expert)
@@ -138,12 +141,13 @@ def test_experts_that_only_a_bf16_prefill_ran_are_not_reached(gate, base, rows):
     assert result["routing"]["judged_by_weights"] == 2 * EXPERTS - len(decoded)
 
 
-def test_experts_that_both_sides_share_are_never_widened(gate, base, monkeypatch):
+@in_both_engines
+def test_experts_that_both_sides_share_are_never_widened(base, engine, monkeypatch):
     ranks, measure = [], experts.relative_errors
     monkeypatch.setattr(
         experts, "relative_errors", lambda *both: ranks.append(both[0][0].ndim) or measure(*both)
     )
-    routing = gate(base, base, policy__weights__qkv="fp8_int4")["routing"]
+    routing = gate(base, base, engine, policy__weights__qkv="fp8_int4")["routing"]
     assert routing["reached"] < routing["experts"]
     assert routing["judged_by_weights"] == 0
     assert 2 not in ranks  # a router's rows may be
@@ -162,7 +166,7 @@ def test_float16_overflow_inside_an_expert(base, reached, tmp_path):
     """Powers of two move from `down` to `up`, so that only the product overflows."""
     folder, factors = shutil.copytree(base, tmp_path / "copy"), {"up": 2.0**18, "down": 2.0**-18}
     edit_json(folder / "config.json", dtype="float16")
-    assert run_gate(base, policy__checkpoint=str(folder))["verdict"] == "promote"
+    assert gate(base, folder)["verdict"] == "promote"
     expert = f"model.layers.0.mlp.experts.{min(reached)[1]}"
     edit_tensors(
         folder,
@@ -171,9 +175,7 @@ def test_float16_overflow_inside_an_expert(base, reached, tmp_path):
             for part, factor in factors.items()
         },
     )
-    result = run_gate(
-        base, policy__checkpoint=str(folder), prompts__texts=["Hi", "A river"], gate__allow=["experts"]
-    )
+    result = gate(base, folder, gate__allow=["experts"])
     assert result["verdict"] == "reject"
     assert "expert_gate_up in layer 0" in result["summary"]
 
@@ -187,4 +189,4 @@ def test_float16_overflow_that_a_layers_scalar_takes_back(tmp_path):
     edit_tensors(base, {f"model.layers.1.{name}": change for name, change in changes.items()})
     folder = shutil.copytree(base, tmp_path / "copy")
     edit_json(folder / "config.json", dtype="float16")
-    assert "before the layer's scalar in layer 1" in run_gate(base, policy__checkpoint=str(folder))["summary"]
+    assert "before the layer's scalar in layer 1" in gate(base, folder)["summary"]

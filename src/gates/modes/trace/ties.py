@@ -9,6 +9,9 @@ from gates.modes.trace.finding import Finding, cause_at
 from gates.modes.trace.routes import Flip, Routed
 from gates.results.trace import Cause
 
+_LARGER = 2
+"""A flip that does not raise a token's error this many times is part of the noise."""
+
 
 def may_have_flipped(pairing: Pairing, alignment: Alignment) -> bool:
     if pairing.isolate:
@@ -42,6 +45,8 @@ def near_tie(pairing: Pairing, free: Alignment, alike: Alignment) -> Cause | Non
     if not earlier:
         return None
     routed = max(earlier, key=lambda each: worst_row(free, each) - worst_row(alike, each))
+    if worst_row(free, routed) < _LARGER * worst_row(alike, routed):
+        return None
     after = free.breakpoints[routed.index + 1]
     found = f"scores that differ by noise alone give position {after['position']} other experts or weights"
     if flipped := sorted(flips(routed), key=lambda flip: flip.position != after["position"]):
