@@ -82,9 +82,26 @@ def test_a_rebuilt_model_is_the_folders_and_has_the_own_engines_breakpoints(fold
     assert_same_operations(open_engine(folder_of(name), "cpu"), TransformersEngine(model, Policy(), CPU))
 
 
+def test_a_short_row_keeps_its_rope_beside_a_long_one(folder_of):
+    engine = TransformersEngine(opened(folder_of("phi3_longrope")), Policy(), CPU)
+    logits = []
+    for prompts in ([TOKENS[:5]], [TOKENS[:5], TOKENS]):
+        session, slots = engine.open([len(each) + 1 for each in prompts]), range(len(prompts))
+        session.prefill_many(slots, prompts, 1)
+        logits.append(session.decode(slots, torch.tensor([7] * len(slots))).logits[:1])
+    assert relative_error(*logits) < 1e-5
+
+
 def test_random_experts_have_a_noise_floor(folder_of):
     keys = json.loads((folder_of("qwen3_moe") / "config.json").read_text())
-    result = run_gate(folder_of("qwen3_moe"), model__path=None, model__random=keys, gate__noise_floor=True)
+    keys |= SMALL | {"layer_types": None}
+    result = run_gate(
+        folder_of("qwen3_moe"),
+        model__path=None,
+        model__random=keys,
+        generation__max_new_tokens=3,
+        gate__noise_floor=True,
+    )
     assert 0 < result["noise_floor"]["baseline"]["mean_kl"] < 0.05
 
 

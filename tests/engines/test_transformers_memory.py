@@ -8,11 +8,16 @@ from collections import Counter
 import pytest
 import torch
 from driving import everywhere, random_tokens
+from gguf_writer import write_gguf
 from planted import run_gate
 from tiny import load_reference, write_checkpoint
-from tiny_quantized import write_quantized
+from tiny_integers import gptq, write_integers
+from tiny_quantized import LAYOUTS, write_quantized
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from gates.checkpoint.gguf.base import GgmlCheckpoint
+from gates.checkpoint.safetensors.folder import FolderCheckpoint
+from gates.checkpoint.safetensors.layouts import read_matrix
 from gates.common.errors import InputError
 from gates.engines.transformers import attention, phase
 from gates.engines.transformers.backend import TransformersBackend
@@ -104,6 +109,34 @@ def test_weights_take_their_stored_size_and_one_expert_more(folder_of, tmp_path,
     assert memory.peak < sum(footprint) * 1.05 < stored + stack
 
 
+@pytest.mark.parametrize("kind", ["Q5_1", "reordered", "hf_fp8_32x16"])
+def test_codes_that_no_kernel_reads_are_held_as_codes_too(tmp_path, monkeypatch, kind, device):
+    family = "olmo" if kind in LAYOUTS else "llama"
+    plain = write_checkpoint(tmp_path / "plain", family, intermediate_size=256, num_hidden_layers=1)
+    if kind == "Q5_1":
+        path = file = write_gguf(plain, tmp_path / "model.gguf", kind)
+    else:
+        path, file = tmp_path / "copy", tmp_path / "copy/model.safetensors"
+        write, how = (
+            (write_quantized, kind)
+            if kind in LAYOUTS
+            else (write_integers, gptq(group_size=32, desc_act=True))
+        )
+        write(plain, path, how)
+    policy, backend = Policy(activations="bf16"), TransformersBackend()
+    engine = backend.build(model := opened(path), policy, device)
+    assert engine.bytes_held < 1.05 * file.stat().st_size
+    assert backend.footprint(model, [policy], device, []).weight_bytes == pytest.approx(
+        engine.bytes_held, rel=0.01
+    )
+    monkeypatch.setattr("gates.engines.transformers.stored.read_encoded", read_matrix)
+    for reader in (FolderCheckpoint, GgmlCheckpoint):
+        monkeypatch.setattr(reader, "encoded", reader.matrix)
+    widened = TransformersEngine(opened(path), policy, device)
+    assert widened.bytes_held > 1.3 * engine.bytes_held
+    assert torch.equal(logits_of(engine), logits_of(widened))
+
+
 def test_two_sides_share_what_neither_changes(folder_of):
     backend, model = TransformersBackend(), opened(folder_of("qwen3_moe"))
     policies = Policy(), Policy(layers={1: {"expert_down": "row_fp8"}})
@@ -182,6 +215,8 @@ def verdict_of(folder, **settings):
         model__engine="transformers",
         gate__name="quality",
         policy__weights__down="fp8_int4",
+        prompts__texts=["Hi", "A river"],
+        generation__max_new_tokens=3,
         **settings,
     )
     held_on = {each["held_on"] for side in ("baseline", "candidate") for each in result[side]["placements"]}

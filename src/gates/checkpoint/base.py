@@ -10,7 +10,7 @@ from torch import Tensor
 
 from gates.checkpoint.declared import Declared
 from gates.checkpoint.serving import Serving
-from gates.checkpoint.spec import ModelSpec, Site
+from gates.checkpoint.spec import EMBEDDING, HEAD, ModelSpec, Site
 from gates.formats.base import Weight
 from gates.results.artifact import ArtifactDifference
 from gates.settings.policy import ROLES
@@ -96,6 +96,14 @@ class Checkpoint(Model):
     def matrix(self, module: str, device: torch.device) -> Weight:
         """The weight of a module such as `model.layers.0.mlp.up_proj`, in the format it is stored in."""
 
+    def encoded(self, module: str, device: torch.device) -> Weight:
+        """`matrix`, with `Encoded` in place of `Dequantized` where torch can decode its codes."""
+        return self.matrix(module, device)
+
+    def encoded_bits(self, module: str) -> float:
+        """The bits a weight of `encoded`, for estimates of memory."""
+        return dict(zip((EMBEDDING, HEAD), self.table_bits, strict=True)).get(module, self.stored_bits)
+
     @abstractmethod
     def vector(self, name: str, device: torch.device) -> Tensor:
         """A norm's weight or a bias, such as `model.norm.weight`, in fp32."""
@@ -114,7 +122,10 @@ def storage_notes(
     if text := _count(kept):
         yield f"{source}: stored codes and scales ({text}) are kept where no policy changes them."
     if text := _count(dequantized):
-        yield f"{source}: matrices run dequantized to bf16 ({text}), so speed and memory are bf16's."
+        yield (
+            f"{source}: matrices run dequantized to bf16 ({text}), so in the gates engine their speed and "
+            "memory are bf16's."
+        )
 
 
 def not_emulated_note(source: str, what: str) -> str:

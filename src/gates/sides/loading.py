@@ -44,14 +44,13 @@ def require_memory(job: Job, sides: Sequence[Side], lengths: Sequence[int]) -> N
     for (backend, device), models in loads.items():
         for model, policies in models.items():
             footprint = backend.footprint(model, policies, device, lengths)
-            (movable if isinstance(backend, Spreading) and device != HOST else weights)[device] += (
-                footprint.weight_bytes
-            )
+            can_move = isinstance(backend, Spreading) and device != HOST
+            (movable if can_move else weights)[device] += footprint.weight_bytes
             caches[device] += footprint.cache_bytes
     free = {device: free_bytes(device) for device in caches}
     for device in free:
         if weights[device] + caches[device] > free[device]:
-            raise _too_large(device, weights[device], caches[device], free[device])
+            raise _too_large(device, weights[device], movable[device], caches[device], free[device])
 
     limit = job.settings.model.max_memory_gib
     if limit is not None and not movable:
@@ -73,13 +72,13 @@ def require_memory(job: Job, sides: Sequence[Side], lengths: Sequence[int]) -> N
                 rooms |= ours
 
 
-def _too_large(device: torch.device, weights: int, caches: int, free: int) -> MemoryError:
+def _too_large(device: torch.device, weights: int, movable: int, caches: int, free: int) -> MemoryError:
     remedy = (
         "Lower generation.batch_size or generation.max_new_tokens"
         if weights < free
         else "Use a smaller model, or put one side on another device with policy.device"
     )
     return MemoryError(
-        f"This run needs about {weights / GIB:.1f} GiB for weights and {caches / GIB:.1f} GiB for KV caches "
-        f"on {device}, which has {free / GIB:.1f} GiB free. {remedy}."
+        f"This run needs about {(weights + movable) / GIB:.1f} GiB for weights and {caches / GIB:.1f} GiB "
+        f"for KV caches on {device}, which has {free / GIB:.1f} GiB free. {remedy}."
     )

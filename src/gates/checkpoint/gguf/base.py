@@ -14,6 +14,7 @@ from gates.checkpoint.architecture import describe, matrix_shapes, vector_sizes
 from gates.checkpoint.base import Checkpoint, not_emulated_note, storage_notes
 from gates.checkpoint.declared import Declared, StoredMatrix
 from gates.checkpoint.gguf.architectures import ROPE_DIVISORS
+from gates.checkpoint.gguf.blocks import DECODERS
 from gates.checkpoint.gguf.config import require_held
 from gates.checkpoint.gguf.names import expert_of
 from gates.checkpoint.gguf.tensor import GgufTensor
@@ -23,6 +24,7 @@ from gates.checkpoint.tensors import FLOATS, Expected, require_finite
 from gates.common.errors import InputError
 from gates.formats.base import Weight
 from gates.formats.bf16 import Bf16, Dequantized
+from gates.formats.encoded import Encoded
 from gates.formats.integers import BY_WIDTH
 
 
@@ -56,6 +58,31 @@ class GgmlCheckpoint(Checkpoint):
         values = self._scaled(module, torch.from_numpy(stored.values())).bfloat16()
         values = require_finite(self._ordered(module, values).contiguous().to(device), name, self.name)
         return Bf16(values) if stored.dtype in FLOATS else Dequantized(values, stored.label, stored.nbytes)
+
+    def encoded(self, module: str, device: torch.device) -> Weight:
+        weight = self.matrix(module, device)  # which checks its values
+        module = EMBEDDING if module == HEAD and self.spec.tied_head else module
+        if not self._decodable(module):
+            return weight
+        name, rows = self._places[module]
+        stored = self._tensors[name].rows(rows)
+        data = self._ordered(module, torch.from_numpy(stored.data.copy()).view(len(rows), -1))
+        blocks = data.reshape(-1, stored.block[1]).to(device)
+        decode, shape = DECODERS[stored.dtype], weight.shape
+        return Encoded(
+            {"blocks": blocks}, lambda held: decode(held["blocks"]).view(shape), shape, stored.label
+        )
+
+    def encoded_bits(self, module: str) -> float:
+        module = EMBEDDING if module == HEAD and self.spec.tied_head else module
+        tensor = self._tensors[self._places[module].tensor]
+        return tensor.bits if self._width(tensor) or self._decodable(module) else 16
+
+    def _decodable(self, module: str) -> bool:
+        """Its rows are whole blocks of a type in `DECODERS`, and the file holds no factor for it."""
+        tensor = self._tensors[name := self._places[module].tensor]
+        scaled = name.removesuffix("weight") + "scale" in self._tensors
+        return tensor.dtype in DECODERS and tensor.shape[-1] % tensor.block[0] == 0 and not scaled
 
     def vector(self, name: str, device: torch.device) -> Tensor:
         stored = self._names[name]

@@ -36,6 +36,11 @@ class GgufTensor:
         return 8 * self.nbytes / math.prod(self.shape)
 
     @property
+    def block(self) -> tuple[int, int]:
+        """A block's values and bytes, for one of ggml's own types."""
+        return gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[self.dtype]]
+
+    @property
     def width(self) -> int | None:
         """A code's bits, where the kernels read its codes."""
         return _WIDTHS.get(self.dtype)

@@ -94,13 +94,22 @@ class FolderCheckpoint(FolderModel, Checkpoint):
         self.notes += (rest_note(name),) if wrapped else ()
 
     def matrix(self, module: str, device: torch.device) -> Weight:
-        return self._matrices.read(EMBEDDING if module == HEAD and self.spec.tied_head else module, device)
+        return self._matrices.read(self._stored_as(module), device)
+
+    def encoded(self, module: str, device: torch.device) -> Weight:
+        return self._matrices.read(self._stored_as(module), device, encoded=True)
+
+    def encoded_bits(self, module: str) -> float:
+        return self._matrices.encoded_bits(self._stored_as(module))
 
     def vector(self, name: str, device: torch.device) -> Tensor:
         return self._read(self.names.vector(name), device, torch.float32)
 
     def rest_fingerprint(self) -> str | None:
         return rest_fingerprint(self.rest)
+
+    def _stored_as(self, module: str) -> str:
+        return EMBEDDING if module == HEAD and self.spec.tied_head else module
 
     def _read(self, name: str, device: torch.device, dtype: torch.dtype) -> Tensor:
         return require_finite(self._text.read(name, device).to(dtype), name, self.name)

@@ -1,5 +1,6 @@
 """The ways in which safetensors files hold one matrix: its tensors on disk, both ways."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, TypeVar
@@ -7,11 +8,13 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 import torch
 from torch import Tensor
 
+from gates.checkpoint.safetensors.shards import Entry
 from gates.checkpoint.tensors import FLOATS, Expected
 from gates.common.errors import InputError
 from gates.formats.base import BLOCK, E4M3_MAX, Weight, spread
 from gates.formats.bf16 import Bf16, Dequantized
 from gates.formats.block_fp8 import BlockFp8
+from gates.formats.encoded import Encoded
 from gates.formats.mxfp4 import GROUP as MX_GROUP
 from gates.formats.mxfp4 import Mxfp4
 from gates.formats.nvfp4 import E2M1_MAX, GROUP, Nvfp4
@@ -65,6 +68,21 @@ def read_matrix(
         raise InputError(
             f"{module}.{part} in {source} {fault}. Download or export the checkpoint again."
         ) from error
+
+
+def read_encoded(layout: Layout, stored: dict[str, Tensor], shape: Shape, module: str, source: str) -> Weight:
+    """`read_matrix`, with `Encoded` in place of `Dequantized`."""
+    weight = read_matrix(layout, stored, shape, module, source)
+    if not isinstance(weight, Dequantized):
+        return weight
+    return Encoded(stored, lambda held: layout.read(held, shape).dequantize(), shape, weight.label)
+
+
+def encoded_bits(layout: Layout, entries: Mapping[str, Entry], module: str, shape: Shape) -> float:
+    """The bits a weight of `read_encoded`."""
+    if not (form := layout.form(shape[1])).dequantized:
+        return form.bits
+    return 8 * sum(entries[f"{module}.{part}"].nbytes for part in layout.tensors(shape)) / math.prod(shape)
 
 
 def check_scale(scale: Tensor, largest_code: float, name: str) -> Tensor:

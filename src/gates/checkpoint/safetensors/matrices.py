@@ -6,7 +6,7 @@ import torch
 
 from gates.checkpoint.declared import Declared
 from gates.checkpoint.safetensors.fused import part_of, splits_tiles
-from gates.checkpoint.safetensors.layouts import Form, Layout, Plain, read_matrix
+from gates.checkpoint.safetensors.layouts import Form, Layout, Plain, encoded_bits, read_encoded, read_matrix
 from gates.checkpoint.safetensors.makers.base import Quantization
 from gates.checkpoint.safetensors.names import Names
 from gates.checkpoint.safetensors.scales import ScaleReader
@@ -62,6 +62,10 @@ class Matrices:
             return Form(BlockFp8.name, BlockFp8.bits)
         return self.layout(module).form(place.shape[1])
 
+    def encoded_bits(self, module: str) -> float:
+        place = self.places[module]
+        return encoded_bits(self.layout(module), self._shards.entries, place.module, place.shape)
+
     def tensors(self) -> dict[str, Expected]:
         return {
             f"{module}.{part}": tensor
@@ -69,7 +73,8 @@ class Matrices:
             for part, tensor in layout.tensors(self._shapes[module]).items()
         }
 
-    def read(self, module: str, device: torch.device) -> Weight:
+    def read(self, module: str, device: torch.device, encoded: bool = False) -> Weight:
+        """`encoded` is as `Checkpoint.encoded`, for a matrix that is not fused with others."""
         place, layout = self.places[module], self.layout(module)
         if isinstance(layout, Plain):
             name = f"{place.module}.weight"
@@ -82,7 +87,8 @@ class Matrices:
             )
             for part in layout.tensors(place.shape)
         }
-        whole = read_matrix(layout, stored, place.shape, place.module, self._source)
+        read = read_encoded if encoded and place.stop - place.start == place.shape[0] else read_matrix
+        whole = read(layout, stored, place.shape, place.module, self._source)
         return part_of(whole, place, place.module in self._by_row)
 
     def read_scales(self) -> tuple[Declared, tuple[ArtifactDifference, ...]]:

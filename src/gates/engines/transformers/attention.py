@@ -96,10 +96,10 @@ def attending_with(attention: Any, name: str) -> Any:
 
 @cache
 def can_split(module_name: str) -> bool:
-    """Not where the family would take another path for an attention function of another name."""
+    """Not where the family leaves its sparse mask to any attention function that is not its own."""
     family = sys.modules[module_name]
     return hasattr(family, _EAGER) and not re.search(
-        r'_attn_implementation .*"eager"', inspect.getsource(family)
+        r'_attn_implementation (not )?in .*"eager"', inspect.getsource(family)
     )
 
 

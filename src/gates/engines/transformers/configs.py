@@ -37,6 +37,12 @@ def context_of(config: Any) -> int:
     return next((limit for limit in limits if limit and limit > 0), UNLIMITED)
 
 
+def short_context(config: Any) -> int:
+    """The length past which longrope takes its other frequencies."""
+    ropes = (rope for rope in _ropes(config).values() if rope.get("rope_type") == "longrope")
+    return min((rope.get("original_max_position_embeddings", 0) for rope in ropes), default=UNLIMITED)
+
+
 def config_differences(first: Any, second: Any) -> Iterator[str]:
     """Each is the config of a text decoder."""
     pairs = zip(layer_configs(first), layer_configs(second), strict=False)

@@ -15,6 +15,7 @@ from gates.engines.protocols import Description, Experts, Placement, Session
 from gates.engines.rounding import Rounding, scheme_label
 from gates.engines.transformers import cache as kv
 from gates.engines.transformers.checks import check_policy
+from gates.engines.transformers.configs import short_context
 from gates.engines.transformers.experts import find_experts
 from gates.engines.transformers.held import Held, bytes_held, excess_bytes
 from gates.engines.transformers.model import as_transformers
@@ -37,7 +38,7 @@ class TransformersEngine(Engine):
         self.device, self._model, self._spread = device, as_transformers(model), spread or Spread(device)
         self._roles = self._model.roles
         check_policy(policy, self._model)
-        self._policy, self._rounding = policy, Rounding(policy, self._model.declared)
+        self._rounding = Rounding(policy, self._model.declared)
         self._schemes = {phase: input_schemes(self._model, policy, phase) for phase in ("prefill", "decode")}
         schemes = {scheme for each in self._schemes["decode"].values() for scheme in each}
         self._rounds = self._rounding.kv_cache == "fp8" or bool(schemes - {UNROUNDED})
@@ -81,7 +82,9 @@ class TransformersEngine(Engine):
         return 0 if self._cache_argument is None else kv.bytes_read(self._sample_cache, length)
 
     def open(self, lengths: Sequence[int], chunk: int | None = None) -> Session:
-        return SeparateRows(self._session) if self._rounds else self._session()
+        # transformers gives all rows the rope of the longest.
+        apart = self._rounds or max(lengths, default=0) > short_context(self._model.text_config)
+        return SeparateRows(self._session) if apart else self._session()
 
     def experts(self) -> dict[int, Experts]:
         return find_experts(self.decoder.module, self._roles)

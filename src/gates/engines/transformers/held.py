@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, fields, replace
-from functools import partial, reduce
+from functools import reduce
 from operator import itemgetter
 from typing import NamedTuple, Self, TypeVar
 
@@ -12,11 +12,13 @@ from torch import Tensor
 from gates.engines.transformers.unread import Part, Source, Unread, in_fp32
 from gates.formats.base import Weight
 from gates.formats.bf16 import Bf16, Dequantized
+from gates.formats.encoded import Encoded
 from gates.formats.plugin import Plugged
 from gates.formats.registry import AS_STORED, find_format
 
 P = TypeVar("P", bound=Part)
 Join = Callable[[list[Tensor]], Tensor]
+_ALONE = itemgetter(0)
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,17 +26,20 @@ class Matrix:
     """Or any other tensor that is widened at once."""
 
     parts: tuple[Part, ...]
-    join: Join = itemgetter(0)
+    join: Join = _ALONE
     """The parts' values -> the matrix, as transformers lays it out."""
 
     @property
     def plain(self) -> Tensor | None:
         """Its values, where it is no more than that."""
-        return self.parts[0] if len(self.parts) == 1 and isinstance(self.parts[0], Tensor) else None
+        return self.parts[0] if self.join is _ALONE and isinstance(self.parts[0], Tensor) else None
 
     def widen(self, device: torch.device) -> Tensor:
         """In fp32. It travels to the device at its own size."""
         return self.join([in_fp32(moved(part, device)) for part in self.parts])
+
+    def then(self, change: Callable[[Tensor], Tensor]) -> Self:
+        return replace(self, join=lambda values: change(self.join(values)))
 
     def to(self, device: torch.device) -> Self:
         return replace(self, parts=tuple(moved(part, device) for part in self.parts))
@@ -92,6 +97,8 @@ def hold(unread: Unread, recipe: Recipe, device: torch.device, home: torch.devic
 def moved(part: P, device: torch.device) -> P:
     if isinstance(part, Tensor):
         return part.to(device)  # type: ignore[return-value]
+    if isinstance(part, Encoded):
+        return replace(part, tensors={name: each.to(device) for name, each in part.tensors.items()})  # type: ignore[return-value]
     return replace(part, **{name: moved(each, device) for name, each in _members(part).items()})  # type: ignore[type-var]
 
 
@@ -107,6 +114,8 @@ def excess_bytes(part: Part) -> int:
 
 
 def _members(weight: Weight) -> dict[str, Part]:
+    if isinstance(weight, Encoded):
+        return dict(weight.tensors)
     values = {field.name: getattr(weight, field.name) for field in fields(weight)}
     return {name: value for name, value in values.items() if isinstance(value, Part)}
 
@@ -127,11 +136,7 @@ def _stored(unread: Unread, recipe: Recipe, device: torch.device) -> Iterable[Ma
     whole = _read(unread, recipe.rounded, device)
     if whole.plain is not None:
         return (Matrix((values.clone(),)) for values in whole.plain)
-    return (Matrix(whole.parts, partial(_expert, whole.join, index)) for index in range(len(unread)))
-
-
-def _expert(join: Join, index: int, values: list[Tensor]) -> Tensor:
-    return join(values)[index]
+    return (whole.then(itemgetter(index)) for index in range(len(unread)))
 
 
 def _read(unread: Unread, rounded: bool, device: torch.device) -> Matrix:

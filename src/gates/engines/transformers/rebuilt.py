@@ -78,14 +78,13 @@ class Rebuilt(TransformersModel):
         return torch.stack(matrices) if len(shape) == 3 else matrices[0]
 
     def _unread(self, module: str, shape: tuple[int, int]) -> Unread:
-        tables = dict(zip((EMBEDDING, HEAD), self._checkpoint.table_bits, strict=True))
-        bits = tables.get(module, self._checkpoint.stored_bits)
+        bits = self._checkpoint.encoded_bits(module)
         return Unread(
             Source(partial(self._read, module), round(shape[0] * shape[1] * bits / 8), bits < 16), shape
         )
 
     def _read(self, module: str, device: torch.device) -> Weight:
-        return self.declared.fused(module, self._checkpoint.matrix(module, device))
+        return self.declared.fused(module, self._checkpoint.encoded(module, device))
 
     def own_keys(self) -> dict[str, Any] | None:
         folder = self._checkpoint.folder if isinstance(self._checkpoint, FolderModel) else None

@@ -102,10 +102,10 @@ class RecomputingSession(_Session):
 
 
 class SeparateRows(_Session):
-    """A session for each slot, where inputs or the cache are rounded.
+    """A session for each slot, where a row would depend on its batch.
 
-    torch's sums differ in their last bits with the batch. That flips a code now and then, and from there on
-    the row is rounded otherwise throughout: it would depend on its batch by the scheme's whole error.
+    torch's sums differ in their last bits with the batch. Where inputs or the cache are rounded, that flips a
+    code now and then, and from there on the row differs by the scheme's whole error.
     """
 
     def __init__(self, open_session: Callable[[], _Session]) -> None:

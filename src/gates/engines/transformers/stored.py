@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from gates.checkpoint.declared import Declared
-from gates.checkpoint.safetensors.layouts import CODES, Fp8, Layout, Plain, Shape, read_matrix
+from gates.checkpoint.safetensors.layouts import CODES, Fp8, Layout, Plain, Shape, encoded_bits, read_encoded
 from gates.checkpoint.safetensors.makers.base import Quantization
 from gates.checkpoint.safetensors.makers.gpt_oss import with_usual_names
 from gates.checkpoint.safetensors.matrices import plain_stack_hazards
@@ -116,7 +116,7 @@ class StoredTensors:
             read_now = name in self._targets and self._targets[name] not in self._matrices
             tensors[name] = self._shards.read(name, _CPU) if read_now else self._plain(name)
         for module, (layout, shape) in self._layouts.items():
-            nbytes = round(math.prod(shape) * layout.form(shape[1]).bits / 8)
+            nbytes = round(math.prod(shape) * encoded_bits(layout, self._shards.entries, module, shape) / 8)
             weight = Unread(Source(partial(self._read_codes, module, declared), nbytes, coded=True), shape)
             tensors[f"{module}.weight"] = (
                 weight.T if module in self._turned and module not in self._gathered else weight
@@ -146,7 +146,7 @@ class StoredTensors:
             part: require_finite(self._shards.read(name := f"{module}.{part}", device), name, self._source)
             for part in layout.tensors(shape)
         }
-        return declared().fused(module, read_matrix(layout, stored, shape, module, self._source))
+        return declared().fused(module, read_encoded(layout, stored, shape, module, self._source))
 
     def require_placed(self, unplaced: Iterable[str]) -> None:
         """Of the tensors that transformers found no place for, none is meant to change the text's logits."""

@@ -71,6 +71,8 @@ def _layer_breakpoints(model: Any, roles: Roles, layer: Any, index: int) -> Iter
         yield "router", partial(_at_product, model.get_parameter(routers[0].name))
     if (experts := experts_module(layer)) is not None:
         yield "experts", partial(at_output, experts)
+    elif (routed := roles.of("expert_down", index)) and not block:
+        yield "experts", partial(at_output, layer.get_submodule(_block_of(roles, routed[0])))
     if block:
         yield "down", partial(at_output, layer.get_submodule(block))
     config = model.config.get_text_config(decoder=True)

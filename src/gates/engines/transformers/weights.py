@@ -53,8 +53,10 @@ def build_module(model: TransformersModel, policy: Policy, spread: Spread) -> We
                 if policy.head in HEAD_ONLY and owner is module.get_output_embeddings():
                     held[name] = _replace_head(owner, held[name], policy.head, device, home)
                 use = Use(f"{path} in {model.name}", held[name].matrices, recipe.stacked)
-                values = Widened(use, values.shape, device)
-            setattr(owner, attribute, nn.Parameter(values.to(device), requires_grad=False))
+                values = Widened(use, values.shape, torch.empty(0, device=device).device)  # with its index
+            else:
+                values = values.to(device)
+            setattr(owner, attribute, nn.Parameter(values, requires_grad=False))
     return Weighted(module, held)
 
 

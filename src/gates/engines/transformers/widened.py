@@ -77,13 +77,13 @@ class Widened(Tensor):
         """Whatever else a family does with a weight."""
         if func is torch.ops.aten.detach.default:
             return cls(args[0].use, args[0].shape, args[0].device)
+        if func._schema.is_mutable and isinstance(args[0], cls):
+            # RWKV rescales weights in place. The other side holds the same ones, so it is done at each use.
+            use, change = args[0].use, lambda values: func(values.clone(), *args[1:], **kwargs or {})
+            use.matrices = [matrix.then(change) for matrix in use.matrices]
+            return args[0]
         values, kwargs = tree_map_only(cls, cls._unrounded, (args, kwargs or {}))
-        if not (func._schema.is_mutable and isinstance(args[0], cls)):
-            return func(*values, **kwargs)
-        # RWKV rescales weights in place. The other side holds the same ones, so the result is a copy.
-        result, use = func(values[0].clone(), *values[1:], **kwargs), args[0].use
-        use.matrices = [Matrix((each,)) for each in (result if use.stacked else [result])]
-        return args[0]
+        return func(*values, **kwargs)
 
     def _picks_expert(self, index: object) -> bool:
         single = isinstance(index, Tensor) and index.ndim == 0 and index.dtype != torch.bool
