@@ -8,6 +8,7 @@ import sys
 import threading
 from contextlib import suppress
 
+from gates.common.process import run_process
 from gates.launch import folders
 from gates.launch.execute import execute
 from gates.launch.faults import MEMORY_REMEDY, fault
@@ -58,12 +59,13 @@ def _end_with_parent() -> None:
     os._exit(3)
 
 
-def main() -> None:
+def main() -> int:
     task = pickle.load(sys.stdin.buffer)
     threading.Thread(target=_end_with_parent, daemon=True).start()
     result = execute(task)
     print(result.get("error", {}).get("traceback") or result["summary"])
+    return 0
 
 
 if __name__ == "__main__":
-    main()
+    run_process(main)
