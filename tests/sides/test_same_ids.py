@@ -34,3 +34,10 @@ def test_a_gguf_file_may_follow_the_rules_that_transformers_drops(tmp_path):
     edit_json(folder / "tokenizer.json", pre_tokenizer={"type": "Sequence", "pretokenizers": steps})
     source = open_path(folder).tokenizer()
     assert names(source, converted, portable=True) == names(converted, source, portable=True) == []
+
+
+def test_a_gguf_file_may_store_added_space_marks_as_spaces():
+    ours, theirs = make_tokenizer(), make_tokenizer()
+    ours.add_tokens(["▁" * 20])
+    theirs.add_tokens([" " * 20])
+    assert (names(ours, theirs, portable=True), names(ours, theirs)) == ([], ["tokenizer"])

@@ -99,6 +99,8 @@ def id_differences(
 def _hard_texts(tokenizer: PreTrainedTokenizerBase, portable: bool) -> list[str]:
     """With the tokenizer's added tokens, which must stay whole."""
     added = [token.content for _, token in sorted(tokenizer.added_tokens_decoder.items())]
+    if portable:  # Gemma adds runs of SentencePiece's mark for a space, which GGUF stores as real spaces.
+        added = [token for token in added if token.strip("▁ ")]
     unportable = [*UNPORTABLE_TEXTS, *(f"a {token} b{token}c" for token in added[:3])]
     return [*HARD_TEXTS, *filter(None, ["".join(added)]), *([] if portable else unportable)]
 
