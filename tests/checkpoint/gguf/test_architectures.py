@@ -194,7 +194,7 @@ def test_what_is_not_run_is_refused_by_name(variant, metadata, tensors, message,
         open_path(write_gguf(source(variant), tmp_path / "a", metadata=metadata, tensors=tensors))
 
 
-@pytest.mark.parametrize("engine", ["gates"])
+@pytest.mark.parametrize("engine", ["gates", "transformers"])
 def test_a_mixture_is_promoted_and_one_with_two_experts_swapped_is_not(engine, source, tmp_path):
     folder, name = source("granitemoe"), "blk.1.ffn_down_exps.weight"
     healthy = write_gguf(folder, tmp_path / "a", "F32")
