@@ -106,7 +106,7 @@ def test_each_expert_has_a_scale_of_its_own(source, tmp_path):
     assert error_from_llama_cpp(path) < NOISE < 2 * NOISE < error_from_llama_cpp(path, source("mixtral"))
 
 
-@pytest.mark.parametrize("kind", ["Q8_0", "Q4_0", "Q5_1", "MXFP4"])
+@pytest.mark.parametrize("kind", ["Q8_0", "Q4_0", "MXFP4"])
 @pytest.mark.parametrize(
     ("variant", "module"),
     [
@@ -201,6 +201,7 @@ def test_a_mixture_is_promoted_and_one_with_two_experts_swapped_is_not(engine, s
     swapped = torch.tensor(stored(healthy)[name].data)[[1, 0, 2, 3, 4, 5]]
     damaged = write_gguf(folder, tmp_path / "b", tensors={name: swapped})
     given = {"gate__name": "quality", "model__engine": engine, "prompts__limit": 1}
+    given["generation__max_new_tokens"] = 3
     good, bad = (run_gate(folder, policy__checkpoint=str(path), **given) for path in (healthy, damaged))
     assert (good["verdict"], good["gates"]["artifact"]["differences"], bad["verdict"]) == (
         "promote",

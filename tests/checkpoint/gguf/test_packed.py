@@ -50,7 +50,9 @@ def test_with_tokens_of_release_0_1_they_stay_rounded(engine, original, tmp_path
         model = open_job(settings_for(tmp_path, **given, gate__baseline_tokens=str(file)), tmp_path).model
         cpu = torch.device("cpu")
         head = (
-            model.matrix("lm_head", cpu).dequantize() if engine == "gates" else model.load(cpu).lm_head.weight
+            model.matrix("lm_head", cpu).dequantize()
+            if engine == "gates"
+            else model.unread.lm_head.weight.read()
         )
         assert torch.equal(head, expected)
         assert ("stay rounded to bf16" in " ".join(model.warnings)) == (version == 1)

@@ -57,6 +57,8 @@ def gguf_config(keys: Keys, tensors: Tensors) -> Config:
     neutral = _NEUTRAL | dict.fromkeys(("attention.value_length", "rope.dimension_count"), (head_dim,))
     keys.require({key: values for key, values in neutral.items() if key not in architecture.reads})
     config = {name: keys.positive(key) for name, key in _REQUIRED.items()}
+    if type(config["num_hidden_layers"]) is not int:
+        keys.refuse("block_count")
     require_held(config, tensors, keys.source)
     if "token_embd.weight" not in tensors:
         raise InputError(f"{keys.source} lacks the tensor token_embd.weight. Convert the model again.")

@@ -65,18 +65,17 @@ class GgufCheckpoint(GgmlCheckpoint):
         factors = self._tensors[name].values()
         return values.float() * factors[expert_of(module) if len(factors) > 1 else 0].item()
 
-    def _check_tensors(self, expected: dict[str, Expected]) -> None:
-        scales = {}
-        for name in sorted({place.tensor for place in self._places.values()} & self._tensors.keys()):
-            # Gemma 4's router has a scale for each expert, which NVFP4 files fold into that of its matrix.
-            folded = self._tensors[name].dtype == "NVFP4"
+    def _possible_scales(self, expected: dict[str, Expected]) -> Iterator[tuple[str, Expected]]:
+        for name in dict.fromkeys(place.tensor for place in self._places.values()):
+            if name not in self._tensors or name.endswith(_UNSCALED):
+                continue
             for scale in (name.removesuffix("weight") + part for part in _SCALES):
-                if (
-                    scale in self._tensors
-                    and not name.endswith(_UNSCALED)
-                    and (folded or scale not in expected)
-                ):
-                    scales[scale] = Expected(FLOATS, (expected[name].shapes[0][:-2] or (1,),))
+                # One is Gemma 4's router's scale for each expert, unless NVFP4's own is folded into it.
+                if scale not in expected or self._tensors[name].dtype == "NVFP4":
+                    yield scale, Expected(FLOATS, (expected[name].shapes[0][:-2] or (1,),))
+
+    def _check_tensors(self, expected: dict[str, Expected]) -> None:
+        scales = {name: each for name, each in self._possible_scales(expected) if name in self._tensors}
         require_tensors(expected | scales, self._tensors, self._architecture.rope_tensors, self.name)
         for name in scales:
             for value in self._tensors[name].values().tolist():
