@@ -15,6 +15,7 @@ from gates.modes.gate.checks import experts
 from gates.results.result import NamedResult, read_result
 
 EXPERTS = 24
+PROMPTS = {"prompts__texts": ["Hi", "A river"], "generation__max_new_tokens": 4}
 SIZES = {"hidden_size": 48, "num_hidden_layers": 2, "moe_intermediate_size": 32, "num_experts_per_tok": 2}
 
 
@@ -22,7 +23,7 @@ in_both_engines = pytest.mark.parametrize("engine", ["gates", "transformers"])
 
 
 def gate(base, candidate, engine="gates", **overrides):
-    settings = {"model__engine": engine, "gate__name": "quality", "prompts__texts": ["Hi", "A river"]}
+    settings = {"model__engine": engine, "gate__name": "quality", **PROMPTS}
     return run_gate(base, policy__checkpoint=str(candidate), **settings | overrides)
 
 
@@ -44,7 +45,7 @@ def choices(folder, rows):
 
 @pytest.fixture(scope="module")
 def rows(base):
-    return run_gate(base, prompts__texts=["Hi", "A river"])["prompts"]
+    return run_gate(base, **PROMPTS)["prompts"]
 
 
 @pytest.fixture(scope="module")
@@ -102,29 +103,38 @@ def test_experts_that_were_all_rescaled_cannot_be_checked(base, tmp_path):
     assert [each["name"] for each in result["gates"]["artifact"]["differences"]] == ["unchecked"]
 
 
-@in_both_engines
-def test_the_share_of_other_choices_is_in_every_report(base, rows, tmp_path, capsys, engine, device):
+@pytest.fixture(scope="module")
+def swapped(base, tmp_path_factory):
     swap = {"model.layers.1.mlp.gate.weight": lambda weight: torch.cat((weight[:6].flip(0), weight[6:]))}
-    candidate = edit_tensors(shutil.copytree(base, tmp_path / "copy"), swap)
-    ours, theirs = choices(base, rows), choices(candidate, rows)
+    return edit_tensors(shutil.copytree(base, tmp_path_factory.mktemp("swapped") / "copy"), swap)
+
+
+@in_both_engines
+def test_the_share_of_other_choices(base, swapped, rows, tmp_path, capsys, engine, device):
+    ours, theirs = choices(base, rows), choices(swapped, rows)
     differing = sum(ours[place] != theirs[place] for place in ours)
-    result = gate(base, candidate, engine, device=str(device))
+    result = gate(base, swapped, engine, device=str(device))
     routing = result["routing"]
     assert 0 < differing == routing["differing"]
     assert (routing["choices"], routing["differing_share"]) == (len(ours), differing / len(ours))
     assert [each["differing_share"] for each in routing["by_layer"]] == [0, 2 * differing / len(ours)]
+    if engine == "gates":
+        assert_in_every_report(result, tmp_path, capsys)
 
+
+def assert_in_every_report(result, tmp_path, capsys):
+    routing = result["routing"]
     report.write_run(result, tmp_path)
     report.print_run(result)
     assert read_result(tmp_path / "result.json") == result
     pages = [(tmp_path / name).read_text() for name in ("summary.md", "report.html", "junit.xml")]
     for text in (*pages, capsys.readouterr().out):
-        assert f"{differing / len(ours):.2%}" in text.replace("\\", "")
+        assert f"{routing['differing_share']:.2%}" in text.replace("\\", "")
     report.write_summary([NamedResult("job", tmp_path, result)], tmp_path)
     (row,) = csv.DictReader((tmp_path / "summary.csv").read_text("utf-8-sig").splitlines())
     assert (row["experts_reached"], row["routing_differs"]) == (
         str(routing["reached"]),
-        str(differing / len(ours)),
+        str(routing["differing_share"]),
     )
 
 

@@ -3,25 +3,25 @@
 import math
 import statistics
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from gates.checkpoint.spec import ModelSpec
-from gates.formats.registry import BF16_ERROR, expected_error
+from gates.formats.registry import expected_error
 from gates.modes.trace import patterns
 from gates.modes.trace.aligner import PRODUCTS, Alignment, Pairing
+from gates.modes.trace.allowance import ROUNDING, allowed_error, formats_at
 from gates.modes.trace.attention_patterns import attention_fault
 from gates.modes.trace.evidence import Evidence, Key, NotFinite, Pair
-from gates.modes.trace.expert_patterns import exact_tie, weighted_otherwise
+from gates.modes.trace.expert_patterns import experts_fault, stray_in_run
 from gates.modes.trace.finding import Finding, cause_at
 from gates.modes.trace.heads import heads_of
 from gates.modes.trace.metrics import WORST_ROW_FACTOR, first_true
 from gates.modes.trace.rope_patterns import rope_fault
-from gates.modes.trace.routes import stray_expert
 from gates.modes.trace.sides import FP8_CACHE
-from gates.modes.trace.unseen import AFTER_RESIDUAL, unseen_steps
+from gates.modes.trace.unseen import inherits, with_unseen
 from gates.results.trace import Breakpoint, Cause, Place, place_name
 
 JUMP = 3
@@ -29,14 +29,7 @@ JUMP = 3
 _MOST_JUMPS = 3
 _MAGNIFIED = 20
 _FP32_ROUNDING = 1e-4
-ROUNDING = BF16_ERROR
-"""The relative L2 that 16-bit operands can give one op."""
-_UNKNOWN_FORMAT_ERROR = 0.15
 _FP16_MAX = 65504
-_IN_A_ROW = 2
-"""The factor on a format's error where it passes through gate, up and down."""
-# These rest on the op's input being right, which a step without a breakpoint may have spoilt.
-_AMBIGUOUS = ("unknown", "weights", "weight_scales", "norm_weight", "scale", "rope_or_cache", "cache")
 
 
 def _error(point: Breakpoint) -> float:
@@ -68,7 +61,7 @@ def find_suspects(pairing: Pairing, alignment: Alignment) -> list[Breakpoint]:
 def _outliers(pairing: Pairing, alignment: Alignment) -> list[Breakpoint]:
     """The ops whose own error is furthest beyond their formats', wherever the first failure lies."""
     found = _beyond_formats(pairing, alignment)
-    own = [each for key, each in found.items() if not _inherits(pairing, *key, found)]
+    own = [each for key, each in found.items() if not inherits(pairing, *key, found)]
     return [point for _, point in sorted(own, key=lambda each: -each[0])[:_MOST_JUMPS]]
 
 
@@ -81,27 +74,10 @@ def _beyond_formats(pairing: Pairing, alignment: Alignment) -> dict[Key, tuple[f
     found: dict[Key, tuple[float, Breakpoint]] = {}
     for (op, layer, decode), points in phases.items():
         # A decode step has a single row, whose noise scatters more.
-        allowed = _allowed(pairing, points[0]) * (2 if decode else 1)
+        allowed = allowed_error(pairing, points[0]) * (2 if decode else 1)
         if (excess := statistics.median(point["relative_l2"] or 0 for point in points) / allowed) > 1:
             found.setdefault((op, layer), (excess, next(each for each in points if _error(each) > allowed)))
     return found
-
-
-def _inherits(pairing: Pairing, op: str, layer: int | None, wrong: Collection[Key]) -> bool:
-    """Whether even isolated, it may have read a wrong residual."""
-    return (
-        op in AFTER_RESIDUAL
-        and ("mlp_norm", layer) in wrong
-        and bool(unseen_steps(pairing, "mlp_norm", layer))
-    )
-
-
-def _allowed(pairing: Pairing, place: Place) -> float:
-    formats = _formats(pairing, place)
-    if place["op"] not in PRODUCTS and not any(formats):
-        return ROUNDING
-    error = max(map(_format_error, formats))
-    return error * _IN_A_ROW if place["op"] == "experts" and error > ROUNDING else error
 
 
 def _leading_to_failure(alignment: Alignment) -> list[Breakpoint]:
@@ -165,33 +141,13 @@ def _with_own_faults(
         vague = (
             found[key]["kind"] in ("weights", "weight_scales") if key in found else len(found) < _MOST_JUMPS
         )
-        if not vague or _inherits(pairing, *key, beyond):
+        if not vague or inherits(pairing, *key, beyond):
             continue
-        if finding := _stray_expert(pairing, alignment, last[key]) or columns.fault(
-            _allowed(pairing, last[key])
-        ):
+        point = last[key]
+        if finding := stray_in_run(pairing, alignment, point) or columns.fault(allowed_error(pairing, point)):
             place: Place = found.get(key) or {"op": key[0], "layer": key[1], "step": 0}
-            found[key] = cause_at(place, _with_unseen(pairing, place, finding))
+            found[key] = cause_at(place, with_unseen(pairing, place, finding))
     return list(found.values())
-
-
-def _stray_expert(pairing: Pairing, alignment: Alignment, place: Place) -> Finding | None:
-    """Over all steps, also where the error is within its limit and its formats'."""
-    rows = [
-        (each.reference.values, each.errors)
-        for each in alignment.routed
-        if each.reference.layer == place["layer"] and each.errors is not None
-    ]
-    if place["op"] != "experts" or not rows or pairing.chosen is None:
-        return None
-    scores, errors = (torch.cat(each) for each in zip(*rows, strict=True))
-    return stray_expert(scores, errors, pairing.chosen, ROUNDING, _allowed(pairing, place))
-
-
-def _with_unseen(pairing: Pairing, place: Place, finding: Finding) -> Finding:
-    if finding.kind in _AMBIGUOUS and (steps := unseen_steps(pairing, place["op"], place["layer"])):
-        return finding._replace(text=f"{finding.text}. Or it is what has no breakpoint: {', '.join(steps)}")
-    return finding
 
 
 def _examine(pairing: Pairing, suspect: Breakpoint, inherited: float, evidence: Evidence) -> Finding | None:
@@ -213,36 +169,12 @@ def _examine(pairing: Pairing, suspect: Breakpoint, inherited: float, evidence: 
     wrong = whole.rows(finite & later & (whole.errors >= again[0] / 10))
     finding = None
     if suspect["op"] == "experts" and again[0] > max(JUMP * inherited, ROUNDING):
-        finding = _in_experts(pairing, suspect, wrong, evidence)
+        finding = experts_fault(pairing, suspect, wrong, evidence)
     if finding is None and not magnified:
         finding = _pattern(pairing, suspect, wrong, evidence)
         if finding is None and error > JUMP * inherited:
             finding = _by_size(pairing, suspect, wrong, whole)
-    return finding and _with_unseen(pairing, suspect, finding)
-
-
-def _in_experts(pairing: Pairing, suspect: Breakpoint, wrong: Pair, evidence: Evidence) -> Finding | None:
-    layer, chosen = suspect["layer"], pairing.chosen
-    whole, routers = (
-        evidence.pairs["experts", layer],
-        {at: pair for (op, at), pair in evidence.pairs.items() if op == "router"},
-    )
-    every = torch.arange(len(whole.positions))
-    if (
-        not chosen
-        or layer not in routers
-        or not all(each.positions.equal(every) for each in (whole, *routers.values()))
-    ):
-        return None
-    followed = {
-        at: pair.candidate if pairing.same_routing else pair.reference for at, pair in routers.items()
-    }
-    return (
-        exact_tie(followed[layer][wrong.positions], wrong.positions, chosen)
-        or weighted_otherwise(pairing, suspect, wrong, followed)
-        or patterns.few_elements(wrong)
-        or stray_expert(followed[layer], whole.errors, chosen, ROUNDING, _allowed(pairing, suspect))
-    )
+    return finding and with_unseen(pairing, suspect, finding)
 
 
 def _pattern(pairing: Pairing, suspect: Breakpoint, wrong: Pair, evidence: Evidence) -> Finding | None:
@@ -260,7 +192,7 @@ def _pattern(pairing: Pairing, suspect: Breakpoint, wrong: Pair, evidence: Evide
         or (rope_fault(wrong, heads) if op == "rope" else None)
     )
     if finding is None and op == "attention" and qkv and rope and attention:
-        rounding = expected_error(FP8_CACHE) if _formats(pairing, suspect)[1] == FP8_CACHE else 0.0
+        rounding = expected_error(FP8_CACHE) if formats_at(pairing, suspect)[1] == FP8_CACHE else 0.0
         return attention_fault(wrong, qkv, rope, attention, rounding, heads)
     if finding is None and (op in PRODUCTS or op.endswith("norm")):
         return patterns.scaled_columns(wrong, op) or patterns.shifted_columns(wrong)
@@ -286,9 +218,9 @@ def _norm_input(
 def _by_size(pairing: Pairing, suspect: Breakpoint, wrong: Pair, whole: Pair) -> Finding | None:
     """For an op that stands out with an error of no known shape. None where rounding can explain it."""
     op, size = suspect["op"], float(wrong.errors.median())
-    formats = _formats(pairing, suspect)
+    formats = formats_at(pairing, suspect)
     product = op in PRODUCTS or bool(set(formats) - {None, FP8_CACHE})
-    explained = (product or any(formats)) and size <= _allowed(pairing, suspect)
+    explained = (product or any(formats)) and size <= allowed_error(pairing, suspect)
     if explained or _error(suspect) <= ROUNDING:
         return None
     first = int(wrong.positions[0])
@@ -312,34 +244,23 @@ def _by_size(pairing: Pairing, suspect: Breakpoint, wrong: Pair, whole: Pair) ->
             f"{found}, and much of it is a factor for each column: the weight's block scales are wrong, "
             "such as transposed or out of order",
         )
-    also = {"down": ", or the activation before them", "experts": ", or the activation or the routing"}.get(
-        op, ""
-    )
-    return Finding("weights", f"{found}: the weights, their scales or their layout differ{also}")
-
-
-def _formats(pairing: Pairing, place: Place) -> list[str | None]:
-    key = place["op"], place["layer"], "decode" if place["step"] else "prefill"
-    return [side.formats.get(key) for side in (pairing.reference, pairing.candidate)]
+    also = {"down": ", or the activation before them", "experts": ", or the activation or the routing"}
+    return Finding("weights", f"{found}: the weights, their scales or their layout differ{also.get(op, '')}")
 
 
 def _rounds_otherwise(formats: Sequence[str | None]) -> bool:
     return len(set(formats) - {None}) > 1 or formats.count(FP8_CACHE) == 1
 
 
-def _format_error(name: str | None) -> float:
-    return _UNKNOWN_FORMAT_ERROR if name is None else expected_error(name)
-
-
 def _noise(pairing: Pairing, breakpoints: Sequence[Breakpoint]) -> Cause:
     differing = [point for point in breakpoints if _error(point) > 0]
-    quantized = [point for point in differing if _rounds_otherwise(_formats(pairing, point))]
+    quantized = [point for point in differing if _rounds_otherwise(formats_at(pairing, point))]
     large = [point for point in _jumps(breakpoints) if point["op"] in PRODUCTS and _error(point) > ROUNDING]
     origin, largest = (quantized or large or differing)[0], max(breakpoints, key=_error)
     text, source = f"an error of {_error(origin):.2g} enters with no pattern", "rounding"
     if quantized:
         source = "quantization"
-        text += " ({1} against {0})".format(*(name or "none" for name in _formats(pairing, origin)))
+        text += " ({1} against {0})".format(*(name or "none" for name in formats_at(pairing, origin)))
     elif large:
         source = "quantization or rounding"
     if (largest["op"], largest["layer"]) != (origin["op"], origin["layer"]):

@@ -5,10 +5,12 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from gates.modes.trace.aligner import Pairing
-from gates.modes.trace.evidence import Pair
+from gates.modes.trace import patterns
+from gates.modes.trace.aligner import Alignment, Pairing
+from gates.modes.trace.allowance import ROUNDING, allowed_error
+from gates.modes.trace.evidence import Evidence, Pair
 from gates.modes.trace.finding import EXPLAINS, Finding
-from gates.modes.trace.routes import best_experts
+from gates.modes.trace.routes import best_experts, stray_expert
 from gates.modes.trace.sides import Script
 from gates.modes.trace.stepper import Stepper
 from gates.results.trace import Place
@@ -17,9 +19,43 @@ _LEAD = 100.0
 """By this much, a score takes all the weight."""
 _REPRODUCED = 0.02
 _TIED = 1e-6
+_MOSTLY_KEPT = 0.7
+"""Quantization leaves an expert far more of its output than this."""
 
 
-def exact_tie(scores: Tensor, positions: Tensor, chosen: int) -> Finding | None:
+def experts_fault(pairing: Pairing, suspect: Place, wrong: Pair, evidence: Evidence) -> Finding | None:
+    layer, chosen = suspect["layer"], pairing.chosen
+    whole = evidence.pairs["experts", layer]
+    routers = {at: pair for (op, at), pair in evidence.pairs.items() if op == "router"}
+    every = torch.arange(len(whole.positions))
+    complete = all(each.positions.equal(every) for each in (whole, *routers.values()))
+    if not (chosen and layer in routers and complete):
+        return None
+    followed = {
+        at: pair.candidate if pairing.same_routing else pair.reference for at, pair in routers.items()
+    }
+    return (
+        _exact_tie(followed[layer][wrong.positions], wrong.positions, chosen)
+        or _weighted_otherwise(pairing, suspect, wrong, followed)
+        or patterns.few_elements(wrong)
+        or stray_expert(followed[layer], whole.errors, chosen, ROUNDING, allowed_error(pairing, suspect))
+    )
+
+
+def stray_in_run(pairing: Pairing, alignment: Alignment, place: Place) -> Finding | None:
+    """An expert that stands out over all steps of an isolated trace, also within its formats' error."""
+    rows = [
+        (each.reference.values, each.errors)
+        for each in alignment.routed
+        if each.reference.layer == place["layer"] and each.errors is not None
+    ]
+    if place["op"] != "experts" or not rows or pairing.chosen is None:
+        return None
+    scores, errors = (torch.cat(each) for each in zip(*rows, strict=True))
+    return stray_expert(scores, errors, pairing.chosen, ROUNDING, allowed_error(pairing, place))
+
+
+def _exact_tie(scores: Tensor, positions: Tensor, chosen: int) -> Finding | None:
     """`scores` are those of the rows in error."""
     if scores.shape[1] == chosen:
         return None
@@ -34,7 +70,7 @@ def exact_tie(scores: Tensor, positions: Tensor, chosen: int) -> Finding | None:
     )
 
 
-def weighted_otherwise(
+def _weighted_otherwise(
     pairing: Pairing, place: Place, wrong: Pair, followed: Mapping[int | None, Tensor]
 ) -> Finding | None:
     """Both sides' sums, fitted as weighted sums of the reference's experts.
@@ -60,15 +96,13 @@ def weighted_otherwise(
     experts = experts[wrong.positions]
     if (odd := _odd_expert(experts, ours * sizes, theirs * sizes)) is not None:
         expert, factor = odd
+        found = f"the output of expert {expert} alone"
         if fits:
-            found = f"is scaled by {abs(factor) if abs(factor) < 0.005 else factor:.2f}: its scales are wrong"
-        else:
-            found = f"keeps {max(factor, 0):.0%} of the reference's: its weights or scales are wrong"
-        return (
-            Finding("expert", f"the output of expert {expert} alone {found}")
-            if fits or factor < 0.7
-            else None
-        )
+            return Finding("expert", f"{found} is scaled by {factor:z.2f}: its scales are wrong")
+        if factor < _MOSTLY_KEPT:
+            return Finding(
+                "expert", f"{found} keeps {max(factor, 0):.0%} of the reference's: its weights are wrong"
+            )
     if not fits:
         return None
     row = int(wrong.errors.argmax())

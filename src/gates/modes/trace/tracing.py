@@ -40,9 +40,10 @@ def trace_sides(
     causes = (
         _behind_flips(pairing, alignment, settings) if flipped else diagnose(pairing, alignment, evidence)
     )
+    pointer = _pointer(alignment, causes, pairing.isolate) if pairing.isolate or flipped else ""
     return {
         "aligned": failure is None,
-        "summary": _summary(alignment) + (_pointer(alignment, causes) if settings.isolate or flipped else ""),
+        "summary": _summary(alignment) + pointer,
         "reference": evidence.sides[0],
         "candidate": evidence.sides[1],
         "prompt": None,
@@ -96,12 +97,12 @@ def _summary(alignment: Alignment) -> str:
     )
 
 
-def _pointer(alignment: Alignment, causes: Sequence[Cause]) -> str:
+def _pointer(alignment: Alignment, causes: Sequence[Cause], isolated: bool) -> str:
     """A format's noise may pass the limit before a fault does, and a fault in a few columns may never."""
     if not causes:
         return ""
     if causes[0]["kind"] == "noise":
-        return " That is noise, with no sign of a faulty op." if alignment.first_failure else ""
+        return " That is noise, with no sign of a faulty op." if isolated and alignment.first_failure else ""
     if causes[0]["kind"] == "routing_tie":
         return " That is a flipped tie in routing, with no sign of a faulty op."
     place, failure = place_name(causes[0]["op"], causes[0]["layer"]), alignment.first_failure

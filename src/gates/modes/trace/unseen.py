@@ -1,12 +1,30 @@
 """What a family computes between two breakpoints, besides the op that the later one is named after."""
 
+from collections.abc import Collection
+
 from gates.modes.trace.aligner import Pairing
+from gates.modes.trace.evidence import Key
+from gates.modes.trace.finding import Finding
+from gates.results.trace import Place
 
-AFTER_RESIDUAL = ("router", "experts", "layer_output")
+_AFTER_RESIDUAL = ("router", "experts", "layer_output")
 """The ops that may read the residual after attention, which has no breakpoint, and so is never replaced."""
+# These rest on the op's input being right, which a step without a breakpoint may have spoilt.
+_AMBIGUOUS = ("unknown", "weights", "weight_scales", "norm_weight", "scale", "rope_or_cache", "cache")
 
 
-def unseen_steps(pairing: Pairing, op: str, layer: int | None) -> list[str]:
+def with_unseen(pairing: Pairing, place: Place, finding: Finding) -> Finding:
+    if finding.kind in _AMBIGUOUS and (steps := _steps(pairing, place["op"], place["layer"])):
+        return finding._replace(text=f"{finding.text}. Or it is what has no breakpoint: {', '.join(steps)}")
+    return finding
+
+
+def inherits(pairing: Pairing, op: str, layer: int | None, wrong: Collection[Key]) -> bool:
+    """Whether even isolated, it may have read a wrong residual."""
+    return op in _AFTER_RESIDUAL and ("mlp_norm", layer) in wrong and bool(_steps(pairing, "mlp_norm", layer))
+
+
+def _steps(pairing: Pairing, op: str, layer: int | None) -> list[str]:
     if (spec := pairing.spec) is None:
         return []
     mixture = None if layer is None else spec.routed(layer)

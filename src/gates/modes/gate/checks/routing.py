@@ -69,9 +69,9 @@ def routing_of(choices: Choices, experts: Mapping[int, int], weighed: int) -> Ro
     else:
         summary = f"Which of the candidate's {total:,} experts ran is not known, so none counts as reached."
     if weighed:
-        summary += f" Of the rest, the weights alone judged {weighed:,} that are not the baseline's."
+        summary += f" Of the rest, {weighed:,} differ from the baseline's, and were judged by their weights."
     elif reached < total:
-        summary += " The rest are the baseline's."
+        summary += " The rest have the baseline's weights."
     if differing:
         summary += (
             f" The sides chose other experts for {differing / count:.2%} of the tokens in a layer "
