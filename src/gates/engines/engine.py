@@ -16,6 +16,7 @@ from gates.engines.protocols import (
     Generated,
     Placement,
     Scored,
+    See,
     Session,
     Tap,
     Tokens,
@@ -157,6 +158,10 @@ class Engine(ABC):
             for place in self.placements
             if place.phase == "decode" and place.role in EXPERT_ROLES and place.layer in ran
         )
+
+    def watched(self, see: See) -> "Engine":
+        """The same engine, whose prefill shows `see` what it can of the values between its breakpoints."""
+        return self
 
     def describe(self) -> Description:
         return Description(describe_device(self.device), self.placements, self.notes)

@@ -40,6 +40,8 @@ class ByExpert(Protocol):
 
 Experts = dict[str, ByExpert]
 """A layer's experts, by the names of their tensors."""
+See = Callable[[str, int | None, Tensor], object]
+"""Called with what some values are, their layer, and the values."""
 
 
 class Ability(Enum):

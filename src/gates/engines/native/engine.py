@@ -1,5 +1,6 @@
 """A policy applied to a checkpoint: picks each role's matrix and kernel, and records what it picked."""
 
+import copy
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,8 +20,9 @@ from gates.engines.native.mixture import ExpertLinear
 from gates.engines.native.ops import ops_for
 from gates.engines.native.rounded import RoundedExperts, RoundedLinear
 from gates.engines.native.session import NativeSession
+from gates.engines.native.watched import watched
 from gates.engines.native.weights import Held, WeightStore
-from gates.engines.protocols import Experts, Placement, Tap
+from gates.engines.protocols import Experts, Placement, See, Tap
 from gates.engines.rounding import Rounding, scheme_label
 from gates.formats.bf16 import Bf16
 from gates.formats.inputs import UNROUNDED, InputScheme
@@ -75,6 +77,11 @@ class NativeEngine(ProbedEngine):
             if layer.expert_scales is not None:
                 found[index]["expert_scales"] = layer.expert_scales
         return found
+
+    def watched(self, see: See) -> "NativeEngine":
+        other = copy.copy(self)
+        other.prefiller = watched(self.prefiller, see)
+        return other
 
     def values(self, role: str, layer: int) -> Tensor:
         linear = getattr(self.decoder.layers[layer], role)

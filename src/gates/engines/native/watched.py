@@ -1,24 +1,19 @@
-"""An engine whose prefill also shows the values that have no breakpoint in a mixture or in Gemma."""
+"""A decoder that also shows the values that have no breakpoint in a mixture or in Gemma."""
 
-import copy
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
 from torch import Tensor
 
 from gates.engines.native.decoder import Decoder, Pass
-from gates.engines.native.engine import NativeEngine
 from gates.engines.native.mixture import ExpertLinear
+from gates.engines.protocols import See
 from gates.kernels.contract import Route
 
-See = Callable[[str, int | None, Tensor], object]
-"""Called with what the values are, their layer, and the values."""
 
-
-def watched(engine: NativeEngine, see: See) -> NativeEngine:
-    """It shares every weight with `engine`."""
-    layers = list(engine.prefiller.layers)
+def watched(decoder: Decoder, see: See) -> Decoder:
+    """It shares every weight with `decoder`."""
+    layers = list(decoder.layers)
     for index, layer in enumerate(layers):
         if layer.expert_gate_up and layer.expert_down:
             gate_up, down = (
@@ -26,9 +21,7 @@ def watched(engine: NativeEngine, see: See) -> NativeEngine:
                 for each in (layer.expert_gate_up, layer.expert_down)
             )
             layers[index] = replace(layer, expert_gate_up=gate_up, expert_down=down)
-    other = copy.copy(engine)
-    other.prefiller = _Sums(**vars(replace(engine.prefiller, layers=layers)), see=see)
-    return other
+    return _Sums(**vars(replace(decoder, layers=layers)), see=see)
 
 
 @dataclass

@@ -9,8 +9,6 @@ from torch import Tensor
 from gates.common.progress import progress
 from gates.common.text import number
 from gates.engines.engine import Engine
-from gates.engines.native.engine import NativeEngine
-from gates.engines.native.watched import watched
 from gates.engines.protocols import Runner, Tokens
 from gates.results.artifact import UNCHECKED, ArtifactDifference
 from gates.results.trace import place_name
@@ -60,8 +58,7 @@ def _overflow(side: Side, runner: Runner, rows: Tokens) -> _Peak | None:
             record("the input of down", layer, gate.relu() * up)
         return values
 
-    engine = watched(runner, record) if isinstance(runner, NativeEngine) else runner
-    session = engine.open([max(map(len, rows))])
+    session = runner.watched(record).open([max(map(len, rows))])
     with progress(f"Looking for float16 overflow in the {side.name}", len(rows)) as advance:
         for row in rows:
             session.prefill(0, row, 0, tap)
