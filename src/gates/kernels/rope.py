@@ -7,7 +7,7 @@ from torch import Tensor
 
 from gates.kernels import e4m3
 from gates.kernels.contract import PAGE, Batch, LayerCache, Rotation
-from gates.kernels.overlap import let_next_start, overlapped, prefetch, wait
+from gates.kernels.overlap import let_next_start, overlapped, wait
 
 
 @triton.jit
@@ -67,9 +67,6 @@ def _rope_store(
     cos, sin = tl.load(cosines + angles), tl.load(sines + angles) * tl.where(dims < PAIRS, -1.0, 1.0)
     if 2 * PAIRS < DIM:
         cos, sin = tl.where(dims < 2 * PAIRS, cos, 1.0), tl.where(dims < 2 * PAIRS, sin, 0.0)
-    if q_norm is not None:
-        prefetch(q_norm + tl.arange(0, SPAN) % DIM, OVERLAP)
-        prefetch(k_norm + tl.arange(0, SPAN) % DIM, OVERLAP)
     wait(OVERLAP)
 
     source, target = qkv + row * (GROUP + 2) * KV_HEADS * DIM, rotated + row * (GROUP + 1) * KV_HEADS * DIM
