@@ -46,8 +46,8 @@ def test_experts_with_different_readers_do_not_stack():
 
 @pytest.mark.parametrize("format", BUILT_IN)
 def test_experts_quantized_together_get_the_codes_that_each_gets_alone(format, device, monkeypatch):
-    monkeypatch.setattr(stacking, "SLAB_WEIGHTS", 3 * 21 * 150)
-    weights = [rough_weight(21, 150, seed).to(device) * (1 + seed) for seed in range(5)]
+    monkeypatch.setattr(stacking, "SLAB_WEIGHTS", 3 * 133 * 150)
+    weights = [rough_weight(133, 150, seed).to(device) * (1 + seed) for seed in range(5)]
     together = list(quantize_each(find_format(format), list(map(Bf16, weights))))
     for (found,), weight in zip(together, weights, strict=True):
         alone = find_format(format).quantize(weight)

@@ -1,26 +1,21 @@
 """A layer's experts, quantized and packed together: one by one, each would cost dozens of launches."""
 
-from collections.abc import Callable, Iterator, Sequence
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import Any, Self
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from gates.formats.base import SLAB_WEIGHTS, Weight, join_rows, pad
+from gates.formats.base import BLOCK, SLAB_WEIGHTS, Weight, join_rows, pad
 from gates.formats.bf16 import Bf16, values_of
-from gates.formats.block_fp8 import BlockFp8
-from gates.formats.fp8_int4 import Fp8Int4
-from gates.formats.integers import Int4, Int8
 from gates.formats.lossless12 import GROUP, Lossless12
-from gates.formats.mxfp4 import Mxfp4
 from gates.formats.nvfp4 import Nvfp4
 from gates.formats.packing import TILE, UNIT, Packed, Parts
-from gates.formats.row_fp8 import RowFp8
 from gates.formats.tile_fp8 import TileFp8
-
-_ROW_BY_ROW = (RowFp8, BlockFp8, Fp8Int4, Int8, Int4, Mxfp4)
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,19 +38,31 @@ class Fp32(Weight):
 
 def quantize_each(format: type[Weight], sources: Sequence[Weight]) -> Iterator[list[Weight]]:
     """The codes that `quantize_slabs` gives each of these matrices, which have one shape."""
-    rows, columns = sources[0].shape
-    count = SLAB_WEIGHTS // (rows * columns)
-    if count < 2 or format not in (Nvfp4, *_ROW_BY_ROW):
+    count = SLAB_WEIGHTS // math.prod(sources[0].shape)
+    if count < 2 or not format.has_kernel:
         yield from (format.quantize_slabs(values_of(source)) for source in sources)
         return
     for start in range(0, len(sources), count):
         values = torch.stack([values_of(source) for source in sources[start : start + count]])
-        if format is Nvfp4:
-            amax = values.abs().amax((1, 2)).repeat_interleave(rows)[:, None]
-            pieces = _split(Nvfp4.quantize_within(values.flatten(0, 1), amax), rows)
-            yield from ([replace(each, tensor_scale=each.tensor_scale[0, 0])] for each in pieces)
-        else:
-            yield from ([each] for each in _split(format.quantize(values.flatten(0, 1)), rows))
+        yield from ([each] for each in _quantize_together(format, values))
+
+
+def _quantize_together(format: type[Weight], values: Tensor) -> Iterable[Weight]:
+    """[matrices, out, in]. Most formats treat each row by itself."""
+    count, rows, columns = values.shape
+    if format is Nvfp4:
+        amax = values.abs().amax((1, 2)).repeat_interleave(rows)[:, None]
+        pieces = _split(Nvfp4.quantize_within(values.flatten(0, 1), amax), rows)
+        return (replace(each, tensor_scale=each.tensor_scale[0, 0]) for each in pieces)
+    if format is TileFp8:
+        tiled = TileFp8.quantize(F.pad(values, (0, 0, 0, -rows % BLOCK)).flatten(0, 1))
+        return map(TileFp8, tiled.codes.unflatten(0, (count, -1))[:, :rows], tiled.scales.chunk(count))
+    if format is Lossless12:
+        whole, groups = Lossless12.quantize(values.flatten(0, 1)), rows * -(-columns // GROUP)
+        sizes = (whole.dropped // groups).bincount(minlength=count).tolist()
+        planes = (each.split(rows) for each in (whole.low, whole.nibbles, whole.bases))
+        return map(Lossless12, *planes, (whole.dropped % groups).split(sizes), whole.group_drops.split(sizes))
+    return _split(format.quantize(values.flatten(0, 1)), rows)
 
 
 def _split(weight: Weight, rows: int) -> list[Any]:
@@ -87,7 +94,7 @@ def pack_stack(experts: Sequence[Parts]) -> Packed:
     def stack(plane: Callable[[Any], Tensor]) -> Tensor:
         planes = [join_rows(list(map(plane, side))).unflatten(0, (len(experts), -1)) for side in sides]
         if below := -planes[0].shape[1] % height:
-            planes = [torch.nn.functional.pad(each, (0, 0, 0, below)) for each in planes]
+            planes = [F.pad(each, (0, 0, 0, below)) for each in planes]
         return torch.stack([each.unflatten(1, (-1, height)) for each in planes], dim=2).flatten(0, 3)
 
     packed = first.pack(stack)
