@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING
 
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from gates.checkpoint.declared import Declared
 from gates.checkpoint.serving import Serving
-from gates.checkpoint.spec import EMBEDDING, HEAD, ModelSpec, Site
+from gates.checkpoint.spec import ModelSpec, Site
 from gates.formats.base import Weight
 from gates.results.artifact import ArtifactDifference
 from gates.settings.policy import ROLES
@@ -83,10 +83,8 @@ class Checkpoint(Model):
     """
 
     spec: ModelSpec
-    stored_bits: float = 16
-    """The mean bits a weight of the layers' matrices as `matrix` returns them, for estimates of memory."""
-    table_bits: tuple[float, float] = (16, 16)
-    """The same for the embedding, and for the head."""
+    stored_bits: Mapping[str, float]
+    """By module, the bits a weight as `matrix` returns it, for estimates of memory. A tied head has none."""
 
     @property
     def sites(self) -> list[Site]:
@@ -102,7 +100,7 @@ class Checkpoint(Model):
 
     def encoded_bits(self, module: str) -> float:
         """The bits a weight of `encoded`, for estimates of memory."""
-        return dict(zip((EMBEDDING, HEAD), self.table_bits, strict=True)).get(module, self.stored_bits)
+        return self.stored_bits[module]
 
     @abstractmethod
     def vector(self, name: str, device: torch.device) -> Tensor:

@@ -51,10 +51,7 @@ class RandomCheckpoint(Checkpoint):
         self._means = _means(self.spec)
         self.declared = _declared(self.spec, config)
         coded = self.declared.matrices
-        sizes = {m: math.prod(shape) for m, shape in self._matrices.items() if m not in (EMBEDDING, HEAD)}
-        self.stored_bits = fmean(
-            [Nvfp4.bits if m in coded else Bf16.bits for m in sizes], list(sizes.values())
-        )
+        self.stored_bits = {module: Nvfp4.bits if module in coded else Bf16.bits for module in self._matrices}
         self.notes = (
             "The weights are random: speeds and sizes hold, but the verdict is about no real model.",
             *storage_notes(name, kept=(each.format for each in coded.values())),

@@ -48,7 +48,7 @@ def test_codes_are_kept_and_the_notes_say_how_they_run(layout, original, tmp_pat
     exact = plain.matrix(UP, device).dequantize()
     assert 0.01 < (weight.dequantize() - exact).norm() / exact.norm() < (0.11 if label == "nvfp4" else 0.03)
     assert checkpoint.matrix("lm_head", device).label == "bf16"
-    assert checkpoint.stored_bits == pytest.approx(8 * weight.nbytes / exact.numel(), rel=0.03)
+    assert checkpoint.stored_bits[UP] == pytest.approx(8 * weight.nbytes / exact.numel(), rel=0.03)
     if label.startswith("fp8_"):
         assert f"run dequantized to bf16 (21 in {label})" in checkpoint.notes[0]
     else:

@@ -1,10 +1,8 @@
 """What the readers of GGUF and of APR share: ggml's types, and llama.cpp's order of rows."""
 
-import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from statistics import fmean
 from typing import Any, NamedTuple
 
 import torch
@@ -140,12 +138,9 @@ class GgmlCheckpoint(Checkpoint):
     def _account(self) -> None:
         """Set what follows from the matrices' types."""
         stored = {module: self._tensors[place.tensor] for module, place in self._places.items()}
-        sites, shapes = self.spec.module_sites(), matrix_shapes(self.spec)
+        sites = self.spec.module_sites()
         self.declared = Declared({m: StoredMatrix(sites[m], stored[m].label) for m in sites if m in stored})
-        bits = {module: tensor.bits if self._width(tensor) else 16 for module, tensor in stored.items()}
-        self.table_bits = bits[EMBEDDING], bits.get(HEAD, bits[EMBEDDING])
-        layers = [module for module in stored if module not in (EMBEDDING, HEAD)]
-        self.stored_bits = fmean([bits[m] for m in layers], [math.prod(shapes[m]) for m in layers])
+        self.stored_bits = {m: each.bits if self._width(each) else 16 for m, each in stored.items()}
         self.notes = tuple(self._notes(list(stored.values())))
 
     def _notes(self, matrices: list[GgufTensor]) -> Iterator[str]:

@@ -1,18 +1,16 @@
 """A folder of config.json and safetensors."""
 
-import math
 import re
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from statistics import fmean
 from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
-from gates.checkpoint.architecture import describe, is_wrapper, matrix_shapes, text_keys, vector_sizes
+from gates.checkpoint.architecture import describe, is_wrapper, text_keys, vector_sizes
 from gates.checkpoint.base import Checkpoint, Model, storage_notes
 from gates.checkpoint.files import fingerprint_files, read_json, read_optional_json
 from gates.checkpoint.safetensors.layouts import Plain
@@ -89,7 +87,7 @@ class FolderCheckpoint(FolderModel, Checkpoint):
         self._matrices = Matrices(name, self.spec, self.names, self._text, stacks, self._quantization)
         self._check_tensors()
         self.declared, self.hazards = self._matrices.read_scales()
-        self.stored_bits = self._mean_bits()
+        self.stored_bits = {module: self._matrices.form(module).bits for module in self._matrices.places}
         self.notes = tuple(self._notes(untied=declared.tied_head != self.spec.tied_head))
         self.notes += (rest_note(name),) if wrapped else ()
 
@@ -134,12 +132,6 @@ class FolderCheckpoint(FolderModel, Checkpoint):
                 f"{self.name} declares {self._quantization.maker} quantization, but none of its weights is "
                 "quantized. Export it with compressed weights, or remove the declaration."
             )
-
-    def _mean_bits(self) -> float:
-        sizes = {
-            m: math.prod(shape) for m, shape in matrix_shapes(self.spec).items() if m not in (EMBEDDING, HEAD)
-        }
-        return fmean([self._matrices.form(module).bits for module in sizes], list(sizes.values()))
 
     def _notes(self, untied: bool) -> Iterator[str]:
         rounded, kept, dequantized = [], [], []

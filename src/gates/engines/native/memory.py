@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 
 from gates.checkpoint.base import Checkpoint
-from gates.checkpoint.spec import Attention, ModelSpec
+from gates.checkpoint.spec import EMBEDDING, HEAD, Attention, ModelSpec
 from gates.engines.native.cache import DTYPES, PREFILL_CHUNK, layer_shape
 from gates.formats.registry import AS_STORED, find_format, head_matrices, is_lossless
 from gates.settings.policy import Policy
@@ -37,13 +37,16 @@ def weight_bytes(model: Checkpoint, policies: Sequence[Policy], device: torch.de
     copy = {AS_STORED} if any(policy.prefill == "bf16" for policy in policies) else set()
     heads = copy | {name for policy in policies for name in head_matrices(policy.head)}
     table = spec.vocab_size * spec.hidden_size
-    embedding_bits, head_bits = model.table_bits
+    embedding_bits = model.stored_bits[EMBEDDING]
+    head_bits = model.stored_bits.get(HEAD, embedding_bits)
     if not spec.tied_head:
         total = size(table, heads, head_bits) + size(table, {AS_STORED}, embedding_bits)
     else:  # the embedding is the head, as stored unless every policy has it in a lossless format
         total = size(table, heads if all(map(is_lossless, heads)) else heads | {AS_STORED}, head_bits)
     for site in spec.sites():
-        count = sum(map(math.prod, spec.modules(*site).values()))
+        counts = {module: math.prod(shape) for module, shape in spec.modules(*site).items()}
+        count = sum(counts.values())
+        as_stored = sum(each * model.stored_bits[module] for module, each in counts.items()) / count
         formats = {model.declared.format_of(policy, *site) for policy in policies}
-        total += size(count, copy | formats, model.stored_bits)
+        total += size(count, copy | formats, as_stored)
     return round(total)
