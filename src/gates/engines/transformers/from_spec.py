@@ -35,7 +35,7 @@ def config_for(spec: ModelSpec, context: int) -> Any:
         "use_sliding_window": window is not None,
         "sliding_window": window,
         "layer_types": ["sliding_attention" if each.window else "full_attention" for each in spec.attention],
-        "pad_token_id": None,
+        **dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id")),
     }
     if family.startswith("granite"):
         keys |= _granite(spec)
