@@ -14,9 +14,11 @@ from tiny_quantized import INPUT_SCALES, LAYOUTS, edit_tensors, write_quantized
 from gates.checkpoint.safetensors.makers.compressed_tensors import IntQuantized, PackQuantized
 from gates.checkpoint.safetensors.quantization import parse_quantization
 from gates.common.errors import InputError
+from gates.engines.transformers.engine import TransformersEngine
 from gates.engines.transformers.model import open_transformers
 from gates.formats.integers import Int4, Int8
 from gates.settings.model import ModelSettings
+from gates.settings.policy import Policy
 
 CPU = torch.device("cpu")
 UP, DOWN = "model.layers.0.mlp.up_proj", "model.layers.0.mlp.down_proj"
@@ -83,6 +85,10 @@ def open_foreign(folder):
     return open_transformers(ModelSettings(path=str(folder), engine="transformers"))
 
 
+def modules_of(model):
+    return TransformersEngine(model, Policy(activations="bf16"), CPU).decoder.module
+
+
 def stored_parts(folder, module):
     tensors = load_file(folder / "model.safetensors")
     return {name.rpartition(".")[2]: t for name, t in tensors.items() if name.startswith(f"{module}.")}
@@ -90,7 +96,7 @@ def stored_parts(folder, module):
 
 def assert_read_as(folder, weights, label, native):
     model = open_path(folder) if native else open_foreign(folder)
-    loaded = None if native else model.load(CPU)
+    loaded = None if native else modules_of(model)
     for module, expected in weights.items():
         found = model.matrix(module, CPU).dequantize() if native else loaded.get_submodule(module).weight
         assert torch.equal(found, expected.bfloat16().float() if label in DEQUANTIZED else expected), module
@@ -138,7 +144,7 @@ def test_gptq_and_awq_follow_their_formulas(name, native, original, foreign, tmp
 def test_gpt2s_matrices_are_turned_back(tmp_path):
     source = write_checkpoint(tmp_path / "a", "gpt2", **SIZES)
     weights = write_integers(source, tmp_path / "b", gptq(), transposed=True)
-    loaded = open_foreign(tmp_path / "b").load(CPU)
+    loaded = modules_of(open_foreign(tmp_path / "b"))
     assert len(weights) == 4
     assert all(torch.equal(loaded.get_submodule(module).weight, each) for module, each in weights.items())
 
@@ -211,7 +217,7 @@ def test_the_experts_of_a_layer_share_a_scheme(tmp_path):
     weights = write_integers(source, folder := tmp_path / "b", gptq())
     healthy = open_foreign(folder)
     assert not healthy.hazards
-    assert torch.equal(healthy.load(CPU).model.layers[0].mlp.experts.down_proj[1], weights[odd])
+    assert torch.equal(modules_of(healthy).model.layers[0].mlp.experts.down_proj[1], weights[odd])
     edit_json(folder / "config.json", quantization_config=gptq(dynamic={odd: {"sym": False}}))
     assert [each["name"] for each in open_foreign(folder).hazards] == ["fused_schemes"]
 
@@ -294,5 +300,5 @@ def test_a_damaged_tensor_is_refused_by_name(
     write(original if native else foreign, tmp_path, (WORDS | COMPRESSED)[name][0])
     edit_tensors(tmp_path, {f"{UP}.{part}": change})
     with pytest.raises(InputError, match=message) as refusal:
-        open_path(tmp_path).matrix(UP, CPU) if native else open_foreign(tmp_path).load(CPU)
+        open_path(tmp_path).matrix(UP, CPU) if native else modules_of(open_foreign(tmp_path))
     assert UP in str(refusal.value)
