@@ -1,8 +1,9 @@
 """Where two generations part, and by what margin."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
+from typing import Any
 
 import pandas as pd
 
@@ -13,6 +14,8 @@ from gates.results.result import Divergence, PromptResult
 from gates.sides.job import Job
 
 CONTEXT_TOKENS = 16
+Scores = Callable[[int, int], Mapping[Any, float]]
+"""(prompt, step) -> some tokens' logits or logprobs."""
 
 
 @dataclass(frozen=True)
@@ -90,21 +93,14 @@ def margins_from_comparison(flips: Sequence[Divergence], comparison: pd.DataFram
             _set_margins(flip, float(row.margin), float(row.candidate_margin), tie_margin)
 
 
-def margins_from_generations(
-    flips: Sequence[Divergence], sides: Sequence[Sequence[Generated]], tie_margin: float
-) -> None:
-    """Complete those of `flips` where each side gave the logprobs of both tokens as it generated.
-
-    A server scores in prefill, where it may prefer another token than it did in decode.
-    """
+def margins_from_scores(flips: Sequence[Divergence], sides: Sequence[Scores], tie_margin: float) -> None:
+    """Complete those of `flips` whose two tokens each side scored as it generated."""
     for flip in flips:
-        own, other, step = flip["baseline_token"], flip["candidate_token"], flip["step"]
-        baseline, candidate = (
-            dict(zip(top.ids[step].tolist(), top.logprobs[step].tolist(), strict=True)) if top else {}
-            for top in (side[flip["prompt"]].top for side in sides)
-        )
+        own, other = flip["baseline_token"], flip["candidate_token"]
+        baseline, candidate = (scores(flip["prompt"], flip["step"]) for scores in sides)
         if {own, other} <= baseline.keys() & candidate.keys():
-            _set_margins(flip, baseline[own] - baseline[other], candidate[other] - candidate[own], tie_margin)
+            margins = baseline[own] - baseline[other], candidate[other] - candidate[own]
+            _set_margins(flip, *margins, tie_margin)
 
 
 def add_margins(

@@ -8,6 +8,7 @@ import torch
 from planted import plant, run_gate, settings_for, with_logits, with_steps
 from tiny import edit_json, write_variant
 
+from gates.compare import leaders
 from gates.engines.engine import Engine
 from gates.engines.protocols import Step
 from gates.modes.gate.checks import rehearsal
@@ -32,6 +33,20 @@ def outputs(result):
         for each in result["prompts"]
     ]
     return result["verdict"], result["tokens_compared"], prompts, flips, quality["mean_kl"] or 0
+
+
+def test_margins_need_no_second_pass_and_are_those_of_one(model, monkeypatch, device):
+    settings = SMALL | {
+        "policy__weights__down": "nvfp4",
+        "device": str(device),
+        "gate__cache_baseline": False,
+    }
+    with monkeypatch.context() as patch:
+        patch.delattr(Engine, "score")
+        kept = [each["divergence"] for each in run_gate(model, **settings)["prompts"]]
+    assert any(each and each["margin"] for each in kept)
+    monkeypatch.setattr(leaders, "KEPT", 1)
+    assert kept == [each["divergence"] for each in run_gate(model, **settings)["prompts"]]
 
 
 @GATES

@@ -7,6 +7,7 @@ import pandas as pd
 
 from gates.common.progress import progress
 from gates.compare.following import generate_and_compare, own_tokens
+from gates.compare.leaders import Leaders
 from gates.engines.engine import Engine, slot_lengths
 from gates.engines.generation import Place
 from gates.engines.protocols import NOT_FINITE, Generated, Placement, Session, Step
@@ -33,6 +34,8 @@ class Generation:
     problems: list[str] = field(default_factory=list)
     """For the batch check: how it broke the promise on which a wide or a shared pass rests."""
     log: RouteLog | None = None
+    leaders: Leaders = field(default_factory=Leaders)
+    """Empty after a shared pass, whose comparison has the margins."""
 
 
 class _Watcher:
@@ -104,15 +107,21 @@ def generate_together(job: Job, engines: Engines, width: int) -> tuple[Generatio
 
 def _generate(job: Job, name: str, engine: Engine, width: int) -> Generation:
     prompts, settings, ends = job.prompt_tokens, job.settings.generation, job.model.end_tokens
+    leaders = Leaders()
     with progress(f"Generating with the {name}", len(prompts) * settings.max_new_tokens) as advance:
         if width == settings.batch_size:
             with measuring_peak(engine, _lengths(job)) as memory, recording_calls([engine]) as ran:
-                sequences = engine.generate(prompts, settings, ends, advance)
-            return Generation(sequences, memory, ran)
+                sequences = engine.generate(prompts, settings, ends, advance, leaders)
+            return Generation(sequences, memory, ran, leaders=leaders)
         watcher = _Watcher(job, engine)
+
+        def watch(places: Sequence[Place], step: Step, session: Session) -> None:
+            watcher(places, step, session)
+            leaders(places, step, session)
+
         with recording_calls([engine]) as ran:
-            sequences = engine.generate(prompts, replace(settings, batch_size=width), ends, advance, watcher)
-    return watcher.generation(sequences, ran, width)
+            sequences = engine.generate(prompts, replace(settings, batch_size=width), ends, advance, watch)
+    return replace(watcher.generation(sequences, ran, width), leaders=leaders)
 
 
 def _lengths(job: Job) -> list[int]:

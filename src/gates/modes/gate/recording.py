@@ -14,6 +14,7 @@ from gates.compare.divergence import (
     find_divergences,
     flipped,
     margins_from_comparison,
+    margins_from_scores,
 )
 from gates.compare.logits import compare_pairs
 from gates.engines.protocols import Placement, Runner, Scorer
@@ -97,6 +98,7 @@ def record_sides(job: Job, engines: Engines, reference: Scorer | None, stored: S
         steps = [len(tokens) for tokens in texts.sequences]
 
     tie_margin = floor["margin"] if floor and floor["margin"] else gate.tie_margin
+    margins_from_scores(flipped(divergences), [side.leaders.scores for side in sides], tie_margin)
     if comparison is not None:
         margins_from_comparison(flipped(divergences), comparison, tie_margin)
     if unread := [flip for flip in flipped(divergences) if flip["margin"] is None]:

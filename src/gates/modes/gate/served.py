@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 
 import pandas as pd
 
@@ -13,7 +14,7 @@ from gates.compare.divergence import (
     find_divergences,
     flipped,
     margins_from_comparison,
-    margins_from_generations,
+    margins_from_scores,
 )
 from gates.compare.top_k import compare_tops, worst_ratio
 from gates.engines.engine import Engine, slot_lengths
@@ -132,7 +133,8 @@ def _record(job: Job, runners: Sequence[Runner], stored: StoredTokens | None) ->
         shared = [tokens[: ends.get(prompt, 0)] for prompt, tokens in enumerate(led)]
         flip_steps = _compare(job, runners, generations, leader, shared)
     margins_from_comparison(flips, flip_steps, gate.tie_margin)
-    margins_from_generations(flips, generations, gate.tie_margin)
+    # A server scores in prefill, where it may prefer another token than it did in decode.
+    margins_from_scores(flips, [partial(_logprobs, each) for each in generations], gate.tie_margin)
 
     k = min(server["top_k"] for runner in runners if (server := runner.describe().server))
     bound = Bound(k, worst_ratio(k))
@@ -187,6 +189,11 @@ def _with_decoded(scored: Top, generated: Generated, tokens: Sequence[int]) -> T
     for part, own, absent in zip(scored, generated.top, (ABSENT, -math.inf), strict=True):
         part[:steps, :width], part[:steps, width:] = own[:steps], absent
     return scored
+
+
+def _logprobs(generations: Sequence[Generated], prompt: int, step: int) -> dict[int, float]:
+    top = generations[prompt].top
+    return dict(zip(top.ids[step].tolist(), top.logprobs[step].tolist(), strict=True)) if top else {}
 
 
 def _known(generated: Generated, tokens: Sequence[int]) -> Top | None:
