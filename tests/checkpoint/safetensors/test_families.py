@@ -282,7 +282,10 @@ _FACTORS = {key: VARIANTS["phi3_longrope"]["rope_parameters"][key] for key in ("
             "phi3_longrope",
             ("rope_parameters",),
             {"rope_theta": 500.0, "partial_rotary_factor": 0.75}
-            | {"rope_scaling": _FACTORS | {"type": "su", "factor": 4.0}},
+            | {
+                "rope_scaling": _FACTORS
+                | {"type": "su", "factor": 4.0, "original_max_position_embeddings": 32}
+            },
         ),
     ],
 )
