@@ -44,7 +44,7 @@ def _start(run: Run, more: list[str]) -> subprocess.Popen[bytes]:
 
 
 def planned(model: str, against: Path | None, out: Path) -> list[Run]:
-    """The suite, also under another checkout and timed as long as release 0.1 did; more and longer prompts."""
+    """The suite, also under another checkout and with the timing of 0.1; more and longer prompts."""
     here, out = CONF.parent.resolve(), out.resolve() / "verdict"
 
     def from_file(name: str, prompts: list[object], *more: str) -> tuple[str, Path, list[str]]:
