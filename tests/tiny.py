@@ -159,7 +159,7 @@ def write_variant(folder, name, **overrides):
 
 def load_reference(folder):
     """The checkpoint as transformers runs it, in fp32."""
-    auto = _auto("text_config" in json.loads((Path(folder) / "config.json").read_text()))
+    auto = _auto("text_config" in transformers.PreTrainedConfig.get_config_dict(folder)[0])
     eager = {"attn_implementation": "eager", "experts_implementation": "eager"}
     return auto.from_pretrained(folder, dtype=torch.float32, **eager).eval()
 
