@@ -6,7 +6,13 @@ from driving import batch_of
 
 from gates.formats.registry import BUILT_IN, find_format
 from gates.kernels.contract import PAGE, LayerCache, Rotation
-from gates.kernels.tiling import grouped_tiling_for, single_tiling_for, tiling_for, wide_tiling_for
+from gates.kernels.tiling import (
+    grouped_tiling_for,
+    single_tiling_for,
+    tiling_for,
+    wide_grouped_tiling_for,
+    wide_tiling_for,
+)
 
 triton = pytest.importorskip("triton", reason="Triton exists for Linux only")
 pytest.importorskip("cuda.core", reason="cuda-core is installed on Linux only")
@@ -81,6 +87,10 @@ def test_the_kernels_of_experts_compile(arch, reader, bits):
     choice = routing.constants(128, 8, normalized=arch > 89)
     assert b"combine" in bytes(nvrtc.compile_files(routing.SOURCES, choice, arch).code)
     assert b"grouped" in compiled("grouped", 1408, 2816, "gelu_tanh", grouped_tiling_for(bits, 2816, 4))
+    if arch == nvrtc.HOPPER:
+        assert b"wide_grouped" in compiled(
+            "wide_grouped", 1408, 2816, "silu", wide_grouped_tiling_for(2816, 128)
+        )
     assert b"single_gate_up" in compiled("single", 1536, 2048, "silu", single_tiling_for(bits, 2048, True, 8))
     assert b"single_down" in compiled("single", 2816, 704, None, single_tiling_for(bits, 704, False, 8))
 

@@ -55,7 +55,7 @@ def check_layer(experts, chosen, activation):
     count, hidden = len(experts), experts[0][0].shape[1]
     gate_up, down = stacks(experts, activation)
     rule = Routing(chosen, True, normal(count).cuda())
-    x, scores = normal(70, hidden, seed=5).bfloat16().cuda(), normal(70, count, seed=6).cuda()
+    x, scores = normal(200, hidden, seed=5).bfloat16().cuda(), normal(200, count, seed=6).cuda()
     found = route(scores, rule)
 
     halves, activated = gate_up.multiply(x, found), gate_up.multiply_gated(x, found)
@@ -71,10 +71,10 @@ def check_layer(experts, chosen, activation):
     weighted = products.double().unflatten(0, (-1, chosen)) * found.weights[..., None]
     assert relative_error(together, weighted.sum(1)) < 1e-5
 
-    for rows in (1, 3, 12):  # groups of 8 and 16, after those of 32
-        some = torch.randperm(70, generator=torch.Generator().manual_seed(rows))[:rows].cuda()
+    for rows in (1, 3, 12, 32, 70):  # groups of 8 to 64, after those of 128
+        some = torch.randperm(200, generator=torch.Generator().manual_seed(rows))[:rows].cuda()
         assert same_bits(mix(gate_up, down, x[some], scores[some], rule), together[some])
-    for row in range(0, 70, 7):
+    for row in range(0, 200, 23):
         alone, own = gate_up.mix_single(down, x[row, None].clone(), scores[row, None].clone(), rule)
         assert same_bits(alone[0], together[row])
         assert same_bits(own.experts[0], found.experts[row])
@@ -161,7 +161,10 @@ def test_activation_scales_multiply_their_blocks():
     experts = make_experts(quantizer("row_fp8"), 5, 300, 21)
     x = BlockFp8.quantize(rough_weight(70, 300, seed=3).cuda() + 0.001)
     found = route(normal(70, 5).cuda(), Routing(2, True, None))
-    products = stacks(experts)[0].multiply(x.codes.bfloat16(), found, x.scales)
+    stack, codes = stacks(experts)[0], x.codes.bfloat16()
+    products = stack.multiply(codes, found, x.scales)
+    few = route(normal(70, 5)[:9].cuda(), Routing(2, True, None))
+    assert same_bits(stack.multiply(codes[:9], few, x.scales[:9]), products[:18])
     matrices = [torch.cat((gate.dequantize(), up.dequantize())) for gate, up, _ in experts]
     expected = expected_products(matrices, x.dequantize().repeat_interleave(2, 0), found.experts)
     assert relative_error(products, expected) < 2e-5

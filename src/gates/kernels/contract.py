@@ -66,7 +66,8 @@ class Groups(NamedTuple):
     """A route's choices, sorted by expert. Choice `row × chosen + rank` is that row's expert of that rank."""
 
     choices: Tensor  # [rows × chosen] int32
-    spans: Tensor  # [groups, 4] int32: an expert, its first place in `choices`, a count that may be 0, and 0
+    spans: Tensor
+    """[room, 4] int32: an expert, its start in `choices`, its count, the number of groups. Then zeros."""
     size: int
     """The most choices in a group."""
 

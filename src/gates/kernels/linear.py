@@ -23,7 +23,7 @@ from gates.kernels.tiling import GROUP_ROWS, Tiling, WideTiling, tiling_for, wid
 READERS = ("threads.cuh", "primitives.cuh", "operands.cuh", "integers.cuh")
 SOURCES = {
     "linear": (*READERS, "multiply.cuh", "outputs.cuh", "linear.cu"),
-    "wide": (*READERS, "hopper.cuh", "outputs.cuh", "wide.cu"),
+    "wide": (*READERS, "hopper.cuh", "outputs.cuh", "ring.cuh", "wide.cu"),
     "score": (*READERS, "multiply.cuh", "rescore.cu"),
     "rescore": (*READERS, "multiply.cuh", "rescore.cu"),
     "unpack": (*READERS, "unpack.cu"),
@@ -32,7 +32,7 @@ SOURCES = {
 NEVER_WAIT = ("unpack", "gather")  # so they must not start early
 ALIGNMENT = 256  # bytes: cuBLAS picks its method, and so its bits, by the alignment up to this
 
-# As `wide.cu` has them.
+# As `ring.cuh` and `wide.cu` have them.
 ARRANGED_ROWS, ARRANGING_THREADS = 32, 256
 LOADING_WARPS = 4
 SCALES_BYTES = 1024
@@ -146,8 +146,7 @@ class PackedMatrix:
         defined = constants(self.reader, self.out, self.columns, self.gated, tiling, scaled)
         arrange, wide = (load_kernel(name, SOURCES["wide"], defined, HOPPER) for name in ("arrange", "wide"))
 
-        slot_bytes = tiling.rows * UNIT * x.itemsize + scaled * SCALES_BYTES
-        arranged = x.new_empty(passes, units, slot_bytes, dtype=torch.uint8)
+        arranged = empty_arranged(x, passes, tiling, scaled)
         grid = (passes * tiling.rows // ARRANGED_ROWS, units)
         launch(arrange, grid, ARRANGING_THREADS, x, x_scales, len(x), arranged, overlap=True)
 
@@ -169,6 +168,11 @@ class PackedMatrix:
         kernel = load_kernel(name, SOURCES[name], defined, architecture(self.device))
         overlap = name not in NEVER_WAIT and can_overlap(self.device)
         launch(kernel, grid, 32 * tiling.warps, *self.packed, *arguments, overlap=overlap)
+
+
+def empty_arranged(x: Tensor, passes: int, tiling: WideTiling, scaled: bool) -> Tensor:
+    slot_bytes = tiling.rows * UNIT * x.itemsize + scaled * SCALES_BYTES
+    return x.new_empty(passes, x.shape[1] // UNIT, slot_bytes, dtype=torch.uint8)
 
 
 def operand(x: Tensor) -> Tensor:

@@ -48,7 +48,7 @@ extern "C" __global__ void __launch_bounds__(1024)
 
   for (int i = threadIdx.x; i < EXPERTS; i += blockDim.x)
     for (int done = 0, span = first_spans[i]; done < counts[i]; done += most)
-      spans[span++] = {i, places[i] + done, min(most, counts[i] - done), 0};
+      spans[span++] = {i, places[i] + done, min(most, counts[i] - done), span_count};
   for (int i = span_count + threadIdx.x; i < room; i += blockDim.x) spans[i] = {};
   __syncthreads();
   for (int i = threadIdx.x; i < count; i += blockDim.x) choices[atomicAdd(&places[experts[i]], 1)] = i;

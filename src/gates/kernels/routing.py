@@ -5,7 +5,7 @@ from torch import Tensor
 
 from gates.common.errors import InputError
 from gates.kernels.contract import Groups, Route, Routing
-from gates.kernels.nvrtc import Constants, architecture, can_overlap, launch, load_kernel
+from gates.kernels.nvrtc import HOPPER, Constants, architecture, can_overlap, launch, load_kernel
 from gates.kernels.tiling import group_size
 
 SOURCES = ("threads.cuh", "choose.cuh", "routing.cu")
@@ -28,7 +28,10 @@ def route(scores: Tensor, routing: Routing) -> Route:
     experts, weights = empty_route(scores, routing.chosen)[:2]
     _launch("route", defined, rows, 32, scores.contiguous(), routing.gains, experts, weights)
 
-    total, size = experts.numel(), group_size(rows, routing.chosen, count)
+    total, size = (
+        experts.numel(),
+        group_size(rows, routing.chosen, count, architecture(scores.device) == HOPPER),
+    )
     room = min(total, (total + count * (size - 1)) // size)
     choices, spans = experts.new_empty(total), experts.new_empty(room, 4)
     _launch("group", defined, 1, SORTING_THREADS, experts, total, size, room, choices, spans)

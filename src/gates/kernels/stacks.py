@@ -8,17 +8,34 @@ from torch import Tensor
 
 from gates.formats.packing import HALF_TILE, TILE, UNIT, Parts, row_count
 from gates.formats.stacking import pack_stack
-from gates.kernels import routing
-from gates.kernels.contract import Route, Routing
+from gates.kernels import linear, routing
+from gates.kernels.contract import Groups, Route, Routing
 from gates.kernels.linear import READERS, constants, operand
-from gates.kernels.linear import SOURCES as MATRIX_SOURCES
-from gates.kernels.nvrtc import Constants, architecture, can_overlap, launch, load_kernel
-from gates.kernels.tiling import GROUP_ROWS, MOST_WARPS, Tiling, grouped_tiling_for, single_tiling_for
+from gates.kernels.nvrtc import (
+    HOPPER,
+    Constants,
+    architecture,
+    can_overlap,
+    launch,
+    load_kernel,
+    multiprocessors,
+)
+from gates.kernels.tiling import (
+    GROUP_ROWS,
+    MOST_WARPS,
+    PASS_ROWS,
+    Tiling,
+    grouped_tiling_for,
+    single_tiling_for,
+    wide_grouped_tiling_for,
+)
 
 SOURCES = {
     "grouped": (*READERS, "multiply.cuh", "outputs.cuh", "grouped.cu"),
+    "wide_grouped": (*READERS, "hopper.cuh", "outputs.cuh", "ring.cuh", "wide_grouped.cu"),
     "single": (*READERS, "multiply.cuh", "outputs.cuh", "choose.cuh", "single.cu"),
 }
+ARRANGED_UNITS = 4  # by each block
 
 
 class PackedStack:
@@ -93,17 +110,38 @@ class PackedStack:
         values = torch.empty(count * self.out, width, dtype=torch.bfloat16, device=self.device)
         defined = constants(self.reader, self.out, self.columns, self.gated, tiling, False)
         with torch.cuda.device(self.device):
-            kernel = load_kernel("unpack", MATRIX_SOURCES["unpack"], defined, architecture(self.device))
+            kernel = load_kernel("unpack", linear.SOURCES["unpack"], defined, architecture(self.device))
             launch(kernel, (self._tiles, count), 32 * tiling.warps, *self.packed, first, values)
         return values[:, : self.columns]
 
     def _grouped(self, x: Tensor, route: Route, x_scales: Tensor | None, *outputs: Tensor | None) -> None:
         assert route.groups
         choices, spans, size = route.groups
+        if size > PASS_ROWS:
+            self._wide(operand(x), route.groups, x_scales, *outputs)
+            return
         tiling = grouped_tiling_for(self.bits, self.columns, size // GROUP_ROWS)
         grid = len(spans) * -(-self._tiles // tiling.tiles)
         arguments = (choices, spans, operand(x), x_scales, len(choices) // len(x), *outputs)
         self._launch("grouped", tiling, (), grid, 1, *arguments, x_scaled=x_scales is not None)
+
+    def _wide(self, x: Tensor, groups: Groups, x_scales: Tensor | None, *outputs: Tensor | None) -> None:
+        (choices, spans, size), scaled = groups, x_scales is not None
+        tiling = wide_grouped_tiling_for(self.columns, size)
+        defined = constants(self.reader, self.out, self.columns, self.gated, tiling, scaled)
+        arrange, wide = (
+            load_kernel(name, SOURCES["wide_grouped"], defined, HOPPER)
+            for name in ("arrange_groups", "wide_grouped")
+        )
+
+        arranged = linear.empty_arranged(x, len(spans), tiling, scaled)
+        grid = (len(spans) * size // linear.ARRANGED_ROWS, -(-arranged.shape[1] // ARRANGED_UNITS))
+        arguments = (choices, spans, x, x_scales, len(choices) // len(x), arranged)
+        launch(arrange, grid, linear.ARRANGING_THREADS, *arguments, overlap=True)
+
+        blocks = min(len(spans) * -(-self._tiles // tiling.tiles), multiprocessors(self.device))
+        threads, inputs = 32 * (tiling.tiles + linear.LOADING_WARPS), (*self.packed, choices, spans, arranged)
+        launch(wide, blocks, threads, *inputs, *outputs, overlap=True, shared_bytes=tiling.shared_bytes)
 
     def _launch(
         self,

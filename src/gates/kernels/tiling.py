@@ -108,9 +108,12 @@ def wide_tiling_for(out: int, columns: int, rows: int, multiprocessors: int) -> 
     return min((WideTiling(warps, *choice) for choice in choices), key=cost)
 
 
-def group_size(rows: int, chosen: int, experts: int) -> int:
-    """The most rows for which one block multiplies an expert. Few experts get thrice the mean."""
-    expected = min(rows, 3 * rows * chosen / experts)
+def group_size(rows: int, chosen: int, experts: int, wide: bool) -> int:
+    """The most rows for which one block multiplies an expert. Over `PASS_ROWS`, it takes the wide kernel."""
+    mean = rows * chosen / experts
+    if wide and rows > PASS_ROWS and mean >= 16:
+        return 64 if mean < 64 else 128
+    expected = min(rows, 3 * mean)  # few experts get more
     return next((size for size in (GROUP_ROWS, 2 * GROUP_ROWS) if expected <= size), PASS_ROWS)
 
 
@@ -133,6 +136,10 @@ def grouped_tiling_for(bits: float, columns: int, groups: int) -> Tiling:
     if groups == 1:
         return Tiling(warps, groups, 1, _depth(bits, steps, 2), 24 // warps)
     return Tiling(warps, groups, 1 if bits > 16 else 2, 1, (12 if 9 < bits < 16 else 16) // warps)
+
+
+def wide_grouped_tiling_for(columns: int, rows: int) -> WideTiling:
+    return WideTiling(_expert_ranges(columns)[0], rows, 8, 1)
 
 
 @functools.cache
