@@ -78,6 +78,7 @@ def test_the_wide_cases_reach_every_choice_of_the_wide_kernel():
     assert {tiling.rows for tiling in tilings} == {64, 96, 128}
     assert {tiling.tiles for tiling in tilings} == {4, 8}
     assert {tiling.splits for tiling in tilings} == {1, 2}
+    assert {tiling.halved for tiling in tilings} == {0, 1}
     assert wide_tiling_for(128256, 4096, 32, multiprocessors=132) is None
 
 

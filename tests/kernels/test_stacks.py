@@ -159,11 +159,11 @@ def test_a_score_that_is_not_finite_spoils_its_row_and_no_other(normalized):
 
 def test_activation_scales_multiply_their_blocks():
     experts = make_experts(quantizer("row_fp8"), 5, 300, 21)
-    x = BlockFp8.quantize(rough_weight(70, 300, seed=3).cuda() + 0.001)
-    found = route(normal(70, 5).cuda(), Routing(2, True, None))
+    x = BlockFp8.quantize(rough_weight(90, 300, seed=3).cuda() + 0.001)
+    found = route(normal(90, 5).cuda(), Routing(2, True, None))
     stack, codes = stacks(experts)[0], x.codes.bfloat16()
     products = stack.multiply(codes, found, x.scales)
-    few = route(normal(70, 5)[:9].cuda(), Routing(2, True, None))
+    few = route(normal(90, 5)[:9].cuda(), Routing(2, True, None))
     assert same_bits(stack.multiply(codes[:9], few, x.scales[:9]), products[:18])
     matrices = [torch.cat((gate.dequantize(), up.dequantize())) for gate, up, _ in experts]
     expected = expected_products(matrices, x.dequantize().repeat_interleave(2, 0), found.experts)

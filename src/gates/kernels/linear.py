@@ -33,7 +33,7 @@ NEVER_WAIT = ("unpack", "gather")  # so they must not start early
 ALIGNMENT = 256  # bytes: cuBLAS picks its method, and so its bits, by the alignment up to this
 
 # As `ring.cuh` and `wide.cu` have them.
-ARRANGED_ROWS, ARRANGING_THREADS = 32, 256
+ARRANGED_ROWS, EAGER_UNITS, ARRANGING_THREADS = 32, 8, 256
 LOADING_WARPS = 4
 SCALES_BYTES = 1024
 
@@ -147,7 +147,7 @@ class PackedMatrix:
         arrange, wide = (load_kernel(name, SOURCES["wide"], defined, HOPPER) for name in ("arrange", "wide"))
 
         arranged = empty_arranged(x, passes, tiling, scaled)
-        grid = (passes * tiling.rows // ARRANGED_ROWS, units)
+        grid = (passes * tiling.rows // ARRANGED_ROWS, -(-units // EAGER_UNITS) if tiling.eager else units)
         launch(arrange, grid, ARRANGING_THREADS, x, x_scales, len(x), arranged, overlap=True)
 
         jobs = -(-self._tiles // tiling.tiles) * passes

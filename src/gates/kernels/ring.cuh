@@ -27,12 +27,22 @@ static_assert(FORMAT::SCALED || !X_SCALED, "activation scales join the weights' 
 
 // x as [passes, UNITS, X_BYTES], ready to be copied into a slot. A lane holds 8 neighbouring weights, of which each
 // instruction takes four. So each 32 columns, as 4 x 4 pairs, are transposed. A thread moves one pair of each four.
-INLINE void arrange_unit(const char* x, const float* x_scales, i64 source, int unit, i64 n, char* arranged) {
-  const int chunk = threadIdx.x % 8;
-  const u32* pairs = (const u32*)(x + (source * PADDED_IN + unit * UNIT) * 2) + chunk / 4 * 16 + chunk % 4;
-  char* slot = arranged + (n / ROWS * UNITS + unit) * X_BYTES;
-  *(uint4*)(slot + n % ROWS * 128 + (chunk ^ n % 8) * 16) = {pairs[0], pairs[4], pairs[8], pairs[12]};
-  if (X_SCALED && chunk == 0) ((float*)(slot + ROWS * 128))[n % ROWS] = x_scales[source * SCALE_BLOCKS + unit / 2];
+INLINE void arrange_row(const char* x, const float* x_scales, i64 source, i64 n, char* arranged) {
+  constexpr int ARRANGED_UNITS = EAGER ? 8 : 1;  // by one block
+  const int chunk = threadIdx.x % 8, first = blockIdx.y * ARRANGED_UNITS;
+  uint4 moved[ARRANGED_UNITS];
+#pragma unroll
+  for (int i = 0; i < ARRANGED_UNITS; ++i) {
+    const u32* pairs = (const u32*)(x + (source * PADDED_IN + (first + i) * UNIT) * 2) + chunk / 4 * 16 + chunk % 4;
+    if (first + i < UNITS) moved[i] = {pairs[0], pairs[4], pairs[8], pairs[12]};
+  }
+#pragma unroll
+  for (int i = 0; i < ARRANGED_UNITS; ++i) {
+    if (first + i >= UNITS) break;
+    char* slot = arranged + (n / ROWS * UNITS + first + i) * X_BYTES;
+    *(uint4*)(slot + n % ROWS * 128 + (chunk ^ n % 8) * 16) = moved[i];
+    if (X_SCALED && chunk == i) ((float*)(slot + ROWS * 128))[n % ROWS] = x_scales[source * SCALE_BLOCKS + (first + i) / 2];
+  }
 }
 
 constexpr int TILE_BLOCKS = (TILE_COUNT + TILES - 1) / TILES;
@@ -41,6 +51,7 @@ constexpr int TILE_BLOCKS = (TILE_COUNT + TILES - 1) / TILES;
 //   jobs()                                  their number
 //   expert(job), first_tile(job), pass(job) the weights, and the rows of the arranged x
 //   rows(job)                               whose has(n) and place(n) say if and where the pass's row n is stored
+//   halved(job)                             whether it has four tiles in place of eight, as only a block's last may
 struct Share {
   INLINE int first_job() const { return blockIdx.x / SPLITS; }
   INLINE int next_job(int job) const { return job + gridDim.x / SPLITS; }
@@ -77,9 +88,10 @@ template <class Jobs>
 INLINE void load_jobs(Weights weights, const char* arranged, Jobs share, Cursor cursor) {
   const int thread = threadIdx.x - MULTIPLIERS;
   FORMAT readers[TILES / 4];
-  auto load_weights = [&](int step, Cursor at) {
+  auto load_weights = [&](int step, Cursor at, bool halved) {
 #pragma unroll
     for (int i = 0; i < TILES / 4; ++i) {
+      if (i > 0 && halved) break;
       Raw layout;
       const ToShared load{&layout, at.chunk(i * LOADERS + thread, 0), MULTIPLIERS * 16};
       readers[i].fetch(layout, share.walk().unit(step), load);
@@ -98,7 +110,7 @@ INLINE void load_jobs(Weights weights, const char* arranged, Jobs share, Cursor 
     int early = 0;
     if (job == share.first_job()) {
 #pragma unroll 1
-      for (Cursor at = cursor; early < min(SLOTS, share.steps()); at.advance()) load_weights(early++, at);
+      for (Cursor at = cursor; early < min(SLOTS, share.steps()); at.advance()) load_weights(early++, at, share.halved(job));
       wait_for_previous_kernel();
     }
     const char* x = arranged + (i64)share.pass(job) * UNITS * X_BYTES;
@@ -107,7 +119,7 @@ INLINE void load_jobs(Weights weights, const char* arranged, Jobs share, Cursor 
       if (step >= early) cursor.empty().await(cursor.lap - 1);  // a new barrier counts phase -1 as over
       if (thread == 0) copy_bulk(cursor.x(), x + share.walk().unit(step) * X_BYTES, X_BYTES, cursor.full());
       __syncwarp();
-      if (step >= early) load_weights(step, cursor);
+      if (step >= early) load_weights(step, cursor, share.halved(job));
     }
   }
   await_copies();
@@ -210,6 +222,16 @@ INLINE void store_totals(const Outputs& outputs, int tile, int first_row, Rows r
   }
 }
 
+// All that the four spare warps do in a halved job.
+INLINE void release_slots(Cursor cursor, int steps) {
+#pragma unroll 1
+  for (int step = 0; step < steps; ++step, cursor.advance()) {
+    cursor.full().await(cursor.lap);
+    __syncwarp();
+    if (lane() == 0) cursor.empty().arrive();
+  }
+}
+
 template <class Jobs>
 INLINE void multiply_jobs(Weights weights, const Outputs& outputs, Jobs share, Cursor cursor, Inbox inbox) {
   for (int job = share.first_job(); job < share.jobs(); job = share.next_job(job)) {
@@ -218,6 +240,7 @@ INLINE void multiply_jobs(Weights weights, const Outputs& outputs, Jobs share, C
     FORMAT reader;
     reader.open(weights, min(tile, TILE_COUNT - 1), share.walk());
     wait_for_previous_kernel();
+    if (share.halved(job) && __shfl_sync(~0u, warp(), 0) >= 4) return release_slots(cursor, share.steps());
 
     Totals totals, kept;
 #pragma unroll
@@ -246,12 +269,13 @@ INLINE void multiply_jobs(Weights weights, const Outputs& outputs, Jobs share, C
     }
     if constexpr (SPLITS > 1) add_halves(kept, share.split(), inbox, totals);
 
+    // No sooner, or the next kernel's blocks would crowd onto the few multiprocessors that are free.
+    if (EAGER && share.next_job(job) >= share.jobs()) let_next_kernel_start();
     store_totals(outputs, tile, share.split() * OWN_GROUPS * 8, share.rows(job), totals);
   }
 }
 
-// All that a block does. It does not let the next kernel start early, whose blocks would crowd onto the few
-// multiprocessors that are free.
+// All that a block does.
 template <class Jobs>
 INLINE void run_jobs(const Weights& weights, const Outputs& outputs, const char* arranged, Jobs share) {
   extern __shared__ __align__(1024) char shared[];

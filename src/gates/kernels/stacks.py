@@ -35,7 +35,6 @@ SOURCES = {
     "wide_grouped": (*READERS, "hopper.cuh", "outputs.cuh", "ring.cuh", "wide_grouped.cu"),
     "single": (*READERS, "multiply.cuh", "outputs.cuh", "choose.cuh", "single.cu"),
 }
-ARRANGED_UNITS = 4  # by each block
 
 
 class PackedStack:
@@ -135,7 +134,7 @@ class PackedStack:
         )
 
         arranged = linear.empty_arranged(x, len(spans), tiling, scaled)
-        grid = (len(spans) * size // linear.ARRANGED_ROWS, -(-arranged.shape[1] // ARRANGED_UNITS))
+        grid = (len(spans) * size // linear.ARRANGED_ROWS, -(-arranged.shape[1] // linear.EAGER_UNITS))
         arguments = (choices, spans, x, x_scales, len(choices) // len(x), arranged)
         launch(arrange, grid, linear.ARRANGING_THREADS, *arguments, overlap=True)
 

@@ -51,6 +51,10 @@ class WideTiling(NamedTuple):
     """In one block, a warp each."""
     splits: int
     """Blocks in a cluster, which share out the ranges."""
+    halved: int = 0
+    """1 where the last round of jobs would leave half the blocks idle, and so is cut into twice as many."""
+    eager: int = 0
+    """1 to arrange x in few blocks, and start the next kernel under the last stores. Slower at 128 rows."""
     shared_bytes: int = 226 * 1024
     """Nearly all that a multiprocessor has, so it holds one block."""
 
@@ -96,22 +100,27 @@ def wide_tiling_for(out: int, columns: int, rows: int, multiprocessors: int) -> 
     if passes == 1 or out < VERY_NARROW or out * columns * passes < FEWEST_WEIGHTS_READ:
         return None
 
+    def jobs(tiling: WideTiling) -> int:
+        return _ceil(out, tiling.tiles * TILE) * _ceil(rows, tiling.rows)
+
     def cost(tiling: WideTiling) -> float:
         """Fitted on an H200. Its choice is 2% slower than the best there, on average over 12 shapes."""
-        jobs = _ceil(out, tiling.tiles * TILE) * _ceil(rows, tiling.rows)
         steps = _ceil(columns, UNIT) / tiling.splits + 4 * tiling.splits
-        waves = _ceil(jobs, multiprocessors // tiling.splits)
+        waves = _ceil(jobs(tiling), multiprocessors // tiling.splits)
         return waves * steps * (128 + tiling.rows) * (4 + tiling.tiles)
 
     warps, _ = _ranges(out, columns)
     choices = itertools.product((64, 96, 128), (4, 8), (1,) if warps % 2 else (1, 2))
-    return min((WideTiling(warps, *choice) for choice in choices), key=cost)
+    best = min((WideTiling(warps, *choice) for choice in choices), key=cost)
+    rounds, rest = divmod(jobs(best), multiprocessors)
+    halves = (best.tiles, best.splits) == (8, 1) and rounds > 0 and 0 < 2 * rest <= multiprocessors
+    return best._replace(halved=int(halves), eager=int(rows <= 64))
 
 
 def group_size(rows: int, chosen: int, experts: int, wide: bool) -> int:
     """The most rows for which one block multiplies an expert. Over `PASS_ROWS`, it takes the wide kernel."""
     mean = rows * chosen / experts
-    if wide and rows > PASS_ROWS and mean >= 16:
+    if wide and rows > PASS_ROWS and mean >= PASS_ROWS:
         return 64 if mean < 64 else 128
     expected = min(rows, 3 * mean)  # few experts get more
     return next((size for size in (GROUP_ROWS, 2 * GROUP_ROWS) if expected <= size), PASS_ROWS)
@@ -139,7 +148,7 @@ def grouped_tiling_for(bits: float, columns: int, groups: int) -> Tiling:
 
 
 def wide_grouped_tiling_for(columns: int, rows: int) -> WideTiling:
-    return WideTiling(_expert_ranges(columns)[0], rows, 8, 1)
+    return WideTiling(_expert_ranges(columns)[0], rows, 8, 1, eager=1)
 
 
 @functools.cache

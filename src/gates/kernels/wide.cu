@@ -4,22 +4,25 @@ extern "C" __global__ void __launch_bounds__(256) arrange(const char* x, const f
   let_next_kernel_start();
   wait_for_previous_kernel();
   const i64 n = blockIdx.x * 32 + threadIdx.x / 8;
-  arrange_unit(fenced(x), fenced(x_scales), min(n, rows - 1), blockIdx.y, n, arranged);  // spare rows repeat the last
+  arrange_row(fenced(x), fenced(x_scales), min(n, rows - 1), n, arranged);  // spare rows repeat the last
 }
 
-// Jobs that read the same weights for different rows of x are neighbours.
+// Jobs that read the same weights for different rows of x are neighbours. If HALVED, those of the last round,
+// which would leave most blocks idle, are each cut in two.
 struct Passes : Share {
-  int passes, all_rows;
+  int passes, all_rows, whole = TILE_BLOCKS * passes / gridDim.x * gridDim.x;
 
   struct Rows {
     int first, end;
     INLINE bool has(int n) const { return first + n < end; }
     INLINE int place(int n) const { return first + n; }
   };
-  INLINE int jobs() const { return TILE_BLOCKS * passes; }
+  INLINE int jobs() const { return HALVED ? 2 * TILE_BLOCKS * passes - whole : TILE_BLOCKS * passes; }
+  INLINE bool halved(int job) const { return HALVED && job >= whole; }
+  INLINE int uncut(int job) const { return halved(job) ? (job + whole) / 2 : job; }
   INLINE int expert(int) const { return 0; }
-  INLINE int first_tile(int job) const { return job / passes * TILES; }
-  INLINE int pass(int job) const { return job % passes; }
+  INLINE int first_tile(int job) const { return uncut(job) / passes * TILES + (halved(job) ? (job - whole) % 2 * 4 : 0); }
+  INLINE int pass(int job) const { return uncut(job) % passes; }
   INLINE Rows rows(int job) const { return {pass(job) * ROWS, all_rows}; }
 };
 
@@ -28,5 +31,6 @@ extern "C" __global__ void __launch_bounds__(MULTIPLIERS + LOADERS, 1)
     __cluster_dims__(SPLITS, 1, 1)
 #endif
     wide(WEIGHT_PARAMETERS, const float* bias, const char* arranged, i64 rows, float* products, unsigned short* activated) {
+  static_assert(!HALVED || (TILES == 8 && SPLITS == 1));
   run_jobs(WEIGHTS, {bias, products, activated}, arranged, Passes{{}, ((int)rows + ROWS - 1) / ROWS, (int)rows});
 }

@@ -8,8 +8,7 @@ extern "C" __global__ void __launch_bounds__(256)
   const int n = blockIdx.x * 32 + threadIdx.x / 8;
   const int4 span = fenced(spans)[n / ROWS];
   if (n % ROWS >= span.z) return;
-  const int source = choices[span.y + n % ROWS] / (int)sharing;
-  for (int unit = blockIdx.y; unit < UNITS; unit += gridDim.y) arrange_unit(x, x_scales, source, unit, n, arranged);
+  arrange_row(x, x_scales, choices[span.y + n % ROWS] / (int)sharing, n, arranged);
 }
 
 struct GroupedJobs : Share {
@@ -24,6 +23,7 @@ struct GroupedJobs : Share {
     INLINE int place(int n) const { return choices[n]; }
   };
   INLINE int jobs() const { return TILE_BLOCKS * groups; }
+  INLINE bool halved(int) const { return false; }
   INLINE int expert(int job) const { return spans[pass(job)].x; }
   INLINE int first_tile(int job) const { return job % TILE_BLOCKS * TILES; }
   INLINE int pass(int job) const { return job / TILE_BLOCKS; }
