@@ -8,6 +8,7 @@ from gates.formats.registry import BUILT_IN, find_format
 from gates.kernels.contract import PAGE, LayerCache, Rotation
 from gates.kernels.tiling import (
     grouped_tiling_for,
+    row_tiling_for,
     single_tiling_for,
     tiling_for,
     wide_grouped_tiling_for,
@@ -52,6 +53,14 @@ def test_the_wide_kernel_compiles_and_fits(format):
     assert tiling.shared_bytes <= SHARED_LIMITS[nvrtc.HOPPER]
     constants = linear.constants(reader(format, 14336), 4096, 14336, None, tiling, format == "row_fp8")
     assert b"arrange" in bytes(nvrtc.compile_files(linear.SOURCES["wide"], constants, nvrtc.HOPPER).code)
+
+
+@pytest.mark.parametrize(("format", "unit_bytes"), [("nvfp4", 576), ("tile_fp8", 1024)])
+@pytest.mark.parametrize(("out", "columns"), [(28672, 4096), (4096, 14336), (6148, 5000)])
+def test_the_kernel_of_one_row_compiles(format, unit_bytes, out, columns):
+    tiling = row_tiling_for(unit_bytes, 0, out, columns)
+    constants = linear.constants(reader(format, columns), out, columns, None, tiling, False)
+    assert b"one_row" in bytes(nvrtc.compile_files(linear.SOURCES["one_row"], constants, nvrtc.HOPPER).code)
 
 
 @pytest.mark.parametrize("arch", SHARED_LIMITS)

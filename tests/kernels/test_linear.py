@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from driving import relative_error, same_bits
-from weights import every_bf16, normal, rough_weight
+from weights import INTEGER_VARIANTS, every_bf16, normal, rough_weight, stored_integers
 
 from gates.engines.native.dense import DenseMatrix
 from gates.formats.bf16 import Bf16
@@ -21,6 +21,8 @@ ACTIVATIONS = {"silu": F.silu, "gelu_tanh": lambda x: F.gelu(x, approximate="tan
 
 # Each ends in part of a tile and part of a unit, and has a last range that is short.
 WIDE_CASES = [(2056, 9000, 33), (4090, 2950, 90), (4104, 1590, 250), (8712, 5000, 200), (28680, 900, 300)]
+# Each of `one_row`'s tilings, with ranges of odd lengths, short last ones, and parts of a tile and a unit.
+ROW_CASES = [(4096, 4096), (4096, 4290), (6148, 5000), (16384, 4096), (16388, 4230)]
 
 
 def place(parts, bias=None, gated=None):
@@ -66,6 +68,33 @@ def test_a_gated_matrix_gives_its_activation_and_its_halves(format, activation):
     torch.testing.assert_close(activated.double(), ACTIVATIONS[activation](gate) * up, rtol=2**-8, atol=1e-12)
     assert same_bits(matrix.multiply_gated(x, keep_halves=False)[0], activated)
     assert relative_error(matrix.vendor(x), expected) < 1e-2
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("out", "columns"), ROW_CASES)
+@pytest.mark.parametrize("format", BUILT_IN)
+def test_one_row_of_a_large_matrix_has_its_bits_in_a_batch(format, out, columns):
+    generator = torch.Generator("cuda").manual_seed(0)
+    weights, x, bias = (
+        torch.randn(shape, generator=generator, device="cuda")
+        for shape in ((2, out // 2, columns), (3, columns), (out,))
+    )
+    x = x.bfloat16()
+    x[1, 70] = torch.inf
+    matrix = place([find_format(format).quantize(half.bfloat16()) for half in weights], bias, gated="silu")
+    together = matrix.multiply_gated(x, keep_halves=True)
+    for row in range(3):
+        alone = matrix.multiply_gated(x[row : row + 1], keep_halves=True)
+        assert same_bits(alone[0][0], together[0][row])
+        assert same_bits(alone[1][0], together[1][row])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("variant", INTEGER_VARIANTS, ids=str)
+def test_one_row_of_a_checkpoints_integers_has_its_bits_in_a_batch(variant):
+    matrix = place([stored_integers(6144, 4224, *variant, device="cuda")])
+    x = normal(2, 4224, seed=5).bfloat16().cuda()
+    assert same_bits(matrix.multiply(x[1:]), matrix.multiply(x)[1:])
 
 
 def in_passes(multiply, *inputs):

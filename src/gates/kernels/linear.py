@@ -18,12 +18,21 @@ from gates.kernels.nvrtc import (
     load_kernel,
     multiprocessors,
 )
-from gates.kernels.tiling import GROUP_ROWS, Tiling, WideTiling, tiling_for, wide_tiling_for
+from gates.kernels.tiling import (
+    GROUP_ROWS,
+    RowTiling,
+    Tiling,
+    WideTiling,
+    row_tiling_for,
+    tiling_for,
+    wide_tiling_for,
+)
 
 READERS = ("threads.cuh", "primitives.cuh", "operands.cuh", "integers.cuh")
 SOURCES = {
     "linear": (*READERS, "multiply.cuh", "outputs.cuh", "linear.cu"),
     "wide": (*READERS, "hopper.cuh", "outputs.cuh", "ring.cuh", "wide.cu"),
+    "one_row": (*READERS, "hopper.cuh", "outputs.cuh", "one_row.cu"),
     "score": (*READERS, "multiply.cuh", "rescore.cu"),
     "rescore": (*READERS, "multiply.cuh", "rescore.cu"),
     "unpack": (*READERS, "unpack.cu"),
@@ -39,7 +48,12 @@ SCALES_BYTES = 1024
 
 
 def constants(
-    reader: str, out: int, columns: int, gated: str | None, tiling: Tiling | WideTiling, x_scaled: bool
+    reader: str,
+    out: int,
+    columns: int,
+    gated: str | None,
+    tiling: Tiling | RowTiling | WideTiling,
+    x_scaled: bool,
 ) -> Constants:
     return (
         ("FORMAT", reader),
@@ -68,7 +82,11 @@ class PackedMatrix:
         self.nbytes = sum(tensor.nbytes for tensor in self.packed if tensor is not None)
         self.vendor_kernel = "cublas" if self.format == Bf16.name else "unpack+cublas"
         self._tiles = -(-self.out // 2 // HALF_TILE) if gated else -(-self.out // TILE)
-        self.device = self.packed.data.device
+        data = self.packed.data
+        self._unit_bytes = data[0, 0].nbytes if data.ndim == 3 else TILE * UNIT * data.itemsize
+        scale_share = self.nbytes / data.nbytes - 1
+        self._row_tiling = row_tiling_for(self._unit_bytes, scale_share, self.out, self.columns)
+        self.device = data.device
 
     def to_bf16(self) -> Tensor:
         return self._unpacked()[:, : self.columns]
@@ -136,10 +154,23 @@ class PackedMatrix:
         if wide and architecture(self.device) == HOPPER:
             self._wide(wide, operand(x), x_scales, products, activated)
             return
+        if self._row_tiling and len(x) == 1 and x_scales is None and architecture(self.device) == HOPPER:
+            self._one_row(self._row_tiling, operand(x), products, activated)
+            return
         tiling = tiling_for(self.format, self.out, self.columns, len(x))
         grid = -(-self._tiles // tiling.tiles) * -(-len(x) // (tiling.groups * GROUP_ROWS))
         arguments = (self.bias, operand(x), x_scales, len(x), products, activated)
         self._launch("linear", tiling, grid, *arguments, x_scaled=x_scales is not None)
+
+    def _one_row(self, tiling: RowTiling, x: Tensor, *outputs: Tensor | None) -> None:
+        defined = constants(self.reader, self.out, self.columns, self.gated, tiling, False)
+        kernel, warps = (
+            load_kernel("one_row", SOURCES["one_row"], defined, HOPPER),
+            tiling.warps // tiling.ranges,
+        )
+        rings = tiling.staged * warps * tiling.stages * tiling.depth * self._unit_bytes
+        arguments = (*self.packed, self.bias, x, *outputs)
+        launch(kernel, self._tiles, 32 * warps, *arguments, overlap=True, shared_bytes=rings)
 
     def _wide(self, tiling: WideTiling, x: Tensor, x_scales: Tensor | None, *outputs: Tensor | None) -> None:
         scaled, passes, units = x_scales is not None, -(-len(x) // tiling.rows), x.shape[1] // UNIT

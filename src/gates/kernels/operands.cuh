@@ -10,7 +10,7 @@
 
 template <int UNIT_BYTES, bool ROW_VALUES>
 struct PackedTile {
-  static constexpr int TERMS = 1;
+  static constexpr int TERMS = 1, BYTES = UNIT_BYTES;
   static constexpr bool SCALED = true;
   Weights weights;
   int tile;
@@ -23,7 +23,7 @@ struct PackedTile {
   INLINE const char* start(int unit) const { return weights.data + ((i64)tile * UNITS + unit) * UNIT_BYTES; }
   INLINE const char* chunk(int unit, int index) const { return start(unit) + index * 512 + lane() * 16; }
   INLINE const float2* block_scale(int unit) const {
-    return weights.block_values + ((i64)tile * SCALE_BLOCKS + unit / 2) * 8 + lane_row();
+    return weights.block_values + ((i64)tile * SCALE_BLOCKS + (u32)unit / 2) * 8 + lane_row();
   }
   template <class Raw, class Load>
   INLINE void finish(Raw&, int, Load) {}
@@ -120,7 +120,7 @@ struct TileFp8 : BlockFp8 {
   template <class Load>
   INLINE void fetch(Raw& raw, int unit, Load load) const {
     load(raw.codes[0], chunk(unit, 0), true), load(raw.codes[1], chunk(unit, 1), true);
-    load(raw.scale, weights.block_values + (i64)tile * SCALE_BLOCKS + unit / 2, true);
+    load(raw.scale, weights.block_values + (i64)tile * SCALE_BLOCKS + (u32)unit / 2, true);
   }
 };
 

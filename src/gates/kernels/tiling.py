@@ -28,6 +28,9 @@ ONE_WAVE = 6336  # the rows whose tiles fit 132 multiprocessors at three blocks 
 PASS_ROWS = 32
 FEWEST_WEIGHTS_READ = 12_000_000
 
+# Bytes of scales and zero points, over those of the units. `one_row` has no registers for more.
+MOST_SCALE_SHARE = 0.04
+
 
 class Tiling(NamedTuple):
     warps: int
@@ -40,6 +43,22 @@ class Tiling(NamedTuple):
     """Units of each tile that a warp has in flight."""
     resident_blocks: int
     """For each multiprocessor, which sets the limit on registers."""
+
+
+class RowTiling(NamedTuple):
+    warps: int
+    """`Tiling.warps`: the number of ranges that split `in`."""
+    resident_blocks: int
+    depth: int
+    """Units in a stage."""
+    stages: int
+    """That a warp has in flight."""
+    staged: int = 0
+    """1 if the weights wait in shared memory, and 0 if in registers."""
+    late: int = 0
+    """1 if the next kernel may start only once this one has its input."""
+    ranges: int = 1
+    """That one warp takes in turn, so that more tiles fit one wave."""
 
 
 class WideTiling(NamedTuple):
@@ -91,6 +110,30 @@ def tiling_for(format: str, out: int, columns: int, rows: int) -> Tiling:
     else:
         tiles, depth = 2 if groups == 4 or out >= WIDE else 1, 1
     return Tiling(warps, groups, tiles, min(depth, steps), max(1, resident_warps // warps))
+
+
+@functools.cache
+def row_tiling_for(unit_bytes: int, scale_share: float, out: int, columns: int) -> RowTiling | None:
+    """For formats of 8 bits or fewer. None where `linear` was faster on an H200, or was not compared."""
+    if unit_bytes > TILE * UNIT or scale_share > MOST_SCALE_SHARE or min(out, columns) < NARROW:
+        return None
+    warps, steps = _ranges(out, columns)
+    four_bits = unit_bytes < TILE * UNIT
+    if out >= WIDE:
+        if not four_bits:
+            return RowTiling(warps, resident_blocks=7, depth=2, stages=2)
+        if _ceil(columns, UNIT) % (warps * GROUP_ROWS):
+            return RowTiling(warps, resident_blocks=10, depth=2, stages=2, staged=1)
+        return RowTiling(warps, resident_blocks=14, depth=4, stages=2, staged=1, late=1, ranges=2)
+    if out % NARROW == 0:  # its tiles make nearly whole waves, at two blocks a multiprocessor
+        if steps > GROUP_ROWS:
+            return RowTiling(warps, resident_blocks=2, depth=2, stages=4 if four_bits else 2)
+        return RowTiling(warps, resident_blocks=2, depth=8 if four_bits else 4, stages=1, late=int(four_bits))
+    if 1.5 * NARROW <= out < 2 * NARROW:  # or most of one wave, at four
+        if not four_bits:
+            return RowTiling(warps, resident_blocks=4, depth=1, stages=4, staged=1)
+        return RowTiling(warps, resident_blocks=4, depth=4, stages=1, late=1)
+    return None
 
 
 @functools.cache
