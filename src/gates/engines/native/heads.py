@@ -6,13 +6,11 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from gates.engines.native import torch_ops
-from gates.engines.native.dense import DenseMatrix
 from gates.engines.native.linear import Matrix
 from gates.engines.native.ops import Ops
 from gates.formats.base import BLOCK, slabs
 from gates.formats.block_fp8 import BlockFp8
-from gates.formats.registry import HEAD_ONLY, REFINED_ROWS, find_format
+from gates.formats.registry import REFINED_ROWS
 from gates.kernels.contract import guard_factor
 
 Head = Callable[[Tensor], Tensor]
@@ -59,10 +57,3 @@ def make_head(format: str, matrices: Sequence[Matrix], slack: Callable[[], Tenso
     if format == "refined_fp8":
         return partial(_refined, matrices[0], matrices[1])
     return partial(_certified, matrices[0], matrices[1], slack(), ops)
-
-
-def plain_head(format: str, weight: Tensor) -> Head:
-    """One of these heads in plain torch, on the weight's device. It rounds its input to bf16."""
-    matrices = [DenseMatrix(find_format(name).quantize_slabs(weight)) for name in HEAD_ONLY[format].matrices]
-    head = make_head(format, matrices, partial(score_slack, weight), torch_ops)
-    return lambda x: head(x.bfloat16())
