@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from gates.engines.protocols import NOT_FINITE, Placement, Step, Tap
+from gates.engines.native import torch_ops
+from gates.engines.protocols import Placement, Step, Tap
 from gates.engines.transformers.attention import BLOCK, can_split, in_blocks
 from gates.engines.transformers.experts import record_choices
 from gates.engines.transformers.roles import Roles
@@ -81,7 +82,7 @@ class Phase:
         logits = output.logits[last].float()
         if tap is not None:
             logits = tap("logits", None, logits)
-        step = Step(logits, torch.where(logits.isfinite().all(1), logits.argmax(1), NOT_FINITE))
+        step = Step(logits, torch_ops.argmax(logits))
         return Pass(step, output, self._routes(ids.shape, last if only_ends else None))
 
     def _routes(self, shape: torch.Size, last: Any) -> list[Tensor]:
