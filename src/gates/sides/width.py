@@ -1,16 +1,22 @@
 """How many prompts to run at once, where the batch changes no bit."""
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import replace
 
 from gates.engines.devices import free_bytes
-from gates.engines.engine import slot_lengths
+from gates.engines.engine import Engine, slot_lengths
 from gates.sides.job import Job
 
 WIDTHS = {"cuda": (256, 192, 128, 96, 64, 32), "cpu": ()}
 """Widest first. Beyond these, and on the CPU, a step's time grows with its rows."""
 # Both sides' logits in the graphs of several batches, and the comparison's temporaries in float64.
 _LOGIT_BYTES = 128
+
+
+def batch_width(job: Job, engines: Sequence[Engine]) -> int:
+    invariant = all(engine.invariant for engine in engines)
+    return widest_batch(job) if invariant else job.settings.generation.batch_size
 
 
 def widest_batch(job: Job) -> int:

@@ -32,7 +32,7 @@ from gates.sides.baseline_tokens import StoredTokens
 from gates.sides.coverage import recording_calls
 from gates.sides.job import Job
 from gates.sides.loading import Engines
-from gates.sides.width import widest_batch
+from gates.sides.width import batch_width
 
 
 @dataclass(frozen=True)
@@ -76,7 +76,7 @@ def record_sides(job: Job, engines: Engines, reference: Scorer | None, stored: S
     for engine in engines:
         warm_up(engine)
     invariant = all(engine.invariant for engine in engines)
-    width = widest_batch(job) if invariant else job.settings.generation.batch_size
+    width = batch_width(job, engines)
     comparison = floor = None
     if invariant and gate.logits_decide and not reference:
         *sides, comparison = generate_together(job, engines, width)

@@ -13,7 +13,7 @@ from gates.engines.route_log import RouteLog
 from gates.results.routing import Routing
 from gates.sides.job import Job
 from gates.sides.loading import Engines
-from gates.sides.width import widest_batch
+from gates.sides.width import batch_width
 
 
 class Choices(NamedTuple):
@@ -30,8 +30,7 @@ def compare_choices(
 ) -> Choices:
     """`sequences` holds each prompt's compared tokens, and `layers` the routed ones in their order."""
     prompts = job.prompt_tokens
-    invariant = all(engine.invariant for engine in engines)
-    batch_size = widest_batch(job) if invariant else job.settings.generation.batch_size
+    batch_size = batch_width(job, engines)
     with progress("Comparing the routing"):
         ours, theirs = (
             log.routes(sequences) if log else engine.routes(prompts, sequences, batch_size)
