@@ -46,6 +46,10 @@ def row_count(part: Sequence[Weight]) -> int:
     return sum(slab.shape[0] for slab in part)
 
 
+def tile_count(out: int, gated: bool) -> int:
+    return -(-out // 2 // HALF_TILE) if gated else -(-out // TILE)
+
+
 def unit_bytes(plane: Tensor) -> Tensor:
     return pad(plane.view(torch.uint8), columns=UNIT)
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from gates.formats.base import pad
 from gates.formats.bf16 import Bf16
-from gates.formats.packing import HALF_TILE, TILE, UNIT, Parts, pack, row_count
+from gates.formats.packing import TILE, UNIT, Parts, pack, row_count, tile_count
 from gates.kernels.contract import LARGEST_FACTOR, SMALLEST_FACTOR
 from gates.kernels.nvrtc import (
     HOPPER,
@@ -81,7 +81,7 @@ class PackedMatrix:
         self.packed, self.bias, self.gated = pack(parts, gated is not None), bias, gated
         self.nbytes = sum(tensor.nbytes for tensor in self.packed if tensor is not None)
         self.vendor_kernel = "cublas" if self.format == Bf16.name else "unpack+cublas"
-        self._tiles = -(-self.out // 2 // HALF_TILE) if gated else -(-self.out // TILE)
+        self._tiles = tile_count(self.out, gated is not None)
         data = self.packed.data
         self._unit_bytes = data[0, 0].nbytes if data.ndim == 3 else TILE * UNIT * data.itemsize
         scale_share = self.nbytes / data.nbytes - 1

@@ -6,7 +6,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from gates.formats.packing import HALF_TILE, TILE, UNIT, Parts, row_count
+from gates.formats.packing import UNIT, Parts, row_count, tile_count
 from gates.formats.stacking import pack_stack
 from gates.kernels import linear, routing
 from gates.kernels.contract import Groups, Route, Routing
@@ -50,7 +50,7 @@ class PackedStack:
         self.packed = pack_stack(experts)
         self.nbytes = sum(tensor.nbytes for tensor in self.packed if tensor is not None)
         self.device = self.packed.data.device
-        self._tiles = -(-self.out // 2 // HALF_TILE) if gated else -(-self.out // TILE)
+        self._tiles = tile_count(self.out, gated is not None)
 
     def __len__(self) -> int:
         return self.count
