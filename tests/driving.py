@@ -1,5 +1,7 @@
 """Building the project's engine, and driving it with given tokens."""
 
+import functools
+
 import torch
 
 from gates.checkpoint import open_checkpoint
@@ -47,6 +49,19 @@ def forced_logits(engine, sequences, steps, slots=None):
         tokens = torch.tensor([sequence[step] for sequence in sequences], device=engine.device)
         logits.append(session.decode(slots, tokens).logits.clone())
     return torch.stack(logits, dim=1).cpu()
+
+
+def breakpoint_outputs(tokens, engine, given=None):
+    """Each breakpoint's, in a prefill and a decode step. With `given`, the pass goes on with those."""
+    session, seen = engine.open([len(tokens)]), {}
+
+    def tap(phase, op, layer, output):
+        seen[phase, op, layer] = output.float().clone()
+        return output if given is None else given[phase, op, layer].to(output)
+
+    session.prefill(0, tokens[:-1], 1, functools.partial(tap, "prefill"))
+    session.decode([0], torch.tensor(tokens[-1:], device=engine.device), functools.partial(tap, "decode"))
+    return seen
 
 
 def relative_error(actual, expected):

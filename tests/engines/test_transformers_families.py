@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 import torch
-from driving import open_engine, random_tokens, relative_error
+from driving import breakpoint_outputs, open_engine, random_tokens, relative_error
 from planted import run_gate
 from safetensors.torch import load_file
 from tiny import edit_json, load_reference, open_path, write_checkpoint, write_variant
@@ -35,17 +35,7 @@ def opened(folder):
     return open_transformers(ModelSettings(path=str(folder)))
 
 
-def outputs(engine, given=None):
-    """Each breakpoint's in turn, in prefill and in decode. With `given`, the pass goes on with those."""
-    session, seen = engine.open([len(TOKENS)]), {}
-
-    def tap(phase, op, layer, output):
-        seen[phase, op, layer] = output.float().clone()
-        return output if given is None else given[phase, op, layer].to(output)
-
-    session.prefill(0, TOKENS[:-1], 1, functools.partial(tap, "prefill"))
-    session.decode([0], torch.tensor(TOKENS[-1:]), functools.partial(tap, "decode"))
-    return seen
+outputs = functools.partial(breakpoint_outputs, TOKENS)
 
 
 def error_of(model, reference):

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from driving import everywhere, open_engine, random_tokens, relative_error
+from driving import breakpoint_outputs, everywhere, open_engine, random_tokens, relative_error
 from planted import run_gate
 from tiny import load_reference, write_checkpoint
 from tiny_quantized import edit_tensors, write_quantized
@@ -43,17 +43,7 @@ def engine_of(folder, policy, device="cpu"):
     )
 
 
-def outputs(engine, given=None):
-    """Each breakpoint's, in a prefill and a decode step. With `given`, the pass goes on with those."""
-    session, seen = engine.open([len(TOKENS)]), {}
-
-    def tap(phase, op, layer, output):
-        seen[phase, op, layer] = output.float().clone()
-        return output if given is None else given[phase, op, layer].to(output)
-
-    session.prefill(0, TOKENS[:-1], 1, functools.partial(tap, "prefill"))
-    session.decode([0], torch.tensor(TOKENS[-1:], device=engine.device), functools.partial(tap, "decode"))
-    return seen
+outputs = functools.partial(breakpoint_outputs, TOKENS)
 
 
 def distance(actual, expected):
