@@ -2,7 +2,7 @@ import os
 
 import pytest
 import torch
-from tiny import write_checkpoint
+from support.tiny import write_checkpoint
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

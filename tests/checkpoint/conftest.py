@@ -1,7 +1,7 @@
 import shutil
 
 import pytest
-from tiny import write_checkpoint
+from support.tiny import write_checkpoint
 
 
 @pytest.fixture(scope="session")

@@ -2,8 +2,8 @@
 
 import pytest
 import torch
-from tiny import load_reference, open_path
-from tiny_quantized import write_quantized
+from support.tiny import load_reference, open_path
+from support.tiny_quantized import write_quantized
 
 from gates.engines.native.engine import NativeEngine
 from gates.engines.native.weights import WeightStore

@@ -4,10 +4,10 @@ import hashlib
 from pathlib import Path
 
 import pytest
-from gguf_writer import write_gguf
 from huggingface_hub import constants, snapshot_download
 from huggingface_hub.utils import httpx
-from tiny import edit_json, open_path, write_checkpoint
+from support.gguf_writer import write_gguf
+from support.tiny import edit_json, open_path, write_checkpoint
 
 from gates.checkpoint import open_checkpoint
 from gates.common.errors import InputError

@@ -4,8 +4,8 @@ from pathlib import Path
 import pytest
 import torch
 import yaml
-from driving import same_bits
-from tiny import DEFAULTS
+from support.driving import same_bits
+from support.tiny import DEFAULTS
 
 from gates.checkpoint import open_checkpoint
 from gates.checkpoint.architecture import matrix_shapes, vector_sizes

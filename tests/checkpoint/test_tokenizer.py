@@ -2,7 +2,7 @@ import io
 
 import pytest
 import sentencepiece
-from tiny import CHAT_TEMPLATE, edit_json, open_path
+from support.tiny import CHAT_TEMPLATE, edit_json, open_path
 
 TEXT = "the quick brown fox jumps over the lazy dog 12345"
 

@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from tiny import write_checkpoint
+from support.tiny import write_checkpoint
 
 CHECKOUT = Path(__file__).parents[2]
 

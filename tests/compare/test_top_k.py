@@ -4,8 +4,8 @@ import math
 
 import pytest
 import torch
-from driving import everywhere, open_engine, random_tokens
-from tiny import write_checkpoint
+from support.driving import everywhere, open_engine, random_tokens
+from support.tiny import write_checkpoint
 
 from gates.compare.logits import compare_pairs
 from gates.compare.measures import measure

@@ -2,11 +2,11 @@ import dataclasses
 from functools import cache
 
 import pytest
-import tiny
 import torch
-from driving import everywhere, forced_logits, open_engine, open_store, random_tokens, relative_error
-from routed_reference import routed_logits
-from tiny_quantized import edit_tensors
+from support import tiny
+from support.driving import everywhere, forced_logits, open_engine, open_store, random_tokens, relative_error
+from support.routed_reference import routed_logits
+from support.tiny_quantized import edit_tensors
 
 from gates.checkpoint.spec import Rope
 from gates.engines.native.engine import NativeEngine

@@ -1,7 +1,7 @@
 import pytest
-import tiny
 import torch
-from driving import open_engine, random_tokens
+from support import tiny
+from support.driving import open_engine, random_tokens
 
 from gates.settings.generation import GenerationSettings
 

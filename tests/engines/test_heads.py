@@ -1,7 +1,7 @@
 import pytest
 import torch
-from driving import relative_error, same_bits
-from weights import normal, rough_weight
+from support.driving import relative_error, same_bits
+from support.weights import normal, rough_weight
 
 from gates.engines.native.dense import DenseMatrix
 from gates.engines.native.heads import make_head, score_slack

@@ -1,7 +1,7 @@
 import pytest
-import tiny
 import torch
-from driving import everywhere, forced_logits, open_engine, open_store, random_tokens, same_bits
+from support import tiny
+from support.driving import everywhere, forced_logits, open_engine, open_store, random_tokens, same_bits
 
 from gates.engines.native.engine import NativeEngine
 from gates.settings.policy import Policy, RoleFormats

@@ -3,13 +3,13 @@
 from pathlib import Path
 
 import pytest
-import tiny
 import torch
 import torch.nn.functional as F
-from driving import forced_logits, open_engine, open_store, random_tokens, relative_error, same_bits
-from rounded_reference import round_input
-from tiny_quantized import edit_tensors, write_quantized
-from weights import normal, rough_weight
+from support import tiny
+from support.driving import forced_logits, open_engine, open_store, random_tokens, relative_error, same_bits
+from support.rounded_reference import round_input
+from support.tiny_quantized import edit_tensors, write_quantized
+from support.weights import normal, rough_weight
 
 from gates.engines.native.dense import DenseMatrix
 from gates.engines.native.engine import NativeEngine

@@ -1,9 +1,9 @@
 """Prompts that share a pass through the layers keep the bits that they have alone."""
 
 import pytest
-import tiny
 import torch
-from driving import everywhere, open_engine, random_tokens, same_bits
+from support import tiny
+from support.driving import everywhere, open_engine, random_tokens, same_bits
 
 from gates.checkpoint.random_weights import RandomCheckpoint
 from gates.engines.native.engine import NativeEngine

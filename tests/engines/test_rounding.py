@@ -1,12 +1,12 @@
 """Rounded inputs and the fp8 cache in the project's engine, against transformers."""
 
 import pytest
-import tiny
 import torch
-from driving import everywhere, forced_logits, open_engine, random_tokens, relative_error, same_bits
-from rounded_reference import E4M3, fp8_attention, nearest, round_cache, round_input, round_inputs
 from safetensors.torch import load_file
-from tiny_quantized import cache_scales, edit_tensors, write_quantized
+from support import tiny
+from support.driving import everywhere, forced_logits, open_engine, random_tokens, relative_error, same_bits
+from support.rounded_reference import E4M3, fp8_attention, nearest, round_cache, round_input, round_inputs
+from support.tiny_quantized import cache_scales, edit_tensors, write_quantized
 
 from gates.engines.native.backend import NativeBackend
 from gates.formats.inputs import InputScheme

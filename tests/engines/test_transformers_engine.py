@@ -5,10 +5,10 @@ import json
 
 import pytest
 import torch
-from driving import everywhere, open_engine, random_tokens, relative_error
-from planted import plant, run_gate
-from tiny import edit_json, load_reference, write_checkpoint, write_variant
-from tiny_quantized import edit_tensors, write_quantized
+from support.driving import everywhere, open_engine, random_tokens, relative_error
+from support.planted import plant, run_gate
+from support.tiny import edit_json, load_reference, write_checkpoint, write_variant
+from support.tiny_quantized import edit_tensors, write_quantized
 
 from gates.checkpoint import open_checkpoint
 from gates.common.errors import InputError

@@ -6,11 +6,11 @@ import shutil
 
 import pytest
 import torch
-from driving import breakpoint_outputs, open_engine, random_tokens, relative_error
-from planted import run_gate
 from safetensors.torch import load_file
-from tiny import edit_json, load_reference, open_path, write_checkpoint, write_variant
-from tiny_quantized import LAYOUTS, edit_tensors, write_gemma4_nvfp4
+from support.driving import breakpoint_outputs, open_engine, random_tokens, relative_error
+from support.planted import run_gate
+from support.tiny import edit_json, load_reference, open_path, write_checkpoint, write_variant
+from support.tiny_quantized import LAYOUTS, edit_tensors, write_gemma4_nvfp4
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from gates.checkpoint import require_same_model

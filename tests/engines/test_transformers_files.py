@@ -8,11 +8,11 @@ import shutil
 import pytest
 import torch
 import transformers
-from driving import everywhere, open_engine, random_tokens, relative_error
-from planted import run_gate
 from safetensors.torch import load_file
-from tiny import DEFAULTS, edit_json, load_reference, make_tokenizer, write_checkpoint
-from tiny_quantized import edit_tensors, write_quantized
+from support.driving import everywhere, open_engine, random_tokens, relative_error
+from support.planted import run_gate
+from support.tiny import DEFAULTS, edit_json, load_reference, make_tokenizer, write_checkpoint
+from support.tiny_quantized import edit_tensors, write_quantized
 
 from gates.checkpoint import require_same_model
 from gates.common.errors import InputError

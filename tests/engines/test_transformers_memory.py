@@ -7,12 +7,12 @@ from collections import Counter
 
 import pytest
 import torch
-from driving import everywhere, random_tokens
-from gguf_writer import write_gguf
-from planted import run_gate
-from tiny import load_reference, write_checkpoint
-from tiny_integers import gptq, write_integers
-from tiny_quantized import LAYOUTS, write_quantized
+from support.driving import everywhere, random_tokens
+from support.gguf_writer import write_gguf
+from support.planted import run_gate
+from support.tiny import load_reference, write_checkpoint
+from support.tiny_integers import gptq, write_integers
+from support.tiny_quantized import LAYOUTS, write_quantized
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from gates.checkpoint.gguf.base import GgmlCheckpoint

@@ -5,10 +5,10 @@ from dataclasses import replace
 
 import pytest
 import torch
-from driving import breakpoint_outputs, everywhere, open_engine, random_tokens, relative_error
-from planted import run_gate
-from tiny import load_reference, write_checkpoint
-from tiny_quantized import edit_tensors, write_quantized
+from support.driving import breakpoint_outputs, everywhere, open_engine, random_tokens, relative_error
+from support.planted import run_gate
+from support.tiny import load_reference, write_checkpoint
+from support.tiny_quantized import edit_tensors, write_quantized
 
 from gates.common.errors import InputError
 from gates.engines.transformers.engine import TransformersEngine

@@ -1,8 +1,8 @@
 import pytest
-import tiny
 import torch
-from driving import everywhere, forced_logits, open_store, random_tokens, same_bits
-from tiny_quantized import edit_tensors
+from support import tiny
+from support.driving import everywhere, forced_logits, open_store, random_tokens, same_bits
+from support.tiny_quantized import edit_tensors
 
 from gates.common.errors import InputError
 from gates.engines.devices import resolve_device

@@ -4,8 +4,8 @@ import random
 from dataclasses import replace
 
 import pytest
-import tiny
-from driving import forced_logits, open_engine, random_tokens, same_bits
+from support import tiny
+from support.driving import forced_logits, open_engine, random_tokens, same_bits
 
 from gates.engines.native import session
 from gates.engines.native.cache import PagedCache

@@ -1,5 +1,5 @@
 import pytest
-from tiny import write_checkpoint
+from support.tiny import write_checkpoint
 
 SIZES = {"hidden_size": 256, "intermediate_size": 192, "num_attention_heads": 4, "num_hidden_layers": 2}
 

@@ -10,12 +10,20 @@ import pytest
 import torch
 from compressed_tensors.compressors import BaseCompressor
 from compressed_tensors.quantization import QuantizationConfig
-from driving import everywhere, relative_error, same_bits
-from exporting import assert_same_logits, export, logits, overridden, refusal, starts, transformers_logits
 from safetensors.torch import load_file
-from searches import format_of, run_search
-from tiny import edit_json, open_path, write_variant
-from tiny_quantized import cache_scales, edit_tensors, write_gemma4_nvfp4, write_quantized
+from support.driving import everywhere, relative_error, same_bits
+from support.exporting import (
+    assert_same_logits,
+    export,
+    logits,
+    overridden,
+    refusal,
+    starts,
+    transformers_logits,
+)
+from support.searches import format_of, run_search
+from support.tiny import edit_json, open_path, write_variant
+from support.tiny_quantized import cache_scales, edit_tensors, write_gemma4_nvfp4, write_quantized
 
 from gates.export import tensors
 from gates.settings.policy import Policy, RoleFormats

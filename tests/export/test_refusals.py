@@ -5,12 +5,12 @@ from dataclasses import replace
 
 import pytest
 import torch
-from driving import everywhere
-from exporting import export, overridden, refusal
-from searches import run_search
-from tiny import write_variant
-from tiny_integers import gptq, write_integers
-from tiny_quantized import edit_tensors, write_quantized
+from support.driving import everywhere
+from support.exporting import export, overridden, refusal
+from support.searches import run_search
+from support.tiny import write_variant
+from support.tiny_integers import gptq, write_integers
+from support.tiny_quantized import edit_tensors, write_quantized
 
 from gates.common.errors import InputError
 from gates.engines.judged import JudgedWeights

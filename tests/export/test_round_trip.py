@@ -6,14 +6,14 @@ from dataclasses import replace
 
 import pytest
 import torch
-from driving import everywhere, relative_error, same_bits
-from exporting import assert_same_logits, export, logits, transformers_logits
-from planted import run_gate
 from safetensors.torch import load_file
-from searches import format_of, run_search
-from tiny import edit_json, open_path
-from tiny_integers import awq, gptq, write_integers
-from tiny_quantized import cache_scales, edit_tensors, write_quantized
+from support.driving import everywhere, relative_error, same_bits
+from support.exporting import assert_same_logits, export, logits, transformers_logits
+from support.planted import run_gate
+from support.searches import format_of, run_search
+from support.tiny import edit_json, open_path
+from support.tiny_integers import awq, gptq, write_integers
+from support.tiny_quantized import cache_scales, edit_tensors, write_quantized
 
 from gates.export import folder
 from gates.results.export import RECORD_FILE

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 import torch
-from driving import same_bits
-from weights import every_bf16, normal, rough_weight
+from support.driving import same_bits
+from support.weights import every_bf16, normal, rough_weight
 
 from gates.formats import base
 from gates.formats.lossless12 import Lossless12

@@ -6,7 +6,7 @@ import torch
 from compressed_tensors.quantization import QuantizationArgs, preset_name_to_scheme
 from compressed_tensors.quantization.lifecycle.forward import dequantize, fake_quantize
 from compressed_tensors.quantization.utils import calculate_qparams
-from weights import normal, rough_weight
+from support.weights import normal, rough_weight
 
 from gates.formats.integers import BY_WIDTH, Int4, Int8
 from gates.formats.registry import expected_error, find_format

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from weights import INTEGER_VARIANTS, every_bf16, rough_weight, stored_integers
+from support.weights import INTEGER_VARIANTS, every_bf16, rough_weight, stored_integers
 
 from gates.formats.lossless12 import Lossless12
 from gates.formats.packing import can_fuse, pack

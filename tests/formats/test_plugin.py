@@ -8,9 +8,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from driving import everywhere, forced_logits, open_engine, random_tokens, relative_error, same_bits
-from tiny import load_reference, write_checkpoint
-from weights import rough_weight
+from support.driving import everywhere, forced_logits, open_engine, random_tokens, relative_error, same_bits
+from support.tiny import load_reference, write_checkpoint
+from support.weights import rough_weight
 
 import gates
 from gates.cli import main

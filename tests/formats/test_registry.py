@@ -6,7 +6,7 @@ import sys
 import gguf
 import pytest
 import torch
-from weights import normal
+from support.weights import normal
 
 from gates.formats.registry import (
     BUILT_IN,

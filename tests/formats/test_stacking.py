@@ -2,8 +2,8 @@
 
 import pytest
 import torch
-from driving import same_bits
-from weights import INTEGER_VARIANTS, rough_weight, stored_integers
+from support.driving import same_bits
+from support.weights import INTEGER_VARIANTS, rough_weight, stored_integers
 
 from gates.formats import stacking
 from gates.formats.bf16 import Bf16

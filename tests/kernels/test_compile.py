@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from driving import batch_of
+from support.driving import batch_of
 
 from gates.formats.registry import BUILT_IN, find_format
 from gates.kernels.contract import PAGE, LayerCache, Rotation

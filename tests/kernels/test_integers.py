@@ -2,8 +2,8 @@
 
 import pytest
 import torch
-from driving import relative_error, same_bits
-from weights import INTEGER_VARIANTS, normal, stored_integers
+from support.driving import relative_error, same_bits
+from support.weights import INTEGER_VARIANTS, normal, stored_integers
 
 from gates.formats.integers import BY_WIDTH
 from gates.formats.mxfp4 import Mxfp4

@@ -3,8 +3,8 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from driving import relative_error, same_bits
-from weights import INTEGER_VARIANTS, every_bf16, normal, rough_weight, stored_integers
+from support.driving import relative_error, same_bits
+from support.weights import INTEGER_VARIANTS, every_bf16, normal, rough_weight, stored_integers
 
 from gates.engines.native.dense import DenseMatrix
 from gates.formats.bf16 import Bf16

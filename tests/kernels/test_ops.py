@@ -2,8 +2,8 @@
 
 import pytest
 import torch
-from driving import batch_of, relative_error, same_bits
-from weights import normal
+from support.driving import batch_of, relative_error, same_bits
+from support.weights import normal
 
 from gates.engines.native import torch_ops
 from gates.engines.native.ops import ops_for

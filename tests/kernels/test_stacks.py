@@ -3,8 +3,8 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from driving import relative_error, same_bits
-from weights import INTEGER_VARIANTS, normal, rough_weight, stored_integers
+from support.driving import relative_error, same_bits
+from support.weights import INTEGER_VARIANTS, normal, rough_weight, stored_integers
 
 from gates.formats.bf16 import Bf16
 from gates.formats.block_fp8 import BlockFp8

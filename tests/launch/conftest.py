@@ -7,7 +7,7 @@ from dataclasses import asdict
 
 import psutil
 import pytest
-from tiny import write_checkpoint
+from support.tiny import write_checkpoint
 
 from gates.cli import main
 from gates.launch import modes as runner

@@ -7,7 +7,7 @@ import weakref
 
 import pytest
 import torch
-from tiny import write_checkpoint
+from support.tiny import write_checkpoint
 
 from gates.cli import main
 from gates.common.errors import InputError

@@ -2,7 +2,7 @@ import json
 from types import SimpleNamespace
 
 import pytest
-from tiny import write_checkpoint
+from support.tiny import write_checkpoint
 from transformers import AutoTokenizer
 
 from gates.prompts import encode_prompts

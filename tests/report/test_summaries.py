@@ -6,7 +6,7 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 from report.samples import gate_result, trace_result
-from tiny import write_checkpoint
+from support.tiny import write_checkpoint
 
 from gates.cli import main
 from gates.report import write_run, write_summary

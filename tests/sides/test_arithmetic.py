@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 import pytest
-from planted import run_gate, settings_for
+from support.planted import run_gate, settings_for
 
 from gates.common.errors import InputError
 from gates.engines.native.backend import NativeBackend

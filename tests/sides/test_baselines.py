@@ -10,7 +10,7 @@ import sys
 
 import pytest
 import torch
-from planted import plant, run_gate, settings_for, with_logits
+from support.planted import plant, run_gate, settings_for, with_logits
 
 from gates.common.errors import InputError
 from gates.sides import baseline_cache, provenance

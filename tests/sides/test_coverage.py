@@ -5,8 +5,8 @@ import json
 import shutil
 
 import pytest
-from planted import plant, run_gate
-from tiny import edit_json, write_checkpoint
+from support.planted import plant, run_gate
+from support.tiny import edit_json, write_checkpoint
 
 from gates.common.errors import InputError
 from gates.results.result import error_result, exit_code, promotes, read_result

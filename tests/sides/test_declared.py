@@ -4,10 +4,10 @@ import json
 import math
 
 import pytest
-import tiny
 import torch
-from planted import plant, run_gate, settings_for
-from tiny_quantized import LAYOUTS, cache_scales, edit_tensors, write_quantized
+from support import tiny
+from support.planted import plant, run_gate, settings_for
+from support.tiny_quantized import LAYOUTS, cache_scales, edit_tensors, write_quantized
 
 from gates.common.errors import InputError
 from gates.report.outcome import title

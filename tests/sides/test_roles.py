@@ -1,9 +1,9 @@
 """The experts' roles in a policy, and what a model makes of them."""
 
 import pytest
-from planted import run_gate, settings_for
-from tiny import write_variant
-from tiny_quantized import write_quantized
+from support.planted import run_gate, settings_for
+from support.tiny import write_variant
+from support.tiny_quantized import write_quantized
 
 from gates.common.errors import InputError
 from gates.sides.job import open_job

@@ -1,8 +1,8 @@
 import json
 from datetime import datetime
 
-from gguf_writer import write_gguf
-from tiny import CHAT_TEMPLATE, edit_json, make_tokenizer, open_path, write_checkpoint
+from support.gguf_writer import write_gguf
+from support.tiny import CHAT_TEMPLATE, edit_json, make_tokenizer, open_path, write_checkpoint
 
 from gates.sides.same_ids import TokenizerIds, id_differences
 

@@ -5,9 +5,9 @@ import gguf
 import numpy as np
 import pytest
 import torch
-from apr_writer import NUMBERS, apr_bytes, encoded, sealed, write_apr
 from safetensors.torch import load_file
-from tiny import open_path, write_variant
+from support.apr_writer import NUMBERS, apr_bytes, encoded, sealed, write_apr
+from support.tiny import open_path, write_variant
 
 from gates.checkpoint import require_same_model
 from gates.checkpoint.architecture import matrix_shapes, vector_sizes

@@ -1,9 +1,9 @@
 """APR files through the whole gate."""
 
 import pytest
-from apr_writer import write_apr
-from planted import run_gate, settings_for
-from tiny import CHAT_TEMPLATE, edit_json, make_tokenizer, open_path, write_checkpoint, write_variant
+from support.apr_writer import write_apr
+from support.planted import run_gate, settings_for
+from support.tiny import CHAT_TEMPLATE, edit_json, make_tokenizer, open_path, write_checkpoint, write_variant
 
 from gates.common.errors import InputError
 from gates.engines.server.model import BareModel

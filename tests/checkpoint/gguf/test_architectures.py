@@ -8,10 +8,10 @@ import gguf
 import numpy as np
 import pytest
 import torch
-from driving import forced_logits, open_engine
-from gguf_writer import write_gguf
-from planted import run_gate
-from tiny import open_path, write_variant
+from support.driving import forced_logits, open_engine
+from support.gguf_writer import write_gguf
+from support.planted import run_gate
+from support.tiny import open_path, write_variant
 
 from gates.checkpoint import require_same_model
 from gates.checkpoint.architecture import matrix_shapes, vector_sizes

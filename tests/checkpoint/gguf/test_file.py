@@ -4,7 +4,7 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from tiny import open_path, write_checkpoint, write_variant
+from support.tiny import open_path, write_checkpoint, write_variant
 
 from gates.checkpoint import require_same_model
 from gates.checkpoint.architecture import matrix_shapes, vector_sizes

@@ -7,8 +7,8 @@ import tracemalloc
 
 import pytest
 import torch
-from gguf_writer import write_gguf
-from tiny import open_path
+from support.gguf_writer import write_gguf
+from support.tiny import open_path
 
 from gates.checkpoint.architecture import matrix_shapes
 from gates.common.errors import InputError

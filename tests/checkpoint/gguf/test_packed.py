@@ -3,9 +3,9 @@
 import gguf
 import pytest
 import torch
-from gguf_writer import write_gguf
-from planted import run_gate, settings_for
-from tiny import edit_json, load_reference, open_path, write_variant
+from support.gguf_writer import write_gguf
+from support.planted import run_gate, settings_for
+from support.tiny import edit_json, load_reference, open_path, write_variant
 
 from gates.engines.native.backend import NativeBackend
 from gates.engines.native.engine import NativeEngine

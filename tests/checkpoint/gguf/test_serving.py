@@ -6,9 +6,9 @@ import subprocess
 import numpy as np
 import pytest
 import torch
-from gguf_writer import write_gguf
-from planted import run_gate, settings_for
-from tiny import CHAT_TEMPLATE, edit_json, open_path, write_checkpoint
+from support.gguf_writer import write_gguf
+from support.planted import run_gate, settings_for
+from support.tiny import CHAT_TEMPLATE, edit_json, open_path, write_checkpoint
 
 from gates.common.errors import InputError
 from gates.sides.job import open_job

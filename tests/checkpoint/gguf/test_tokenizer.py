@@ -3,7 +3,7 @@ import shutil
 import subprocess
 
 import pytest
-from tiny import open_path, write_checkpoint
+from support.tiny import open_path, write_checkpoint
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, trainers
 
 from gates.checkpoint import require_same_model

@@ -4,8 +4,8 @@ import shutil
 
 import pytest
 import torch
-from tiny import edit_json, open_path, write_checkpoint
-from tiny_quantized import edit_tensors
+from support.tiny import edit_json, open_path, write_checkpoint
+from support.tiny_quantized import edit_tensors
 
 from gates.checkpoint import open_checkpoint
 from gates.common.errors import InputError

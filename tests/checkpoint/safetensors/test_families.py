@@ -7,9 +7,9 @@ from functools import cache
 import pytest
 import torch
 from safetensors.torch import load_file
-from tiny import VARIANTS, edit_json, open_path, write_variant
-from tiny_integers import awq, gptq, quantize
-from tiny_quantized import INPUT_SCALES, LAYOUTS, edit_tensors, write_quantized
+from support.tiny import VARIANTS, edit_json, open_path, write_variant
+from support.tiny_integers import awq, gptq, quantize
+from support.tiny_quantized import INPUT_SCALES, LAYOUTS, edit_tensors, write_quantized
 
 from gates.checkpoint import require_same_model
 from gates.checkpoint.architecture import describe, matrix_shapes, vector_sizes

@@ -3,8 +3,8 @@ import shutil
 
 import pytest
 import torch
-from tiny import PLAIN_VARIANTS, edit_json, load_reference, open_path, write_checkpoint, write_variant
-from tiny_quantized import edit_tensors
+from support.tiny import PLAIN_VARIANTS, edit_json, load_reference, open_path, write_checkpoint, write_variant
+from support.tiny_quantized import edit_tensors
 
 from gates.checkpoint import files, require_same_model
 from gates.checkpoint.architecture import matrix_shapes, vector_sizes

@@ -5,11 +5,11 @@ import math
 
 import pytest
 import torch
-from planted import run_gate
 from safetensors.torch import load_file
-from tiny import edit_json, open_path, write_checkpoint
-from tiny_integers import awq, gptq, quantize, write_compressed, write_integers
-from tiny_quantized import INPUT_SCALES, LAYOUTS, edit_tensors, write_quantized
+from support.planted import run_gate
+from support.tiny import edit_json, open_path, write_checkpoint
+from support.tiny_integers import awq, gptq, quantize, write_compressed, write_integers
+from support.tiny_quantized import INPUT_SCALES, LAYOUTS, edit_tensors, write_quantized
 
 from gates.checkpoint.safetensors.makers.compressed_tensors import IntQuantized, PackQuantized
 from gates.checkpoint.safetensors.quantization import parse_quantization

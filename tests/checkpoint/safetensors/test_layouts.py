@@ -2,7 +2,7 @@ import pytest
 import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
-from tiny_quantized import LAYOUTS
+from support.tiny_quantized import LAYOUTS
 
 from gates.checkpoint.safetensors.layouts import Fp4, Fp8, Plain
 from gates.formats.bf16 import Dequantized

@@ -4,8 +4,8 @@ import math
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from tiny import edit_json, load_reference, open_path
-from tiny_quantized import LAYOUTS, edit_tensors, write_quantized
+from support.tiny import edit_json, load_reference, open_path
+from support.tiny_quantized import LAYOUTS, edit_tensors, write_quantized
 
 from gates.checkpoint import require_same_model
 from gates.common.errors import InputError

@@ -1,7 +1,7 @@
 import pytest
 import torch
-from stand_in import Vllm
-from tiny import write_checkpoint
+from support.stand_in import Vllm
+from support.tiny import write_checkpoint
 
 from gates.engines.server.backend import ServerBackend
 from gates.settings.model import ModelSettings

@@ -6,8 +6,8 @@ import json
 import threading
 
 import pytest
-from stand_in import Dropped, Gateway, Refusal, Sglang
-from tiny import edit_json, write_checkpoint
+from support.stand_in import Dropped, Gateway, Refusal, Sglang
+from support.tiny import edit_json, write_checkpoint
 
 from gates.common.errors import InputError, ServerError
 from gates.engines.protocols import ABSENT

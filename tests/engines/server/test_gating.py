@@ -8,9 +8,9 @@ from datetime import datetime, timedelta
 
 import pytest
 import torch
-from planted import run_gate
-from stand_in import Dropped, Gateway, Sglang, Vllm
-from tiny import CHAT_TEMPLATE, edit_json
+from support.planted import run_gate
+from support.stand_in import Dropped, Gateway, Sglang, Vllm
+from support.tiny import CHAT_TEMPLATE, edit_json
 
 from gates.cli import main
 from gates.common.errors import InputError

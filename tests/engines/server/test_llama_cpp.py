@@ -7,9 +7,9 @@ from contextlib import contextmanager
 
 import pytest
 import torch
-from gguf_writer import write_gguf
-from planted import run_gate
-from tiny import load_reference
+from support.gguf_writer import write_gguf
+from support.planted import run_gate
+from support.tiny import load_reference
 
 from gates.checkpoint.opening import locate
 from gates.common.errors import InputError

@@ -6,9 +6,9 @@ import threading
 import psutil
 import pytest
 import torch
-from driving import random_tokens
-from stand_in import Gateway, Sglang, Vllm
-from tiny import edit_json, load_reference, write_checkpoint
+from support.driving import random_tokens
+from support.stand_in import Gateway, Sglang, Vllm
+from support.tiny import edit_json, load_reference, write_checkpoint
 
 from gates.engines.protocols import ABSENT, Top
 from gates.engines.server.backend import ServerBackend

@@ -5,10 +5,10 @@ import shutil
 
 import pytest
 import torch
-from gguf_writer import write_gguf
-from planted import run_gate, settings_for
 from safetensors.torch import load_file, save_file
-from tiny import CHAT_TEMPLATE, EOS, edit_json
+from support.gguf_writer import write_gguf
+from support.planted import run_gate, settings_for
+from support.tiny import CHAT_TEMPLATE, EOS, edit_json
 
 from gates.common.errors import InputError
 from gates.launch.merge import merge

@@ -1,11 +1,11 @@
 import random
 
 import pytest
-import tiny
 import torch
-from driving import open_engine
-from planted import plant, run_gate, with_logits, with_steps
-from tiny import write_checkpoint
+from support import tiny
+from support.driving import open_engine
+from support.planted import plant, run_gate, with_logits, with_steps
+from support.tiny import write_checkpoint
 
 from gates.engines.protocols import Step
 from gates.modes.gate.checks.batch import STEPS, batch_rows, batch_side

@@ -6,9 +6,9 @@ from collections import Counter
 
 import pytest
 import torch
-from planted import run_gate
-from tiny import edit_json, load_reference, write_checkpoint, write_variant
-from tiny_quantized import edit_tensors, write_quantized
+from support.planted import run_gate
+from support.tiny import edit_json, load_reference, write_checkpoint, write_variant
+from support.tiny_quantized import edit_tensors, write_quantized
 
 from gates import report
 from gates.modes.gate.checks import experts

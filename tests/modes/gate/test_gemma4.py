@@ -3,9 +3,9 @@
 import shutil
 
 import pytest
-from planted import run_gate
-from tiny import write_variant
-from tiny_quantized import edit_tensors, write_gemma4_nvfp4
+from support.planted import run_gate
+from support.tiny import write_variant
+from support.tiny_quantized import edit_tensors, write_gemma4_nvfp4
 
 from gates.common.errors import InputError
 

@@ -5,8 +5,8 @@ from collections import Counter
 
 import pytest
 import torch
-from planted import plant, run_gate, settings_for, with_logits, with_steps
-from tiny import edit_json, write_variant
+from support.planted import plant, run_gate, settings_for, with_logits, with_steps
+from support.tiny import edit_json, write_variant
 
 from gates.compare import leaders
 from gates.engines.engine import Engine

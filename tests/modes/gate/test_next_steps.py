@@ -5,10 +5,10 @@ from itertools import count
 
 import pytest
 import torch
-from planted import plant, run_gate, with_logits
-from stand_in import Vllm
-from tiny import write_checkpoint
-from tiny_quantized import edit_tensors, write_quantized
+from support.planted import plant, run_gate, with_logits
+from support.stand_in import Vllm
+from support.tiny import write_checkpoint
+from support.tiny_quantized import edit_tensors, write_quantized
 
 from gates.cli import main
 from gates.config.app import App

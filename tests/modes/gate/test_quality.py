@@ -2,9 +2,9 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from driving import open_engine, random_tokens
-from planted import plant, run_gate, with_logits
-from tiny import load_reference, write_checkpoint
+from support.driving import open_engine, random_tokens
+from support.planted import plant, run_gate, with_logits
+from support.tiny import load_reference, write_checkpoint
 
 from gates.common.errors import InputError
 from gates.compare.logits import compare_pairs, interval

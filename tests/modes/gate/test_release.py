@@ -1,7 +1,7 @@
 import numpy as np
 import pandas as pd
 import pytest
-from planted import plant, run_gate, with_logits
+from support.planted import plant, run_gate, with_logits
 
 from gates.common.errors import InputError
 from gates.compare.divergence import Texts

@@ -3,10 +3,10 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from driving import open_engine
-from gguf_writer import write_gguf
-from planted import plant, run_gate, with_steps
-from tiny import write_variant
+from support.driving import open_engine
+from support.gguf_writer import write_gguf
+from support.planted import plant, run_gate, with_steps
+from support.tiny import write_variant
 
 from gates.engines.native.session import NativeSession
 from gates.modes.gate.checks import timing

@@ -2,8 +2,8 @@ import shlex
 
 import pytest
 import torch
-from planted import plant, run_gate, with_logits
-from tiny import load_reference, make_tokenizer
+from support.planted import plant, run_gate, with_logits
+from support.tiny import load_reference, make_tokenizer
 
 from gates.compare.divergence import Texts, find_divergences
 from gates.engines.protocols import Generated

@@ -3,9 +3,9 @@ import shutil
 
 import pytest
 import torch
-from planted import PROMPTS, run_gate
-from tiny import edit_json, load_reference, write_checkpoint, write_variant
-from tiny_quantized import edit_tensors
+from support.planted import PROMPTS, run_gate
+from support.tiny import edit_json, load_reference, write_checkpoint, write_variant
+from support.tiny_quantized import edit_tensors
 
 from gates.cli import main
 from gates.common.errors import InputError

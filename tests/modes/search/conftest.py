@@ -1,7 +1,7 @@
 import pytest
-from searches import SENSITIVE_LAYER
-from tiny import write_checkpoint
-from tiny_quantized import edit_tensors
+from support.searches import SENSITIVE_LAYER
+from support.tiny import write_checkpoint
+from support.tiny_quantized import edit_tensors
 
 
 @pytest.fixture(scope="package")

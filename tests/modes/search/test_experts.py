@@ -2,11 +2,11 @@
 
 import pytest
 import yaml
-from driving import open_engine
-from planted import run_gate
-from searches import format_of, run_search
-from tiny import write_variant
-from tiny_quantized import edit_tensors
+from support.driving import open_engine
+from support.planted import run_gate
+from support.searches import format_of, run_search
+from support.tiny import write_variant
+from support.tiny_quantized import edit_tensors
 
 from gates import report
 from gates.settings.policy import Policy, RoleFormats

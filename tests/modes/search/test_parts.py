@@ -4,9 +4,9 @@ import random
 import numpy as np
 import pandas as pd
 import pytest
-from driving import open_engine
-from planted import settings_for
-from searches import TEXTS
+from support.driving import open_engine
+from support.planted import settings_for
+from support.searches import TEXTS
 
 from gates.compare.logits import compare_pairs
 from gates.modes.gate.checks.quality import quality_metrics

@@ -1,8 +1,8 @@
 import json
 
 import pytest
-from planted import plant, with_logits
-from searches import SENSITIVE_LAYER, format_of, run_search
+from support.planted import plant, with_logits
+from support.searches import SENSITIVE_LAYER, format_of, run_search
 
 from gates import report
 from gates.common.errors import InputError

@@ -2,10 +2,10 @@ import json
 from xml.etree import ElementTree
 
 import pytest
-from planted import plant, with_logits, with_steps
-from searches import LIMITS, SENSITIVE_LAYER, TEXTS, format_of, run_search
-from tiny import write_checkpoint
-from tiny_quantized import write_quantized
+from support.planted import plant, with_logits, with_steps
+from support.searches import LIMITS, SENSITIVE_LAYER, TEXTS, format_of, run_search
+from support.tiny import write_checkpoint
+from support.tiny_quantized import write_quantized
 
 from gates import cli, report
 from gates.common.errors import InputError

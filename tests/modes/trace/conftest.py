@@ -1,5 +1,5 @@
 import pytest
-from tiny import write_checkpoint
+from support.tiny import write_checkpoint
 
 
 @pytest.fixture(scope="package")

@@ -7,8 +7,8 @@ import threading
 import numpy as np
 import pytest
 import torch
-from driving import random_tokens
-from tiny import load_reference, write_variant
+from support.driving import random_tokens
+from support.tiny import load_reference, write_variant
 
 import gates
 from gates.engines.native import engine as native

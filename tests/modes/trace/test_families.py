@@ -6,9 +6,9 @@ from functools import cache
 
 import pytest
 import torch
-from driving import random_tokens
-from tiny import open_path, write_variant
-from tiny_quantized import edit_tensors
+from support.driving import random_tokens
+from support.tiny import open_path, write_variant
+from support.tiny_quantized import edit_tensors
 
 import gates
 from gates.engines.native.engine import NativeEngine

@@ -7,8 +7,8 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from driving import open_engine, random_tokens
-from tiny import write_variant
+from support.driving import open_engine, random_tokens
+from support.tiny import write_variant
 
 import gates
 from gates.checkpoint import open_checkpoint

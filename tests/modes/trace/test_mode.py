@@ -3,9 +3,9 @@
 import shutil
 
 import pytest
-from planted import PROMPTS, run_gate, settings_for
-from tiny import write_checkpoint
-from tiny_quantized import edit_tensors
+from support.planted import PROMPTS, run_gate, settings_for
+from support.tiny import write_checkpoint
+from support.tiny_quantized import edit_tensors
 
 from gates.common.errors import InputError
 from gates.launch.modes import run

@@ -7,9 +7,9 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from driving import open_engine, random_tokens
-from tiny import load_reference, open_path, write_variant
-from tiny_quantized import edit_tensors
+from support.driving import open_engine, random_tokens
+from support.tiny import load_reference, open_path, write_variant
+from support.tiny_quantized import edit_tensors
 
 import gates
 from gates.engines.native import torch_ops

@@ -7,7 +7,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import torch
 import transformers
-from tiny import EOS, load_reference
+
+from support.tiny import EOS, load_reference
 
 
 class Refusal(Exception):

@@ -2,9 +2,8 @@
 
 import json
 
-from planted import settings_for
-
 from gates.launch.modes import run
+from support.planted import settings_for
 
 SENSITIVE_LAYER = 1
 TEXTS = ["Name a river.", "Add 17 and 3.", "def add(a):", "Wer bist du?", "List 2 cats;", "Why is it so"]

@@ -5,7 +5,8 @@ import shutil
 import numpy as np
 import torch
 from safetensors.torch import load_file, save_file
-from tiny import edit_json
+
+from support.tiny import edit_json
 
 AWQ_ORDER = (0, 2, 4, 6, 1, 3, 5, 7)
 

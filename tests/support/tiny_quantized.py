@@ -8,9 +8,9 @@ from tempfile import TemporaryDirectory
 
 import torch
 from safetensors.torch import load_file, save_file
-from tiny import edit_json
 
 from gates.formats.nvfp4 import Nvfp4
+from support.tiny import edit_json
 
 
 def _fp8(scale_name, tile, dtype=torch.float32, scale_shape=None):

@@ -1,6 +1,6 @@
 """Converts a checkpoint with a byte-level tokenizer to GGUF, since llama.cpp's packages lack its converter.
 
-python tests/gguf_writer.py FOLDER FILE PRE_TOKENIZER
+python tests/support/gguf_writer.py FOLDER FILE PRE_TOKENIZER
 """
 
 import json

@@ -8,8 +8,9 @@ import gguf
 import numpy as np
 import torch
 import transformers
-from gguf_writer import write_gguf
 from safetensors.torch import load_file
+
+from support.gguf_writer import write_gguf
 
 ROW_MAJOR = 1 << 10
 NUMBERS = {"F32": 0, "F16": 1, "BF16": 30, "Q4_K": 12, "Q6_K": 14, "Q4": 128, "Q8": 129}

@@ -5,12 +5,12 @@ from dataclasses import replace
 import pytest
 import torch
 import transformers
-from driving import forced_logits, open_engine, random_tokens, same_bits
-from planted import settings_for
 
 from gates.common.errors import InputError
 from gates.launch.modes import run
 from gates.sides.side import Side
+from support.driving import forced_logits, open_engine, random_tokens, same_bits
+from support.planted import settings_for
 
 TOKENS = random_tokens(9)
 

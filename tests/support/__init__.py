@@ -1,0 +1,1 @@
+"""What the tests share: tiny checkpoints, stand-in servers, planted faults and independent references."""
