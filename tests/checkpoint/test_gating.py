@@ -11,9 +11,10 @@ from gates.launch.modes import run
 from gates.settings.gate import GateSettings, ThroughputSettings
 from gates.settings.generation import GenerationSettings
 from gates.settings.model import ModelSettings
-from gates.settings.policy import Policy, RoleFormats
+from gates.settings.policy import RoleFormats
 from gates.settings.prompts import PromptSettings
 from gates.settings.run import Settings
+from gates.settings.side import SideSettings
 
 UP, KEYS = "model.layers.1.mlp.up_proj", "model.layers.0.self_attn.k_proj"
 PACKED = {
@@ -44,7 +45,7 @@ def formats(result, role):
 @pytest.mark.parametrize("layout", PACKED)
 def test_stored_codes_pass_the_batch_gate_bit_for_bit(layout, original, tmp_path, device):
     quantized = write_quantized(original, tmp_path / "quantized", layout)
-    result = gate(original, Policy(checkpoint=str(quantized)), device, tmp_path)
+    result = gate(original, SideSettings(checkpoint=str(quantized)), device, tmp_path)
     assert result["gates"]["batch"]["passed"]
     assert result["gates"]["batch"]["bit_identical"]
     assert formats(result, "qkv") == formats(result, "gate_up") == {PACKED[layout]}
@@ -62,7 +63,9 @@ def test_logits_equal_transformers_on_the_dequantized_weights(layout, skip, orig
             module.weight.copy_(checkpoint.matrix(name, torch.device("cpu")).dequantize())
     tokens = list(range(40, 60))
     expected = reference(torch.tensor([tokens])).logits[0, -2:]
-    session = NativeEngine(WeightStore(checkpoint, device), Policy(activations="bf16")).open([len(tokens)])
+    session = NativeEngine(WeightStore(checkpoint, device), SideSettings(activations="bf16")).open(
+        [len(tokens)]
+    )
     prefilled = session.prefill(0, tokens[:-1], 1).logits.clone()
     decoded = session.decode([0], torch.tensor(tokens[-1:], device=device)).logits
     logits = torch.cat((prefilled, decoded)).cpu()
@@ -71,7 +74,7 @@ def test_logits_equal_transformers_on_the_dequantized_weights(layout, skip, orig
 
 def test_a_policy_on_an_nvfp4_model_quantizes_only_its_role_again(original, tmp_path, device):
     quantized = write_quantized(original, tmp_path / "quantized", "modelopt_nvfp4")
-    result = gate(quantized, Policy(weights=RoleFormats(gate_up="fp8_int4")), device, tmp_path)
+    result = gate(quantized, SideSettings(weights=RoleFormats(gate_up="fp8_int4")), device, tmp_path)
     assert (formats(result, "gate_up"), formats(result, "down")) == ({"fp8_int4"}, {"nvfp4"})
     assert "quantized again" in " ".join(result["notes"])
     rounded = {each["role"] for each in result["candidate"]["placements"] if each["activations"] == "nvfp4"}
@@ -81,7 +84,7 @@ def test_a_policy_on_an_nvfp4_model_quantizes_only_its_role_again(original, tmp_
 @pytest.mark.parametrize(("kind", "verdict"), [("BF16", "promote"), ("Q4_0", "reject"), ("Q4_1", "reject")])
 def test_a_gguf_file_is_gated_against_its_original(kind, verdict, original, tmp_path, device):
     path = pytest.importorskip("gguf_writer").write_gguf(original, tmp_path / "a.gguf", kind)
-    result = gate(original, Policy(checkpoint=str(path)), device, tmp_path)
+    result = gate(original, SideSettings(checkpoint=str(path)), device, tmp_path)
     assert result["verdict"] == verdict
     assert result["gates"]["quality"]["bit_identical"] == (kind == "BF16")
     assert result["candidate"]["dequantized"] == (kind == "Q4_1")
@@ -90,13 +93,13 @@ def test_a_gguf_file_is_gated_against_its_original(kind, verdict, original, tmp_
 def test_a_dequantized_file_counts_its_own_bytes(original, tmp_path):
     path = pytest.importorskip("gguf_writer").write_gguf(original, tmp_path / "a.gguf", "Q4_1")
     tensors = pytest.importorskip("gguf").GGUFReader(path).tensors
-    engine = NativeEngine(WeightStore(open_path(path), torch.device("cpu")), Policy())
+    engine = NativeEngine(WeightStore(open_path(path), torch.device("cpu")), SideSettings())
     assert engine.format_bytes == sum(each.n_bytes for each in tensors) < engine.bytes_held / 3
 
 
 def test_a_named_scheme_reaches_the_quantized_matrices_of_a_gguf_file(original, tmp_path):
     path = pytest.importorskip("gguf_writer").write_gguf(original, tmp_path / "a.gguf", "Q4_0")
-    result = gate(path, Policy(activations="int8_token"), "cpu", tmp_path)
+    result = gate(path, SideSettings(activations="int8_token"), "cpu", tmp_path)
     assert {each["activations"] for each in result["candidate"]["placements"] if each["layers"]} == {
         "int8_token"
     }

@@ -49,9 +49,9 @@ def test_the_random_gemma_has_its_sizes_and_nvfp4_experts_alone(device):
     assert [(each.window, each.head_dim) for each in model.spec.attention] == 5 * (
         [(1024, 256)] * 5 + [(None, 512)]
     )
-    found = {(each.site[0], each.format, each.inputs.name) for each in model.declared.matrices.values()}
+    found = {(each.site[0], each.format, each.inputs.name) for each in model.quant_config.matrices.values()}
     assert found == {("expert_gate_up", "nvfp4", "nvfp4"), ("expert_down", "nvfp4", "nvfp4")}
-    assert model.declared.fp8_cache
+    assert model.quant_config.fp8_cache
     assert model.matrix(UP, device).label == "bf16"
     weight = model.matrix(EXPERT, CPU).dequantize()
     assert same_bits(model.matrix(EXPERT, device).dequantize(), weight)

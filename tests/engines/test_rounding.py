@@ -45,7 +45,7 @@ def reference_of(original, folder):
     model, checkpoint = tiny.load_reference(original).requires_grad_(False), tiny.open_path(folder)
     for name, module in model.named_modules():
         if name.endswith("_proj"):
-            weight = checkpoint.declared.fused(name, checkpoint.matrix(name, torch.device("cpu")))
+            weight = checkpoint.quant_config.fused(name, checkpoint.matrix(name, torch.device("cpu")))
             module.weight.copy_(weight.dequantize())
     return model
 

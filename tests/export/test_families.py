@@ -26,7 +26,8 @@ from support.tiny import edit_json, open_path, write_variant
 from support.tiny_quantized import cache_scales, edit_tensors, write_gemma4_nvfp4, write_quantized
 
 from gates.export import tensors
-from gates.settings.policy import Policy, RoleFormats
+from gates.settings.policy import RoleFormats
+from gates.settings.side import SideSettings
 
 SIZES = {"hidden_size": 128, "num_attention_heads": 4, "intermediate_size": 128, "num_hidden_layers": 2}
 TWO_KINDS = {"layer_types": ["sliding_attention", "full_attention"], "head_dim": 32}
@@ -41,7 +42,9 @@ OWN_SIZES = {
 
 
 def experts(gate_up, down=None, qkv="bf16", **fields):
-    return Policy(weights=RoleFormats(qkv, expert_gate_up=gate_up, expert_down=down or gate_up), **fields)
+    return SideSettings(
+        weights=RoleFormats(qkv, expert_gate_up=gate_up, expert_down=down or gate_up), **fields
+    )
 
 
 PLAIN_SECOND = {1: {"expert_gate_up": "bf16", "expert_down": "bf16"}}
@@ -192,7 +195,7 @@ def test_a_search_changes_both_roles_of_the_experts_together(source, tmp_path):
     limits = {"gate__quality__max_mean_kl": 10.0, "search__formats": ["row_fp8", "int8"]}
     limits |= {"generation__max_new_tokens": 2, "generation__batch_size": 2, "prompts__texts": list("abcd")}
     result = run_search(source("mixtral"), tmp_path, export__path=str(tmp_path / "out"), **limits)
-    matrices = open_path(tmp_path / "out").declared.matrices
+    matrices = open_path(tmp_path / "out").quant_config.matrices
     assert {each.format for name, each in matrices.items() if ".experts." in name} == {"int8"}
     assert format_of(result, "expert_gate_up", 0) == format_of(result, "expert_down", 0) == "int8"
 
@@ -230,7 +233,7 @@ def test_a_wrappers_tensor_that_is_written_wrong_discards_the_export(wrapper, tm
         lambda self: ((name, each * 2 if name == wrong else each) for name, each in right(self)),
     )
     with pytest.raises(RuntimeError, match=f"differs from what was judged in {wrong}"):
-        export(folder, tmp_path / "out", Policy())
+        export(folder, tmp_path / "out", SideSettings())
 
 
 def test_a_quantized_vision_tower_is_refused(wrapper, tmp_path):
@@ -246,7 +249,7 @@ def test_modelopts_nvfp4_experts_come_through_unchanged(source, tmp_path):
     odd = iter(scale for scale in torch.linspace(0.02, 0.03, 500) if 1 / (1 / scale) != scale)
     downs = [name for name in before if name.endswith("down_proj.input_scale")]
     edit_tensors(folder, {name: next(odd).clone() for name in downs})
-    before, policy = stored(folder), Policy(weights=RoleFormats(gate_up="int8"), checkpoint=str(folder))
+    before, policy = stored(folder), SideSettings(weights=RoleFormats(gate_up="int8"), checkpoint=str(folder))
     result = export(model, tmp_path / "out", policy)
     after = stored(tmp_path / "out")
     modules = [name.removesuffix(".weight_scale_2") for name in before if name.endswith("_scale_2")]
@@ -265,10 +268,10 @@ def test_modelopts_nvfp4_experts_come_through_unchanged(source, tmp_path):
 
 def test_fp8_experts_with_static_inputs_keep_one_scale_each(source, tmp_path):
     folder = write_quantized(source("qwen3_moe"), tmp_path / "source", "modelopt_fp8")
-    export(folder, tmp_path / "out", Policy())
+    export(folder, tmp_path / "out", SideSettings())
     group = group_of(tmp_path / "out", "model.layers.0.mlp.experts.0.gate_proj")
     assert (group.weights.strategy, group.input_activations.strategy) == ("tensor", "tensor")
-    assert_same_logits(folder, Policy(), tmp_path / "out")
+    assert_same_logits(folder, SideSettings(), tmp_path / "out")
 
 
 def test_fp8_experts_with_static_inputs_and_scales_by_row_are_refused(source, tmp_path):
@@ -279,7 +282,7 @@ def test_fp8_experts_with_static_inputs_and_scales_by_row_are_refused(source, tm
     names = [name.replace("weight_scale", "input_scale") for name in stored(folder) if "_scale" in name]
     edit_tensors(folder, {name: torch.tensor([0.1]) for name in names})
     assert re.search(
-        "one scale for each.*activations=fp8_token$", refusal(folder, tmp_path / "out", Policy())
+        "one scale for each.*activations=fp8_token$", refusal(folder, tmp_path / "out", SideSettings())
     )
 
 
@@ -295,11 +298,11 @@ BOTH = "policy.weights.expert_gate_up={0} policy.weights.expert_down={0}".format
         (
             "mixtral",
             {},
-            Policy(weights=RoleFormats(gate_up="fp8_int4")),
+            SideSettings(weights=RoleFormats(gate_up="fp8_int4")),
             "policy.weights.gate_up=int4 policy.weights.down=int4",
         ),
-        ("mixtral", {}, Policy(layers={1: {"down": "int8"}}), "policy.layers.1.gate_up=int8"),
-        ("mixtral", {}, Policy(weights=RoleFormats(router="int8")), "policy.weights.router=bf16"),
+        ("mixtral", {}, SideSettings(layers={1: {"down": "int8"}}), "policy.layers.1.gate_up=int8"),
+        ("mixtral", {}, SideSettings(weights=RoleFormats(router="int8")), "policy.weights.router=bf16"),
         ("gemma4_moe", {}, experts("int4"), BOTH("nvfp4")),  # in groups of 128 and of 32
         ("gemma4_moe", {}, experts("mxfp4"), BOTH("nvfp4")),  # of 96 inner rows
         ("mixtral", {"hidden_size": 192}, experts("int8"), "policy.activations=int8_token"),
@@ -307,7 +310,7 @@ BOTH = "policy.weights.expert_gate_up={0} policy.weights.expert_down={0}".format
         (
             "gemma4_moe",
             {"intermediate_size": 72},
-            Policy(weights=RoleFormats(gate_up="int8", down="int8")),
+            SideSettings(weights=RoleFormats(gate_up="int8", down="int8")),
             "policy.weights.down=bf16 policy.weights.expert_down=int8",
         ),
     ],
@@ -323,4 +326,6 @@ def test_experts_that_vllm_cannot_run_are_refused_with_a_policy_that_it_can(
 def test_cache_scales_by_head_are_refused_where_layers_differ_in_heads(source, tmp_path):
     folder = shutil.copytree(source("gemma4_moe"), tmp_path / "source")
     edit_tensors(folder, cache_scales(2, k=0.1, v=0.1) | cache_scales(1, k=[0.1, 0.2]))
-    assert refusal(folder, tmp_path / "out", Policy(kv_cache="fp8")).endswith("adds: policy.kv_cache=bf16")
+    assert refusal(folder, tmp_path / "out", SideSettings(kv_cache="fp8")).endswith(
+        "adds: policy.kv_cache=bf16"
+    )

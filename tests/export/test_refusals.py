@@ -15,14 +15,15 @@ from support.tiny_quantized import edit_tensors, write_quantized
 from gates.common.errors import InputError
 from gates.engines.judged import JudgedWeights
 from gates.export import folder, tensors
-from gates.settings.policy import Policy, RoleFormats
+from gates.settings.policy import RoleFormats
 from gates.settings.server import ServerSettings
+from gates.settings.side import SideSettings
 
 ROW_FP8 = everywhere("row_fp8", "bf16")
 
 
 def down(format, **fields):
-    return Policy(weights=RoleFormats(down=format), **fields)
+    return SideSettings(weights=RoleFormats(down=format), **fields)
 
 
 @pytest.mark.parametrize(
@@ -30,11 +31,14 @@ def down(format, **fields):
     [
         (down("lossless12"), "policy.weights.down=bf16"),
         (down("fp8_int4"), "policy.weights.down=int4"),
-        (Policy(layers={1: {"qkv": "block_fp8"}}), "policy.layers.1.qkv=row_fp8"),
+        (SideSettings(layers={1: {"qkv": "block_fp8"}}), "policy.layers.1.qkv=row_fp8"),
         (down("tile_fp8"), "policy.weights.down=row_fp8"),  # of 192 columns
-        (Policy(weights=RoleFormats(gate_up="tile_fp8")), "policy.weights.gate_up=row_fp8"),  # of 192 rows
-        (Policy(head="certified_fp8"), "policy.head=bf16"),
-        (Policy(head="row_fp8"), "policy.head=int8"),
+        (
+            SideSettings(weights=RoleFormats(gate_up="tile_fp8")),
+            "policy.weights.gate_up=row_fp8",
+        ),  # of 192 rows
+        (SideSettings(head="certified_fp8"), "policy.head=bf16"),
+        (SideSettings(head="row_fp8"), "policy.head=int8"),
         (down("row_fp8", prefill="bf16"), "policy.prefill=same"),
         (down("nvfp4", activations="nvfp4"), "policy.activations=bf16"),
         (down("row_fp8", activations="int8_token"), "policy.activations=bf16"),
@@ -62,7 +66,7 @@ def test_unequal_schemes_in_a_fused_matrix_are_refused(model, tmp_path):
 def test_unequal_global_scales_are_refused_even_where_the_gate_allows_them(model, tmp_path):
     source = write_quantized(model, tmp_path / "source", "ct_nvfp4")
     edit_tensors(source, {"model.layers.0.mlp.up_proj.weight_global_scale": lambda scale: scale * 2})
-    policy = Policy(checkpoint=str(source))
+    policy = SideSettings(checkpoint=str(source))
     assert "unequal global scales" in refusal(model, tmp_path / "out", policy, gate__allow=["fused_scales"])
 
 
@@ -78,7 +82,9 @@ def test_unequal_global_scales_are_refused_even_where_the_gate_allows_them(model
     ],
 )
 def test_a_run_that_has_nothing_to_export_is_refused(model, tmp_path, overrides, message):
-    assert message in refusal(model, tmp_path / "out", Policy(), prompts__texts=list("abcd"), **overrides)
+    assert message in refusal(
+        model, tmp_path / "out", SideSettings(), prompts__texts=list("abcd"), **overrides
+    )
 
 
 def test_nothing_is_overwritten(model, tmp_path):
@@ -154,7 +160,7 @@ def test_a_full_disk_leaves_nothing(model, tmp_path, monkeypatch):
 
 def test_reordered_groups_are_refused(model, tmp_path):
     write_integers(model, tmp_path / "source", gptq(group_size=32, desc_act=True))
-    policy = Policy(checkpoint=str(tmp_path / "source"))
+    policy = SideSettings(checkpoint=str(tmp_path / "source"))
     assert "no kernel for int4_g32_reordered" in refusal(model, tmp_path / "out", policy)
 
 

@@ -18,9 +18,10 @@ from support.tiny_quantized import cache_scales, edit_tensors, write_quantized
 from gates.export import folder
 from gates.results.export import RECORD_FILE
 from gates.results.schema import validate
-from gates.settings.policy import ROLES, Policy, RoleFormats
+from gates.settings.policy import ROLES, RoleFormats
+from gates.settings.side import SideSettings
 
-MIX = Policy(
+MIX = SideSettings(
     weights=RoleFormats(qkv="nvfp4", attn_out="row_fp8", gate_up="int8", down="int4"),
     layers={1: {"qkv": "tile_fp8", "attn_out": "bf16", "gate_up": "mxfp4"}},
 )
@@ -30,9 +31,9 @@ POLICIES = {
     "int4": everywhere("int4"),
     "fp8_w8a8": everywhere("row_fp8", "bf16", activations="fp8_token", kv_cache="fp8"),
     "int8_w8a8": everywhere("int8", activations="int8_token"),
-    "tiles_w8a8": Policy(weights=RoleFormats(qkv="tile_fp8"), activations="fp8_group"),
-    "cache_alone": Policy(kv_cache="fp8"),
-    "plain": Policy(),
+    "tiles_w8a8": SideSettings(weights=RoleFormats(qkv="tile_fp8"), activations="fp8_group"),
+    "cache_alone": SideSettings(kv_cache="fp8"),
+    "plain": SideSettings(),
 }
 
 
@@ -46,7 +47,7 @@ def test_an_export_gives_the_judged_logits_bit_for_bit(model, tmp_path, name, de
 
 def test_gating_the_export_repeats_the_figures_and_finds_its_files_alike(tied, tmp_path):
     first = export(tied, tmp_path / "out", MIX)
-    again = export(tied, tmp_path / "again", Policy(checkpoint=str(tmp_path / "out")))
+    again = export(tied, tmp_path / "again", SideSettings(checkpoint=str(tmp_path / "out")))
     assert again["gates"]["quality"]["mean_kl"] == first["gates"]["quality"]["mean_kl"] > 0
     assert again["gates"]["artifact"]["differences"] == []
     record = json.loads((tmp_path / "out" / RECORD_FILE).read_text())
@@ -83,7 +84,7 @@ def test_scales_are_those_that_vllm_keeps(model, tmp_path):
 def test_a_stored_checkpoint_keeps_its_static_and_cache_scales(model, tmp_path):
     source = write_quantized(model, tmp_path / "source", "modelopt_fp8")
     edit_tensors(source, cache_scales(2, q=[0.5, 0.25], k=[0.03, 0.05], v=0.02))
-    policy = Policy(checkpoint=str(source), kv_cache="fp8")
+    policy = SideSettings(checkpoint=str(source), kv_cache="fp8")
     result = export(model, tmp_path / "out", policy)
     assert result["candidate"]["arithmetic"]["activations"] == "fp8_static"
     assert_same_logits(source, policy, tmp_path / "out")
@@ -95,7 +96,7 @@ def test_a_multiplier_that_no_divisor_gives_is_moved_before_it_is_judged(model, 
     odd = scales[1 / (1 / scales) != scales][0]
     names = [name for name in load_file(source / "model.safetensors") if name.endswith("weight_scale_2")]
     edit_tensors(source, {name: odd.clone() for name in names})
-    policy = Policy(checkpoint=str(source), activations="bf16")
+    policy = SideSettings(checkpoint=str(source), activations="bf16")
     export(model, tmp_path / "out", policy)
     assert_same_logits(source, policy, tmp_path / "out")
 
@@ -140,12 +141,12 @@ def test_a_search_with_its_default_formats_exports_its_winner(tied, tmp_path):
         *formats[2:],
     }
     found = {layer: {role: format_of(result, role, layer) for role in ROLES} for layer in range(2)}
-    stored = open_path(tmp_path / "out").declared.matrices.values()
+    stored = open_path(tmp_path / "out").quant_config.matrices.values()
     assert all(
         each.format == found[each.site[1]][each.site[0]] for each in stored if each.site[1] is not None
     )
     assert result["search"]["winner"]["policy"]["for_export"]
-    assert_same_logits(tied, Policy(layers=found), tmp_path / "out")
+    assert_same_logits(tied, SideSettings(layers=found), tmp_path / "out")
 
 
 def test_without_an_export_each_part_keeps_its_own_scale(model):
@@ -157,6 +158,6 @@ def test_without_an_export_each_part_keeps_its_own_scale(model):
 @pytest.mark.parametrize("config", [awq(group_size=32), gptq(group_size=64)], ids=["awq", "gptq"])
 def test_stored_integers_keep_their_codes_scales_and_zero_points(model, tmp_path, config):
     write_integers(model, tmp_path / "source", config)
-    policy = Policy(checkpoint=str(tmp_path / "source"))
+    policy = SideSettings(checkpoint=str(tmp_path / "source"))
     export(model, tmp_path / "out", policy)
     assert_same_logits(tmp_path / "source", policy, tmp_path / "out")

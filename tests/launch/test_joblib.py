@@ -16,8 +16,8 @@ from gates.cli import main
 from gates.config.app import App
 from gates.launch import drive
 from gates.launch.gpus import GpuPool, visible_gpus
-from gates.settings.policy import Policy
 from gates.settings.run import Settings
+from gates.settings.side import SideSettings
 
 
 @pytest.fixture
@@ -77,7 +77,7 @@ def test_no_two_jobs_share_a_gpu(tmp_path):
         with pool.lease(Settings(device="cuda")) as second:
             assert (first, second, lease(Settings(device="cpu"))) == ("5", "7", "")
             waiting = threads.submit(lease, Settings())
-            named = threads.submit(lease, Settings(device="cpu", policy=Policy(device="cuda:1")))
+            named = threads.submit(lease, Settings(device="cpu", policy=SideSettings(device="cuda:1")))
             with pytest.raises(TimeoutError):
                 waiting.result(0.2)
             assert not named.done()

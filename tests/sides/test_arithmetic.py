@@ -8,13 +8,13 @@ from support.planted import run_gate, settings_for
 from gates.common.errors import InputError
 from gates.engines.native.backend import NativeBackend
 from gates.engines.protocols import Ability
-from gates.settings.policy import Policy
+from gates.settings.side import SideSettings
 from gates.sides.job import open_job
 from gates.sides.side import Side
 
 
 @dataclass
-class LaterPolicy(Policy):
+class LaterPolicy(SideSettings):
     rounding: str = "nearest"
 
 
@@ -32,7 +32,7 @@ def test_a_field_that_nobody_listed_counts_everywhere(model):
 
 def test_stored_tokens_hold_across_kernels_and_backends(model):
     ours = open_job(settings_for(model), model).baseline
-    for other in (replace(ours, policy=Policy(kernels="vendor")), ours.in_transformers(Policy())):
+    for other in (replace(ours, policy=SideSettings(kernels="vendor")), ours.in_transformers(SideSettings())):
         assert other.arithmetic.definition() == ours.arithmetic.definition()
         assert other.arithmetic.key() != ours.arithmetic.key()
 

@@ -122,7 +122,7 @@ def test_unequal_global_scales_reject_unless_allowed(layout, scale, original, tm
 
 def test_ignored_layers_is_read_as_ignore(original, tmp_path):
     folder = compressed(original, tmp_path, ignore=None, ignored_layers=["lm_head"])
-    assert tiny.open_path(folder).declared.matrices["lm_head"].format == "bf16"
+    assert tiny.open_path(folder).quant_config.matrices["lm_head"].format == "bf16"
 
 
 def test_a_policy_counts_by_what_it_comes_to(original, tmp_path):

@@ -9,7 +9,8 @@ from gates.engines.native.engine import NativeEngine
 from gates.engines.native.weights import WeightStore
 from gates.kernels.contract import Batch, Sequences
 from gates.settings.model import ModelSettings
-from gates.settings.policy import ROLES, Policy, RoleFormats
+from gates.settings.policy import ROLES, RoleFormats
+from gates.settings.side import SideSettings
 
 
 def open_store(path, device):
@@ -17,11 +18,11 @@ def open_store(path, device):
 
 
 def open_engine(path, device, policy=None, chunk=None):
-    return NativeEngine(open_store(path, device), policy or Policy(), chunk)
+    return NativeEngine(open_store(path, device), policy or SideSettings(), chunk)
 
 
 def everywhere(format, head=None, **fields):
-    return Policy(weights=RoleFormats(**dict.fromkeys(ROLES, format)), head=head or format, **fields)
+    return SideSettings(weights=RoleFormats(**dict.fromkeys(ROLES, format)), head=head or format, **fields)
 
 
 def random_tokens(count, seed=0, vocab=301):

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from gates.checkpoint.declared import Declared
+from gates.checkpoint.quant_config import QuantConfig
 from gates.checkpoint.serving import Serving
 from gates.checkpoint.spec import ModelSpec, Site
 from gates.formats.base import Weight
@@ -38,11 +38,11 @@ class Model(ABC):
     """A hash of all weights and of the config, computed once."""
     tokenizer: Callable[[], "PreTrainedTokenizerBase | None"]
     """Loaded once. None where the model comes without one."""
-    hazards: tuple[ArtifactDifference, ...] = ()
+    serving_issues: tuple[ArtifactDifference, ...] = ()
     """How a server would run it otherwise than it runs here. Those of a candidate are judged."""
     spec: ModelSpec | None = None
     """Where the project's own decoder could run it."""
-    declared: Declared = Declared()
+    quant_config: QuantConfig = QuantConfig()
     """Its matrices' stored formats, and the schemes of their inputs and of its cache."""
 
     @property

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from gates.checkpoint.architecture import matrix_shapes, vector_sizes
 from gates.checkpoint.base import Checkpoint, storage_notes
-from gates.checkpoint.declared import Declared, StoredMatrix
 from gates.checkpoint.noise import STD, bell, uniform_bytes
+from gates.checkpoint.quant_config import QuantConfig, StoredMatrix
 from gates.checkpoint.remembered import remembered_description
 from gates.checkpoint.safetensors.layouts import Fp4, Plain
 from gates.checkpoint.safetensors.quantization import parse_quantization
@@ -49,8 +49,8 @@ class RandomCheckpoint(Checkpoint):
         self.end_tokens = token_ids(config.get("eos_token_id"), _SOURCE)
         self._matrices, self._vectors = matrix_shapes(self.spec), vector_sizes(self.spec)
         self._means = _means(self.spec)
-        self.declared = _declared(self.spec, config)
-        coded = self.declared.matrices
+        self.quant_config = _quant_config(self.spec, config)
+        coded = self.quant_config.matrices
         self.stored_bits = {module: Nvfp4.bits if module in coded else Bf16.bits for module in self._matrices}
         self.notes = (
             "The weights are random: speeds and sizes hold, but the verdict is about no real model.",
@@ -60,7 +60,7 @@ class RandomCheckpoint(Checkpoint):
     def matrix(self, module: str, device: torch.device) -> Weight:
         module = EMBEDDING if module == HEAD and self.spec.tied_head else module
         rows, columns = self._matrices[module]
-        if module not in self.declared.matrices:
+        if module not in self.quant_config.matrices:
             return Bf16(bell(module, (rows, columns), device))
         codes = uniform_bytes(module, (rows, -(-columns // 2)), device)
         scales = uniform_bytes(f"{module}.weight_scale", (rows, -(-columns // GROUP)), device) & 0x07 | 0x70
@@ -95,10 +95,10 @@ def _means(spec: ModelSpec) -> dict[str, float]:
     return means
 
 
-def _declared(spec: ModelSpec, config: dict[str, Any]) -> Declared:
+def _quant_config(spec: ModelSpec, config: dict[str, Any]) -> QuantConfig:
     """A mixture's `quantization_config` applies to its experts and its cache."""
     if spec.mixture is None:
-        return Declared()
+        return QuantConfig()
     quantization, matrices = parse_quantization(config, _SOURCE), {}
     for module, site in spec.module_sites().items():
         if site[0] not in EXPERT_ROLES or (layout := quantization.layouts(module)[0]) == Plain():
@@ -112,4 +112,4 @@ def _declared(spec: ModelSpec, config: dict[str, Any]) -> Declared:
         matrices[module] = StoredMatrix(site, Nvfp4.name, InputScheme(inputs.name, scale))
     if isinstance(quantization.cache, Foreign):
         raise InputError(f"{_SOURCE} declares {quantization.cache.setting}. Declare an fp8 cache, or none.")
-    return Declared(matrices, fp8_cache=quantization.cache is not None)
+    return QuantConfig(matrices, fp8_cache=quantization.cache is not None)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from gates.compare.logits import Table
 from gates.engines.engine import Engine, slot_lengths
-from gates.engines.generation import Place, Watch, generate_in
+from gates.engines.generation import PromptStep, Watch, generate_in
 from gates.engines.protocols import Advance, Generated, Session, Step, Tap, Tokens
 from gates.settings.generation import GenerationSettings
 
@@ -50,7 +50,7 @@ def generate_and_compare(
     sessions = [engine.open(slot_lengths(prompts, settings)) for engine in engines]
     pair, table = _Pair(*sessions), Table(top_k)
 
-    def compare(places: Sequence[Place], step: Step, _: Session) -> None:
+    def compare(places: Sequence[PromptStep], step: Step, _: Session) -> None:
         table.add(places, step, pair.followed)
         for watch, own, session in zip(watches, (step, pair.followed), sessions, strict=True):
             watch(places, own, session)

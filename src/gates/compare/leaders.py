@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from gates.engines.generation import Place
+from gates.engines.generation import PromptStep
 from gates.engines.protocols import Session, Step
 
 KEPT = 8
@@ -15,9 +15,9 @@ class Leaders:
 
     def __init__(self) -> None:
         self._steps: list[tuple[Tensor, Tensor]] = []
-        self._rows: dict[Place, tuple[int, int]] = {}
+        self._rows: dict[PromptStep, tuple[int, int]] = {}
 
-    def __call__(self, places: Sequence[Place], step: Step, session: Session) -> None:
+    def __call__(self, places: Sequence[PromptStep], step: Step, session: Session) -> None:
         self._rows |= {place: (len(self._steps), row) for row, place in enumerate(places)}
         self._steps.append(step.logits.topk(min(KEPT, step.logits.shape[1]), sorted=False))
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from gates.compare.measures import measure
-from gates.engines.generation import Place
+from gates.engines.generation import PromptStep
 from gates.engines.protocols import Advance, Scorer, Step, Tokens
 
 RESAMPLES = 2000
@@ -26,10 +26,10 @@ class Table:
 
     def __init__(self, top_k: int) -> None:
         self._top_k = top_k
-        self._places: list[Place] = []
+        self._places: list[PromptStep] = []
         self._figures = torch.empty(0, len(COLUMNS), dtype=torch.float64)
 
-    def add(self, places: Sequence[Place], baseline: Step, candidate: Step) -> None:
+    def add(self, places: Sequence[PromptStep], baseline: Step, candidate: Step) -> None:
         measured = measure(baseline, candidate, self._top_k)
         rows = torch.stack([measured[name].double() for name in COLUMNS], dim=1)
         start = len(self._places)
@@ -66,7 +66,7 @@ def compare_pairs(
     return [table.frame() for table in tables]
 
 
-def comparison_frame(table: Tensor, index: list[Place], names: list[str]) -> pd.DataFrame:
+def comparison_frame(table: Tensor, index: list[PromptStep], names: list[str]) -> pd.DataFrame:
     frame = pd.DataFrame(table.cpu().numpy(), columns=names).astype(COLUMNS)
     frame = pd.concat([pd.DataFrame(index, columns=["prompt", "step"], dtype=int), frame], axis=1)
     return frame.sort_values(["prompt", "step"], ignore_index=True)

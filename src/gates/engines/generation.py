@@ -11,9 +11,9 @@ from gates.settings.generation import GenerationSettings
 # Decode steps between two looks at the tokens. What a sequence generates past its end is dropped.
 BURST = {"cuda": 16, "cpu": 1}
 
-Place = tuple[int, int]
+PromptStep = tuple[int, int]
 """(prompt, step)."""
-Watch = Callable[[Sequence[Place], Step, Session], None]
+Watch = Callable[[Sequence[PromptStep], Step, Session], None]
 """Called after each step with the place of each row, which may lie past its sequence's end."""
 
 

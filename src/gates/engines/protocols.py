@@ -13,7 +13,7 @@ from gates.checkpoint import Model
 from gates.results.server import ServerResult
 from gates.settings.generation import GenerationSettings
 from gates.settings.model import ModelSettings
-from gates.settings.policy import Policy
+from gates.settings.side import SideSettings
 
 NOT_FINITE = -1
 """The sampler's token for a row whose logits hold a NaN or an infinity. Fed back, it reads as token 0."""
@@ -207,11 +207,11 @@ class Backend(Protocol):
         """Find or download the model and check it. No weight is read."""
 
     def footprint(
-        self, model: Model, policies: Sequence[Policy], device: torch.device, lengths: Sequence[int]
+        self, model: Model, policies: Sequence[SideSettings], device: torch.device, lengths: Sequence[int]
     ) -> Footprint:
         """What runners with these policies hold together, with at most two sessions of `lengths`."""
 
-    def build(self, model: Model, policy: Policy, device: torch.device) -> Runner: ...
+    def build(self, model: Model, policy: SideSettings, device: torch.device) -> Runner: ...
 
 
 @runtime_checkable
@@ -219,7 +219,10 @@ class Spreading(Protocol):
     """A backend whose models need not fit on one GPU."""
 
     def spread(
-        self, loads: Mapping[Model, Sequence[Policy]], device: torch.device, rooms: Counter[torch.device]
+        self,
+        loads: Mapping[Model, Sequence[SideSettings]],
+        device: torch.device,
+        rooms: Counter[torch.device],
     ) -> None:
         """Share out the weights of the runners that it will build on `device`, or raise `MemoryError`.
 

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import TypeVar
 
-from gates.checkpoint.declared import Declared, Refusal, StoredMatrix
+from gates.checkpoint.quant_config import QuantConfig, Refusal, StoredMatrix
 from gates.checkpoint.spec import Site
 from gates.common.errors import InputError
 from gates.formats.exportable import settled_inputs
@@ -19,22 +19,22 @@ T = TypeVar("T")
 class Rounding:
     """Engines and `sides.arithmetic` all ask this. It raises `InputError` for a scheme that cannot run."""
 
-    def __init__(self, policy: Policy, declared: Declared) -> None:
-        self._policy, self._declared = policy, declared
+    def __init__(self, policy: Policy, quant_config: QuantConfig) -> None:
+        self._policy, self._quant_config = policy, quant_config
         self._sites: dict[Site, list[StoredMatrix]] = defaultdict(list)
-        for matrix in declared.matrices.values():
+        for matrix in quant_config.matrices.values():
             self._sites[matrix.site].append(matrix)
-        fp8 = declared.fp8_cache if policy.kv_cache == "stored" else policy.kv_cache == "fp8"
+        fp8 = quant_config.fp8_cache if policy.kv_cache == "stored" else policy.kv_cache == "fp8"
         self.kv_cache = "fp8" if fp8 else "bf16"
 
     def cache(self, layer: int) -> Fp8Cache | None:
         """None is bf16."""
         if self.kv_cache == "bf16":
             return None
-        return _usable(self._declared.cache_scales, "kv_cache").get(layer, Fp8Cache())
+        return _usable(self._quant_config.cache_scales, "kv_cache").get(layer, Fp8Cache())
 
     def inputs(self, module: str, role: str, layer: int | None, phase: str) -> InputScheme:
-        return self._inputs(self._declared.matrices.get(module, StoredMatrix((role, layer))), phase)
+        return self._inputs(self._quant_config.matrices.get(module, StoredMatrix((role, layer))), phase)
 
     def site_inputs(self, role: str, layer: int | None, phase: str) -> list[InputScheme]:
         """Those of all modules of a role in a layer."""
@@ -48,7 +48,7 @@ class Rounding:
         return self._sites.get((role, layer), [StoredMatrix((role, layer))])
 
     def _format(self, matrix: StoredMatrix, phase: str) -> str:
-        asked = self._declared.format_of(self._policy, *matrix.site)
+        asked = self._quant_config.format_of(self._policy, *matrix.site)
         kept = asked == AS_STORED or (phase == "prefill" and self._policy.prefill == "bf16")
         return matrix.format if kept else asked
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from gates.engines.generation import Place
+from gates.engines.generation import PromptStep
 from gates.engines.protocols import Session, Tokens
 
 
@@ -15,7 +15,7 @@ class RouteLog:
         self._routes: list[Tensor] = []  # on the device, so that the host never waits
         self._owners: list[int] = []  # the prompt of each of their rows
 
-    def add(self, places: Sequence[Place], session: Session) -> None:
+    def add(self, places: Sequence[PromptStep], session: Session) -> None:
         self._routes.append(session.routes().short())
         for prompt, step in places:
             self._owners += [prompt] * (1 if step else self._lengths[prompt])

@@ -55,9 +55,9 @@ class Planner:
 
     def plan(self) -> Plan:
         """Raises `InputError` unless vLLM can load all of it."""
-        policy, spec, declared = self._policy, self._model.spec, self._model.declared
+        policy, spec, quant_config = self._policy, self._model.spec, self._model.quant_config
         units = [
-            {site: declared.format_of(policy, *site) for site in unit}
+            {site: quant_config.format_of(policy, *site) for site in unit}
             for unit in dict.fromkeys(map(_unit, self.sites))
         ]
         matrices, reasons, overrides = [], [], []
@@ -69,7 +69,7 @@ class Planner:
                 matrices += self._matrices(unit, policy.activations)
             except Unloadable as reason:
                 reasons.append(f"{reason} ({_place(*next(iter(unit)))})")
-        rounding = Rounding(policy, declared)
+        rounding = Rounding(policy, quant_config)
         caches = {layer: cache for layer in range(spec.layers) if (cache := rounding.cache(layer))}
         plan = Plan(matrices, caches, tied=False)
         if plan.scales_by_head and len({each.kv_heads for each in spec.attention}) > 1:
@@ -86,7 +86,7 @@ class Planner:
         return self._loads(dict.fromkeys(_unit(site), format), self._policy.activations)
 
     def _remedy(self, units: list[Formats], overrides: list[str]) -> str:
-        nearest = nearest_overrides(self._policy, self._model.declared, units, self._loads)
+        nearest = nearest_overrides(self._policy, self._model.quant_config, units, self._loads)
         if nearest is None:
             return (
                 "No format fits that matrix. Export from the model's bf16 checkpoint, or remove export.path."
@@ -113,13 +113,13 @@ class Planner:
 
     def _matrix(self, site: Site, asked: str, activations: str) -> Matrix:
         role, layer = site
-        spec, stored = self._model.spec, self._model.declared.matrices
+        spec, stored = self._model.spec, self._model.quant_config.matrices
         modules = spec.modules(role, layer)
         layers = {} if layer is None else {layer: {role: asked}}
         rounding = Rounding(
             Policy(head=asked, layers=layers, activations=activations, for_export=True),
             replace(
-                self._model.declared, matrices={each: stored[each] for each in modules if each in stored}
+                self._model.quant_config, matrices={each: stored[each] for each in modules if each in stored}
             ),
         )
         inputs = {module: rounding.inputs(module, role, layer, "decode") for module in modules}

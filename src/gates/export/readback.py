@@ -23,14 +23,14 @@ def differences(
 ) -> Iterator[str]:
     if written.spec != replace(source.spec, tied_head=plan.tied) or written.end_tokens != source.end_tokens:
         yield "the config"
-    yield from (hazard["name"] for hazard in written.hazards)
+    yield from (issue["name"] for issue in written.serving_issues)
     if [codes_digest([written.matrix(EMBEDDING, _CPU)])] != weights.digests("embedding", None, AS_STORED):
         yield EMBEDDING
-    rounding = Rounding(Policy(), written.declared)
+    rounding = Rounding(Policy(), written.quant_config)
     for matrix in plan.matrices:
         digests = weights.digests(matrix.role, matrix.layer, matrix.asked)
         for (module, inputs), ran in zip(matrix.inputs.items(), digests, strict=True):
-            if codes_digest([written.declared.fused(module, written.matrix(module, _CPU))]) != ran:
+            if codes_digest([written.quant_config.fused(module, written.matrix(module, _CPU))]) != ran:
                 yield module
             if rounding.inputs(module, matrix.role, matrix.layer, "decode") != inputs:
                 yield f"the inputs of {module}"

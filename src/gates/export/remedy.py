@@ -4,7 +4,7 @@ import copy
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from gates.checkpoint.declared import Declared
+from gates.checkpoint.quant_config import QuantConfig
 from gates.checkpoint.spec import Site
 from gates.formats.registry import AS_STORED, HEAD_ONLY, head_matrices, is_lossless
 from gates.settings.policy import EXPERT_ROLES, ROLES, ROUTED_ROLES, Policy
@@ -19,7 +19,7 @@ _OTHER_INPUTS = ("bf16", "fp8_token", "fp8_group", "int8_token")
 
 
 def nearest_overrides(
-    policy: Policy, declared: Declared, units: Sequence[Formats], loads: Loads
+    policy: Policy, quant_config: QuantConfig, units: Sequence[Formats], loads: Loads
 ) -> list[str] | None:
     """None where some unit fits no format. The weights' formats matter more than the inputs' scheme."""
     found = {
@@ -33,7 +33,7 @@ def nearest_overrides(
         found, key=lambda each: sum(found[each][site] in _asked(unit) for unit in units for site in unit)
     )
     inputs = [f"policy.activations={activations}"] * (activations != policy.activations)
-    return inputs + _overrides(copy.deepcopy(policy), declared, found[activations])
+    return inputs + _overrides(copy.deepcopy(policy), quant_config, found[activations])
 
 
 def _nearest(units: Sequence[Formats], activations: str, loads: Loads) -> Formats | None:
@@ -58,14 +58,14 @@ def _alternatives(asked: str) -> list[str]:
     return ["int4", "nvfp4"] * (asked in _FOUR_BITS) + ["row_fp8", "int8", AS_STORED]
 
 
-def _overrides(policy: Policy, declared: Declared, formats: Formats) -> list[str]:
+def _overrides(policy: Policy, quant_config: QuantConfig, formats: Formats) -> list[str]:
     """It changes `policy` as it goes, since experts follow the dense roles."""
     by_role, single = [], []
     # In a layer without a dense MLP, a dense role that its experts left behind would be refused.
     followed = {
         (EXPERT_ROLES[role], layer): name
         for (role, layer), name in formats.items()
-        if role in EXPERT_ROLES and layer is not None and _follows(policy, declared, role, layer)
+        if role in EXPERT_ROLES and layer is not None and _follows(policy, quant_config, role, layer)
     }
     formats = followed | formats
     for role in ROLES + ROUTED_ROLES:
@@ -73,18 +73,20 @@ def _overrides(policy: Policy, declared: Declared, formats: Formats) -> list[str
             layer: name for (each, layer), name in formats.items() if each == role and layer is not None
         }
         ruled = {layer: name for layer, name in wanted.items() if role not in policy.layers.get(layer, {})}
-        changed = [name for layer, name in ruled.items() if name != declared.format_of(policy, role, layer)]
+        changed = [
+            name for layer, name in ruled.items() if name != quant_config.format_of(policy, role, layer)
+        ]
         if changed and len(set(ruled.values())) == 1:
             setattr(policy.weights, role, changed[0])
             by_role.append(f"policy.weights.{role}={changed[0]}")
         for layer, name in wanted.items():
-            if name != declared.format_of(policy, role, layer):
+            if name != quant_config.format_of(policy, role, layer):
                 policy.layers.setdefault(layer, {})[role] = name
                 single.append(f"policy.layers.{layer}.{role}={name}")
     head = formats["head", None]
     return [*by_role, *single, *[f"policy.head={head}"] * (head != policy.head)]
 
 
-def _follows(policy: Policy, declared: Declared, role: str, layer: int) -> bool:
+def _follows(policy: Policy, quant_config: QuantConfig, role: str, layer: int) -> bool:
     probe = replace(policy, layers={layer: policy.layers.get(layer, {}) | {EXPERT_ROLES[role]: "probe"}})
-    return declared.format_of(probe, role, layer) == "probe"
+    return quant_config.format_of(probe, role, layer) == "probe"

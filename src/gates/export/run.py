@@ -30,7 +30,8 @@ from gates.export.tensors import Tensors
 from gates.formats.bf16 import Bf16
 from gates.results.export import RECORD_FILE
 from gates.results.result import Result
-from gates.settings.policy import Policy, RoleFormats
+from gates.settings.policy import RoleFormats
+from gates.settings.side import SideSettings
 from gates.sides.job import Job
 from gates.sides.side import Side
 
@@ -85,9 +86,9 @@ def _source(job: Job) -> FolderCheckpoint:
             f"An export's embedding is bf16, and {side.model.name} has one in {table.label}. "
             "Export from the model's bf16 checkpoint, or remove export.path."
         )
-    if hazard := next((each for each in side.model.hazards if each["name"] == "fused_scales"), None):
+    if issue := next((each for each in side.model.serving_issues if each["name"] == "fused_scales"), None):
         raise InputError(
-            f"{side.model.name} cannot be exported. {hazard['summary']} "
+            f"{side.model.name} cannot be exported. {issue['summary']} "
             "The nearest policy that can is policy=nvfp4_all on the model's bf16 checkpoint."
         )
     for name, entry in side.model.rest.entries.items():
@@ -99,7 +100,7 @@ def _source(job: Job) -> FolderCheckpoint:
     return side.model
 
 
-def _winner(job: Job, result: Result) -> Policy:
+def _winner(job: Job, result: Result) -> SideSettings:
     winner = result["search"]["winner"]
     assert winner is not None
     keys = winner["policy"]

@@ -3,7 +3,7 @@
 from typing import Any
 
 from gates.common.errors import InputError
-from gates.prompts.entry import Message, text_of
+from gates.prompts.request import Message, text_of
 from gates.prompts.source import NoPrompt, Source, excerpt
 from gates.prompts.tools import read_calls
 

@@ -8,9 +8,9 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from gates.common.errors import InputError
-from gates.prompts.entry import Entry, text_of
 from gates.prompts.files import read_file
 from gates.prompts.long_suite import long_prompt
+from gates.prompts.request import Request, text_of
 from gates.prompts.source import only_text_note
 from gates.prompts.template import require_whole_characters, tokens_of, unread_options, unread_tool_use
 from gates.settings.prompts import PromptSettings
@@ -27,7 +27,7 @@ class Prompt:
     tokens: list[int]
     text: str
     """For people: the prompt without its chat template."""
-    entry: Entry
+    entry: Request
     """What the tokens were made from."""
     notes: tuple[str, ...] = ()
     """Sentences on what was guessed or left out in any of the prompts, to stand beside the verdict."""
@@ -50,7 +50,7 @@ def encode_prompts(
     else:
         entries = _suite(settings)
 
-    def encode(entry: Entry) -> Prompt:
+    def encode(entry: Request) -> Prompt:
         prompt = _encode(_with_settings(entry, settings), model)
         _require_runnable(prompt.tokens, entry.where, model, max_new_tokens)
         return prompt
@@ -74,23 +74,23 @@ def encode_prompts(
     return [replace(prompt, notes=tuple(notes), warnings=warnings) for prompt in prompts]
 
 
-def _suite(settings: PromptSettings) -> list[Entry]:
+def _suite(settings: PromptSettings) -> list[Request]:
     if not settings.texts:
         raise InputError("There are no prompts. Choose a suite with prompts=NAME, or set prompts.file=PATH.")
-    entries = [Entry(f"prompts.texts[{index}]", text=text) for index, text in enumerate(settings.texts)]
+    entries = [Request(f"prompts.texts[{index}]", text=text) for index, text in enumerate(settings.texts)]
     for entry in entries:
         if not (entry.text or "").strip():
             raise InputError(f"{entry.where} is empty. Give it some text, or remove it.")
     return entries[: settings.limit]
 
 
-def _long_suite(settings: PromptSettings, model: Model, max_new_tokens: int) -> list[Entry]:
+def _long_suite(settings: PromptSettings, model: Model, max_new_tokens: int) -> list[Request]:
     context = model.context if settings.max_context is None else min(model.context, settings.max_context)
     # Asking for fewer new tokens than the suite's leaves the prompts as they are.
     answer = max(max_new_tokens, settings.max_new_tokens)
 
     def measure(text: str) -> int:
-        return len(_encode(_with_settings(Entry("the long suite", text=text), settings), model).tokens)
+        return len(_encode(_with_settings(Request("the long suite", text=text), settings), model).tokens)
 
     texts = [long_prompt(i, context - answer, measure) for i in range(settings.generated)[: settings.limit]]
     if (needed := max(map(measure, texts)) + answer) > context:
@@ -99,16 +99,16 @@ def _long_suite(settings: PromptSettings, model: Model, max_new_tokens: int) -> 
             f"The long suite needs a context of {needed:,} tokens or more, and has {context:,}. "
             f"{remedy}, or lower prompts.max_new_tokens."
         )
-    return [Entry(f"prompt {index} of the long suite", text=text) for index, text in enumerate(texts)]
+    return [Request(f"prompt {index} of the long suite", text=text) for index, text in enumerate(texts)]
 
 
-def _with_settings(entry: Entry, settings: PromptSettings) -> Entry:
+def _with_settings(entry: Request, settings: PromptSettings) -> Request:
     """A record's options win, as a request's do over a server's defaults."""
     options = settings.template_options | entry.options
     return replace(entry, chat=entry.chat and settings.chat, options=options)
 
 
-def _encode(entry: Entry, model: Model) -> Prompt:
+def _encode(entry: Request, model: Model) -> Prompt:
     tokenizer = model.tokenizer()
     if entry.tokens is not None:
         _require_in_vocabulary(entry.tokens, entry.where, model)
@@ -126,7 +126,7 @@ def _encode(entry: Entry, model: Model) -> Prompt:
     return Prompt(_hashed_tokens(text, model.vocab_size), text, entry)
 
 
-def _transcript(entry: Entry) -> str:
+def _transcript(entry: Request) -> str:
     messages = entry.conversation()
     if len(messages) == 1 and messages[0]["role"] == "user":
         return text_of(messages[0])
@@ -138,7 +138,7 @@ def _transcript(entry: Entry) -> str:
     return "\n".join(lines)
 
 
-def _unread(entries: list[Entry], settings: PromptSettings, model: Model) -> Iterator[str]:
+def _unread(entries: list[Request], settings: PromptSettings, model: Model) -> Iterator[str]:
     """A note on what never reached the tokens. An option that the user set to no effect is an error."""
     tokenizer = model.tokenizer()
     options = [unread_options(entry, tokenizer) for entry in entries]

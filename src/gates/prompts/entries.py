@@ -5,18 +5,18 @@ from typing import Any
 
 from gates.common.errors import InputError
 from gates.prompts.documents import Records
-from gates.prompts.entry import Entry
 from gates.prompts.keys import SYSTEM_KEYS, TEMPLATE_KEYS, key_of, listed
 from gates.prompts.logs import at_column, is_completion, request_in
 from gates.prompts.records import read_record
 from gates.prompts.release_0_1 import read_as_in_0_1
+from gates.prompts.request import Request
 from gates.prompts.source import MAX_PROMPTS, NoPrompt, Source, only_text_note
 from gates.prompts.values import is_absent
 
 
-def take_entries(records: Records, count: int, source: Source) -> list[Entry]:
+def take_entries(records: Records, count: int, source: Source) -> list[Request]:
     """The first `count`, or all if there are fewer. No record after the last is looked at."""
-    entries: list[Entry] = []
+    entries: list[Request] = []
     only_text: list[InputError] = []
     skipped: list[InputError] = []
     is_log = False
@@ -53,7 +53,7 @@ def take_entries(records: Records, count: int, source: Source) -> list[Entry]:
     return entries
 
 
-def _read(record: Any, where: str, source: Source) -> tuple[Entry, bool]:
+def _read(record: Any, where: str, source: Source) -> tuple[Request, bool]:
     """The entry, and whether it is a logged request: nested in its record, or addressed to a model."""
     if not isinstance(record, dict):
         return read_record(record, where, source), False

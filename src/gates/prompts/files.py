@@ -9,10 +9,10 @@ from gates.common.errors import InputError
 from gates.prompts.decoding import decode
 from gates.prompts.documents import Records
 from gates.prompts.entries import take_entries
-from gates.prompts.entry import Entry, text_of
 from gates.prompts.json_file import read_json
 from gates.prompts.opening import growing_starts, open_bytes, read_whole
 from gates.prompts.parquet_file import read_parquet
+from gates.prompts.request import Request, text_of
 from gates.prompts.source import MAX_BYTES, MAX_PROMPTS, Source
 from gates.prompts.table_dialect import SAMPLED_LINES
 from gates.prompts.table_file import read_table
@@ -37,7 +37,7 @@ ONLY_FOR = {
 }
 
 
-def read_file(path: str, settings: PromptSettings) -> tuple[list[Entry], list[str]]:
+def read_file(path: str, settings: PromptSettings) -> tuple[list[Request], list[str]]:
     """The file's prompts in their order, and a sentence for each guess that was made in reading it."""
     count = min(settings.limit or MAX_PROMPTS + 1, MAX_PROMPTS + 1)
     with open_bytes(path) as file:
@@ -59,14 +59,14 @@ def read_file(path: str, settings: PromptSettings) -> tuple[list[Entry], list[st
     return entries, source.notes
 
 
-def _read_text(data: bytes, kind: str, count: int, source: Source) -> list[Entry]:
+def _read_text(data: bytes, kind: str, count: int, source: Source) -> list[Request]:
     text = decode(data, source)
     if not source.whole and text.lstrip().startswith("```"):  # Only the end shows whether it is a fence.
         return []
     return take_entries(TEXT_READERS[kind](text, source), count, source)
 
 
-def _read_start(file: IO[bytes], kind: str, count: int, source: Source) -> list[Entry]:
+def _read_start(file: IO[bytes], kind: str, count: int, source: Source) -> list[Request]:
     """Reads on until `count` prompts are whole, so that nothing after them matters."""
     lines = count + SAMPLED_LINES if kind in ("csv", "tsv") else max(count, 2)
     cause = ""
@@ -87,7 +87,7 @@ def _read_start(file: IO[bytes], kind: str, count: int, source: Source) -> list[
     )
 
 
-def _note_lookalikes(entries: list[Entry], source: Source) -> None:
+def _note_lookalikes(entries: list[Request], source: Source) -> None:
     """Text is never normalized, as a server would see it raw too. But what nobody can see deserves a word."""
     texts = [entry.text or "" for entry in entries]
     texts += [text_of(message) for entry in entries for message in entry.messages or []]

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from gates.common.errors import InputError
-from gates.prompts.entry import REQUEST_OPTIONS
+from gates.prompts.request import REQUEST_OPTIONS
 from gates.prompts.source import NoPrompt, Source, excerpt
 from gates.prompts.values import Bare, is_blank
 

@@ -7,7 +7,6 @@ from typing import Any
 
 from gates.common.errors import InputError
 from gates.prompts.conversations import read_content, read_conversation, role_of
-from gates.prompts.entry import REQUEST_OPTIONS, Entry, Message, text_of
 from gates.prompts.keys import (
     INPUT_KEYS,
     MESSAGE_KEYS,
@@ -17,12 +16,13 @@ from gates.prompts.keys import (
     note_unused,
     prompt_key,
 )
+from gates.prompts.request import REQUEST_OPTIONS, Message, Request, text_of
 from gates.prompts.source import NoPrompt, Source, excerpt
 from gates.prompts.tools import read_tools
 from gates.prompts.values import Bare, data_of, is_absent, is_blank, is_token_id
 
 
-def read_record(record: Any, where: str, source: Source, name: str | None = None) -> Entry:
+def read_record(record: Any, where: str, source: Source, name: str | None = None) -> Request:
     """`name` is the key of its prompt, where that is already known."""
     if not isinstance(record, dict):
         return read_value(record, where, source)
@@ -62,27 +62,27 @@ def unpacked(key: str, value: Any, where: str) -> Any:
     return value
 
 
-def read_value(value: Any, where: str, source: Source, open_end: bool = False) -> Entry:
+def read_value(value: Any, where: str, source: Source, open_end: bool = False) -> Request:
     if is_blank(value):
         raise InputError(f"{where} is empty or null. Give it some text, in quotes, or remove it.")
     if isinstance(value, str):
-        return Entry(where, text=str(value))
+        return Request(where, text=str(value))
     if not isinstance(value, list):
         what = "a mapping" if isinstance(value, dict) else f"the {type(value).__name__} {excerpt(str(value))}"
         raise InputError(
             f"{where} has {what} where a prompt belongs. Put text in quotes, and token ids in a list."
         )
     if all(isinstance(item, dict) for item in value):
-        return Entry(where, messages=read_conversation(value, where, source, open_end))
+        return Request(where, messages=read_conversation(value, where, source, open_end))
     if all(map(is_token_id, value)):
-        return Entry(where, tokens=[int(item) for item in value])
+        return Request(where, tokens=[int(item) for item in value])
     raise NoPrompt(
         f"{where} has a list that is neither token ids (whole numbers) nor messages (each with a role and "
         "a content). Give one prompt for each entry."
     )
 
 
-def with_system(entry: Entry, system: object) -> Entry:
+def with_system(entry: Request, system: object) -> Request:
     if not isinstance(system, str | list) or entry.tokens is not None:
         raise InputError(
             f"{entry.where} has a system prompt, which must be text and can only go with text or messages. "
@@ -93,7 +93,7 @@ def with_system(entry: Entry, system: object) -> Entry:
         messages = [first, *messages]
     elif text_of(messages[0]) != text_of(first):
         raise InputError(f"{entry.where} has two different system prompts. Remove one.")
-    return Entry(entry.where, messages=messages)
+    return Request(entry.where, messages=messages)
 
 
 def _options(rest: dict[str, Any], where: str) -> dict[str, Any]:

@@ -5,14 +5,14 @@ from typing import Any
 
 from gates.common.errors import InputError
 from gates.prompts.conversations import role_of
-from gates.prompts.entry import Entry, text_of
 from gates.prompts.keys import SYSTEM_KEYS, key_of, prompt_key, wanted_keys
 from gates.prompts.records import read_value, unpacked, with_system
+from gates.prompts.request import Request, text_of
 from gates.prompts.source import Source
 from gates.prompts.values import is_blank
 
 
-def read_as_in_0_1(record: Any, where: str, source: Source) -> Entry | None:
+def read_as_in_0_1(record: Any, where: str, source: Source) -> Request | None:
     """Only the prompt's own key and a system prompt, as roles and plain text. None for what it refused."""
     source, system = replace(source, notes=[]), None
     try:
@@ -36,4 +36,4 @@ def read_as_in_0_1(record: Any, where: str, source: Source) -> Entry | None:
         {"role": message["role"].replace("developer", "system"), "content": text_of(message)}
         for message in entry.messages
     ]
-    return Entry(where, messages=plain)
+    return Request(where, messages=plain)

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 from jinja2 import Environment, TemplateError
 
 from gates.common.errors import InputError
-from gates.prompts.entry import Entry, Message, text_of
+from gates.prompts.request import Message, Request, text_of
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -24,7 +24,7 @@ TEMPLATE_DATE = datetime(2024, 7, 26)
 _LOOP_OVER_PARTS = re.compile(r"""\bfor\s+\w+\s+in\s+(content\b|\w+\.content\b|\w+\[["']content["']\])""")
 
 
-def tokens_of(entry: Entry, tokenizer: PreTrainedTokenizerBase) -> list[int]:
+def tokens_of(entry: Request, tokenizer: PreTrainedTokenizerBase) -> list[int]:
     """Raises `InputError` if the template refuses the entry, or a conversation finds no template."""
     if entry.tokens is not None:
         return entry.tokens
@@ -37,7 +37,7 @@ def tokens_of(entry: Entry, tokenizer: PreTrainedTokenizerBase) -> list[int]:
     return tokenizer.encode(text, add_special_tokens=add_start, verbose=False)
 
 
-def is_templated(entry: Entry, tokenizer: PreTrainedTokenizerBase | None) -> bool:
+def is_templated(entry: Request, tokenizer: PreTrainedTokenizerBase | None) -> bool:
     return entry.tokens is None and entry.chat and tokenizer is not None and bool(tokenizer.chat_template)
 
 
@@ -49,14 +49,14 @@ def require_whole_characters(text: str, where: str) -> None:
         )
 
 
-def unread_options(entry: Entry, tokenizer: PreTrainedTokenizerBase | None) -> list[str]:
+def unread_options(entry: Request, tokenizer: PreTrainedTokenizerBase | None) -> list[str]:
     if tokenizer is None or not is_templated(entry, tokenizer):
         return list(entry.options)
     known = _option_names(_template(entry, tokenizer))
     return [name for name in entry.options if name not in known]
 
 
-def unread_tool_use(entry: Entry, tokenizer: PreTrainedTokenizerBase | None) -> Iterator[str]:
+def unread_tool_use(entry: Request, tokenizer: PreTrainedTokenizerBase | None) -> Iterator[str]:
     """The parts of an entry without which it would have the same tokens."""
     if tokenizer is None or not is_templated(entry, tokenizer):
         yield from ["tools"] if entry.tools else []
@@ -74,7 +74,7 @@ def unread_tool_use(entry: Entry, tokenizer: PreTrainedTokenizerBase | None) -> 
                 yield part
 
 
-def _only_question(entry: Entry) -> str:
+def _only_question(entry: Request) -> str:
     first, *others = entry.conversation()
     if others or first["role"] != "user":
         cause = (
@@ -85,7 +85,7 @@ def _only_question(entry: Entry) -> str:
     return text_of(first)
 
 
-def rendered(entry: Entry, tokenizer: PreTrainedTokenizerBase, date: datetime = TEMPLATE_DATE) -> str:
+def rendered(entry: Request, tokenizer: PreTrainedTokenizerBase, date: datetime = TEMPLATE_DATE) -> str:
     """The chat template's text, for an entry that `is_templated`."""
     try:
         template = _template(entry, tokenizer, date)
@@ -108,7 +108,7 @@ def rendered(entry: Entry, tokenizer: PreTrainedTokenizerBase, date: datetime = 
         ) from error
 
 
-def _template(entry: Entry, tokenizer: PreTrainedTokenizerBase, date: datetime = TEMPLATE_DATE) -> str:
+def _template(entry: Request, tokenizer: PreTrainedTokenizerBase, date: datetime = TEMPLATE_DATE) -> str:
     """The date is fixed in the template's text, since transformers lets no function be passed in."""
     call = r"""\bstrftime_now\(\s*(["'])(.*?)\1\s*\)"""
     template = tokenizer.get_chat_template(tools=entry.tools)

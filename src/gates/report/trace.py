@@ -2,7 +2,15 @@
 
 from gates.common.text import MISSING, counted, number, percent, quoted
 from gates.report.document import Block, Chart, Line, Paragraph, Point, Section, Span, Table
-from gates.results.trace import ALL_LAYER_OPS, Breakpoint, LayerError, Place, TokenScores, Trace, place_name
+from gates.results.trace import (
+    ALL_LAYER_OPS,
+    Breakpoint,
+    LayerError,
+    OpLocation,
+    TokenScores,
+    Trace,
+    place_name,
+)
 
 CHARTED_OPS = ("attention", "down", "experts", "layer_output")
 
@@ -27,7 +35,7 @@ def _cause(rank: int, trace: Trace) -> Line:
     return [Span("Or: " if rank else "Likely cause: ", "info"), trace["causes"][rank]["sentence"]]
 
 
-def _place(place: Place) -> str:
+def _place(place: OpLocation) -> str:
     return f"{place_name(place['op'], place['layer'])}, step {place['step']}"
 
 

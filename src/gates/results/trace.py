@@ -48,7 +48,7 @@ CauseKind = Literal[
 ]
 
 
-class Place(TypedDict):
+class OpLocation(TypedDict):
     op: str
     layer: int | None
     step: int
@@ -62,7 +62,7 @@ class TensorSummary(TypedDict):
     """Of every element's bits in fp32."""
 
 
-class Breakpoint(Place):
+class Breakpoint(OpLocation):
     """One op's output on both sides. A row is one token."""
 
     passed: bool
@@ -79,7 +79,7 @@ class Breakpoint(Place):
     candidate: TensorSummary
 
 
-class Difference(Place):
+class Difference(OpLocation):
     """The first element whose bits differ."""
 
     position: int
@@ -90,7 +90,7 @@ class Difference(Place):
     elements: int
 
 
-class Failure(Place):
+class Failure(OpLocation):
     """For `ran_on`, the candidate's breakpoint. Otherwise the reference's."""
 
     kind: FailureKind
@@ -132,7 +132,7 @@ class LogitsDiagnosis(TypedDict):
     """The ten largest, less any that are 0."""
 
 
-class Cause(Place):
+class Cause(OpLocation):
     """Its place is where the error began, which may lie before the first failure."""
 
     kind: CauseKind

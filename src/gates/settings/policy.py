@@ -1,9 +1,8 @@
-"""How one side of a comparison stores and multiplies its weights."""
+"""A quantization policy: the format of each matrix, of the activations and of the KV cache."""
 
 from dataclasses import dataclass, field
 
 from gates.common.errors import InputError, require_one_of
-from gates.settings.server import ServerSettings
 
 ROLES = ("qkv", "attn_out", "gate_up", "down")
 """Those of a dense layer."""
@@ -40,25 +39,12 @@ class Policy:
     """`invariant` for the project's kernels, `vendor` for torch's own matrix product."""
     prefill: str = "same"
     """`bf16` keeps the checkpoint's weights for prefill, so that only decode is quantized."""
-    checkpoint: str | None = None
-    """Another checkpoint of the same model to take this side's weights from."""
-    device: str | None = None
-    """This side's device, where it is not the run's."""
-    server: ServerSettings = field(default_factory=ServerSettings)
-    """With a URL, this side is a running server."""
-    recording: str | None = None
-    """A file of `server.record`, as this side."""
     activations: str = "stored"
     """How a matrix's input is rounded: as the checkpoint declares, or one scheme for all lossy matrices."""
     kv_cache: str = "stored"
     """The cache's type: as the checkpoint declares, `bf16` or `fp8`."""
     for_export: bool = False
     """Scales are chosen so that a checkpoint can hand them to vLLM unchanged. `export.path` turns it on."""
-
-    @property
-    def remote(self) -> bool:
-        """Its weights are not ours to load."""
-        return self.server.url is not None or self.recording is not None
 
     def format_of(self, role: str, layer: int | None, stored_quantized: bool = False) -> str:
         """Experts that are not named follow the dense roles, unless the checkpoint stores them quantized."""
@@ -78,23 +64,10 @@ class Policy:
                     raise InputError(
                         f"{side}.layers.{layer} names the role '{role}'. Choose from: {', '.join(roles)}."
                     )
-        self.server.validate(f"{side}.server")
-        if self.remote:
-            self._validate_remote(side)
         require_one_of(f"{side}.kernels", self.kernels, ("invariant", "vendor"))
         require_one_of(f"{side}.prefill", self.prefill, ("same", "bf16"))
         require_one_of(f"{side}.activations", self.activations, ACTIVATIONS)
         require_one_of(f"{side}.kv_cache", self.kv_cache, KV_CACHES)
-
-    def _validate_remote(self, side: str) -> None:
-        if self.server.url is not None and self.recording is not None:
-            raise InputError(f"{side} has both server.url and recording. Remove one of the two.")
-        plain = Policy(self.name, server=self.server, recording=self.recording)
-        if changed := [name for name, value in vars(self).items() if value != getattr(plain, name)]:
-            raise InputError(
-                f"{side}.{changed[0]} cannot apply to a server, which runs as it was started. "
-                "Remove it, and set that on the server."
-            )
 
     def validate_layers(self, side: str, layer_count: int) -> None:
         for layer in self.layers:

@@ -8,10 +8,10 @@ from gates.settings.export import ExportSettings
 from gates.settings.gate import GateSettings
 from gates.settings.generation import GenerationSettings
 from gates.settings.model import ModelSettings
-from gates.settings.policy import Policy
 from gates.settings.prompts import PromptSettings
 from gates.settings.rank import RankSettings
 from gates.settings.search import SearchSettings
+from gates.settings.side import SideSettings
 from gates.settings.trace import TraceSettings
 
 
@@ -28,8 +28,8 @@ class Settings:
     labels: dict[str, Any] = field(default_factory=dict)
     """The user's own, which change nothing. `+key=value` adds one."""
     model: ModelSettings = field(default_factory=ModelSettings)
-    policy: Policy = field(default_factory=Policy)
-    baseline: Policy = field(default_factory=Policy)
+    policy: SideSettings = field(default_factory=SideSettings)
+    baseline: SideSettings = field(default_factory=SideSettings)
     prompts: PromptSettings = field(default_factory=PromptSettings)
     generation: GenerationSettings = field(default_factory=GenerationSettings)
     gate: GateSettings = field(default_factory=GateSettings)

@@ -1,20 +1,21 @@
 """The one description of what a side computes.
 
-The control label, coverage, the cache's key and stored tokens all go by it. A field that `Policy` gains
+The control label, coverage, the cache's key and stored tokens all go by it. A field that `SideSettings` gains
 counts in each of them, unless it is listed here.
 """
 
 from dataclasses import asdict, astuple, dataclass, field
 
 from gates.checkpoint import Model
-from gates.checkpoint.declared import Declared
+from gates.checkpoint.quant_config import QuantConfig
 from gates.checkpoint.spec import Site
 from gates.common.hashing import digest
 from gates.engines.rounding import Rounding
 from gates.formats.fp8_cache import Fp8Cache
 from gates.formats.inputs import UNROUNDED, InputScheme
 from gates.formats.registry import AS_STORED, source_digest
-from gates.settings.policy import EXPERT_ROLES, ROLES, Policy
+from gates.settings.policy import EXPERT_ROLES, ROLES
+from gates.settings.side import SideSettings
 
 Use = tuple[str, int | None, str]
 """A matrix in one phase: (role, layer, phase). The head's layer is None."""
@@ -66,9 +67,9 @@ class Arithmetic:
         return digest(sorted(formats + options + rounding + self.rescaled))
 
 
-def arithmetic_of(policy: Policy, model: Model, backend: str) -> Arithmetic:
-    declared = Declared() if policy.remote else model.declared
-    matrices = {site: declared.format_of(policy, *site) for site in [*model.sites, ("head", None)]}
+def arithmetic_of(policy: SideSettings, model: Model, backend: str) -> Arithmetic:
+    quant_config = QuantConfig() if policy.remote else model.quant_config
+    matrices = {site: quant_config.format_of(policy, *site) for site in [*model.sites, ("head", None)]}
     formats = _by_phase(matrices, policy)
     defaults = asdict(type(policy)())
     options = {
@@ -78,7 +79,7 @@ def arithmetic_of(policy: Policy, model: Model, backend: str) -> Arithmetic:
     }
     if policy.remote:  # how it is asked changes nothing of what it computes
         options = {"server": [policy.server.url, policy.server.model], "recording": policy.recording}
-    rounding = Rounding(policy, declared)
+    rounding = Rounding(policy, quant_config)
     schemes = {place: rounding.site_inputs(*place) for place in formats}
     return Arithmetic(
         model.fingerprint(),
@@ -86,12 +87,12 @@ def arithmetic_of(policy: Policy, model: Model, backend: str) -> Arithmetic:
         options | {"backend": backend},
         {place: found for place, found in schemes.items() if set(found) != {UNROUNDED}},
         {layer: cache for layer in range(model.layer_count) if (cache := rounding.cache(layer))},
-        [module for module, matrix in declared.matrices.items() if matrix.fused_scale],
+        [module for module, matrix in quant_config.matrices.items() if matrix.fused_scale],
         _by_phase(_as_dense(matrices, policy, model.layer_count), policy),
     )
 
 
-def _by_phase(matrices: dict[Site, str], policy: Policy) -> dict[Use, str]:
+def _by_phase(matrices: dict[Site, str], policy: SideSettings) -> dict[Use, str]:
     formats: dict[Use, str] = {}
     for (role, layer), name in matrices.items():
         formats[role, layer, "prefill"] = AS_STORED if policy.prefill == "bf16" else name
@@ -99,7 +100,7 @@ def _by_phase(matrices: dict[Site, str], policy: Policy) -> dict[Use, str]:
     return formats
 
 
-def _as_dense(matrices: dict[Site, str], policy: Policy, layers: int) -> dict[Site, str]:
+def _as_dense(matrices: dict[Site, str], policy: SideSettings, layers: int) -> dict[Site, str]:
     """Every layer has the four dense roles, and another only where those do not imply its format."""
     spelled: dict[Site, str] = {
         (role, layer): policy.format_of(role, layer) for layer in range(layers) for role in ROLES

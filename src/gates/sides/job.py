@@ -15,8 +15,8 @@ from gates.engines.registry import make_backend
 from gates.formats.registry import require_formats
 from gates.prompts import Prompt, encode_prompts
 from gates.settings.model import ModelSettings
-from gates.settings.policy import Policy
 from gates.settings.run import Settings
+from gates.settings.side import SideSettings
 from gates.sides import provenance
 from gates.sides.roles import require_roles
 from gates.sides.side import Side
@@ -88,7 +88,7 @@ def open_job(settings: Settings, folder: Path, arguments: Sequence[str] = ()) ->
     model = backend.open(settings.model)
     models = {None: model, settings.model.path: model}
 
-    def side(name: str, key: str, policy: Policy) -> Side:
+    def side(name: str, key: str, policy: SideSettings) -> Side:
         if policy.remote:
             return Side(name, key, policy, model, torch.device("cpu"), make_backend(engine, remote=True))
         device = resolve_device(policy.device or settings.device)

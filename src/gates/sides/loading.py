@@ -11,7 +11,7 @@ from gates.common.errors import InputError
 from gates.engines.devices import HOST, free_bytes, visible_gpus
 from gates.engines.engine import Engine
 from gates.engines.protocols import Backend, Spreading
-from gates.settings.policy import Policy
+from gates.settings.side import SideSettings
 from gates.sides.job import Job
 from gates.sides.side import Side
 
@@ -19,7 +19,7 @@ GIB = 2**30
 _USABLE = 0.9
 """Of a device's free memory, for a model that can be spread. The rest is for activations."""
 
-_Loads = dict[Model, list[Policy]]
+_Loads = dict[Model, list[SideSettings]]
 
 
 class Engines(NamedTuple):

@@ -9,7 +9,7 @@ from transformers import PreTrainedTokenizerBase
 from gates.checkpoint import Model
 from gates.checkpoint.serving import Serving
 from gates.checkpoint.tokenizer import UnknownTokenizer
-from gates.prompts import Entry
+from gates.prompts import Request
 from gates.results.artifact import UNCHECKED, ArtifactDifference
 from gates.sides.job import Job
 from gates.sides.same_ids import TokenizerIds, id_differences
@@ -69,7 +69,7 @@ def _tokenizer(model: Model) -> Tokenizer:
 
 
 def _ids(
-    ours: PreTrainedTokenizerBase, theirs: PreTrainedTokenizerBase, entries: Sequence[Entry], portable: bool
+    ours: PreTrainedTokenizerBase, theirs: PreTrainedTokenizerBase, entries: Sequence[Request], portable: bool
 ) -> Iterator[ArtifactDifference]:
     for each in id_differences(ours, TokenizerIds(theirs), entries, portable=portable):
         if each["name"] == "chat_template" and not (ours.chat_template and theirs.chat_template):
@@ -79,7 +79,7 @@ def _ids(
 
 
 def _without_tokenizer(
-    candidate: Model, serving: Serving, ours: PreTrainedTokenizerBase, entries: Sequence[Entry]
+    candidate: Model, serving: Serving, ours: PreTrainedTokenizerBase, entries: Sequence[Request]
 ) -> Iterator[ArtifactDifference]:
     """Its template can still be compared, over the baseline's tokenizer."""
     known = bool(candidate.vocabulary())

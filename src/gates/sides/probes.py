@@ -1,7 +1,7 @@
 """Texts and conversations on which a converted tokenizer or chat template tends to go wrong."""
 
-from gates.prompts import Entry
-from gates.prompts.entry import Message
+from gates.prompts import Request
+from gates.prompts.request import Message
 
 HARD_TEXTS = (
     "In 2031, 1234567890 parts cost $4,096.50, or 3.14159e-10% of ½ of ٤٢.",
@@ -44,13 +44,13 @@ _TOOL_USE: list[Message] = [
 ]
 
 CONVERSATIONS = (
-    Entry("a single question", messages=[_QUESTION]),
-    Entry("a system message", messages=[_SYSTEM, _QUESTION]),
-    Entry("a second turn", messages=[_QUESTION, _ANSWER, _FOLLOW_UP]),
-    Entry("a second turn after a system message", messages=[_SYSTEM, _QUESTION, _ANSWER, _FOLLOW_UP]),
-    Entry("a message with spaces around it", messages=[{"role": "user", "content": "  Hello \n\n"}]),
-    Entry("an earlier answer with reasoning", messages=[_QUESTION, _THOUGHT, _FOLLOW_UP]),
-    Entry("enable_thinking=false", messages=[_QUESTION], options={"enable_thinking": False}),
-    Entry("a question with tools", messages=[_QUESTION], tools=[_TOOL]),
-    Entry("a tool's call and result", messages=_TOOL_USE, tools=[_TOOL]),
+    Request("a single question", messages=[_QUESTION]),
+    Request("a system message", messages=[_SYSTEM, _QUESTION]),
+    Request("a second turn", messages=[_QUESTION, _ANSWER, _FOLLOW_UP]),
+    Request("a second turn after a system message", messages=[_SYSTEM, _QUESTION, _ANSWER, _FOLLOW_UP]),
+    Request("a message with spaces around it", messages=[{"role": "user", "content": "  Hello \n\n"}]),
+    Request("an earlier answer with reasoning", messages=[_QUESTION, _THOUGHT, _FOLLOW_UP]),
+    Request("enable_thinking=false", messages=[_QUESTION], options={"enable_thinking": False}),
+    Request("a question with tools", messages=[_QUESTION], tools=[_TOOL]),
+    Request("a tool's call and result", messages=_TOOL_USE, tools=[_TOOL]),
 )

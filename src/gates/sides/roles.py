@@ -23,7 +23,7 @@ def require_roles(policy: Policy, key: str, model: Model) -> None:
     """`key` is `policy` or `baseline`, so that messages name a real override."""
     policy.validate_layers(key, model.layer_count)
     sites = model.sites
-    asked = {site: model.declared.format_of(policy, *site) for site in sites}
+    asked = {site: model.quant_config.format_of(policy, *site) for site in sites}
     for named in _named(policy, key):
         there = [site for site in sites if named.layer in (None, site[1])]
         roles = dict.fromkeys(role for role, _ in there)
@@ -47,7 +47,7 @@ def kept_experts_note(policy: Policy, key: str, model: Model) -> str | None:
     kept = dict.fromkeys(
         f"{key}.weights.{role}"
         for role, layer in model.sites
-        if model.declared.format_of(policy, role, layer) != policy.format_of(role, layer)
+        if model.quant_config.format_of(policy, role, layer) != policy.format_of(role, layer)
     )
     if not kept:
         return None

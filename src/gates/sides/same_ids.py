@@ -16,8 +16,8 @@ from transformers import PreTrainedTokenizerBase
 
 from gates.common.errors import InputError
 from gates.common.text import quoted
-from gates.prompts import Entry, is_templated, rendered, tokens_of
-from gates.prompts.entry import text_of
+from gates.prompts import Request, is_templated, rendered, tokens_of
+from gates.prompts.request import text_of
 from gates.prompts.template import TEMPLATE_DATE
 from gates.results.artifact import ArtifactDifference
 from gates.sides.probes import CONVERSATIONS, HARD_TEXTS, UNPORTABLE_TEXTS
@@ -30,7 +30,7 @@ class IdSource(Protocol):
     def text_ids(self, text: str, add_special: bool) -> list[int]:
         """Special tokens in `text` are read as such. `add_special` adds those around a plain text."""
 
-    def chat_ids(self, entry: Entry) -> list[int]:
+    def chat_ids(self, entry: Request) -> list[int]:
         """Raises `InputError` where the template refuses the entry."""
 
 
@@ -41,7 +41,7 @@ class TokenizerIds:
     def text_ids(self, text: str, add_special: bool) -> list[int]:
         return self.tokenizer.encode(text, add_special_tokens=add_special, verbose=False)
 
-    def chat_ids(self, entry: Entry) -> list[int]:
+    def chat_ids(self, entry: Request) -> list[int]:
         return tokens_of(entry, self.tokenizer)
 
 
@@ -55,7 +55,7 @@ class _Mismatch(NamedTuple):
 def id_differences(
     tokenizer: PreTrainedTokenizerBase,
     other: IdSource,
-    entries: Sequence[Entry],
+    entries: Sequence[Request],
     *,
     portable: bool = False,
     dates: Sequence[datetime] = (TEMPLATE_DATE,),
@@ -116,7 +116,7 @@ def _as_written(source: IdSource) -> Callable[[str], list[int] | None]:
     return lambda text: written.encode(text, add_special_tokens=False).ids
 
 
-def _forms(entry: Entry, tokenizer: PreTrainedTokenizerBase, dates: Sequence[datetime]) -> list[str]:
+def _forms(entry: Request, tokenizer: PreTrainedTokenizerBase, dates: Sequence[datetime]) -> list[str]:
     """The baseline's text for an entry, on each date. None for an entry that it does not take."""
     try:
         if is_templated(entry, tokenizer):
@@ -131,7 +131,7 @@ def _has_start(text: str, tokenizer: PreTrainedTokenizerBase) -> bool:
     return bool(tokenizer.bos_token) and text.startswith(tokenizer.bos_token)
 
 
-def _chat_mismatch(entry: Entry, other: IdSource, expected: list[list[int]]) -> list[_Mismatch]:
+def _chat_mismatch(entry: Request, other: IdSource, expected: list[list[int]]) -> list[_Mismatch]:
     try:
         found = other.chat_ids(entry)
     except InputError as error:

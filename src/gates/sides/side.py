@@ -12,7 +12,7 @@ from gates.common.progress import progress
 from gates.engines.engine import Engine
 from gates.engines.protocols import Ability, Backend, Runner
 from gates.engines.registry import make_backend
-from gates.settings.policy import Policy
+from gates.settings.side import SideSettings
 from gates.sides.arithmetic import Arithmetic, arithmetic_of
 
 
@@ -22,7 +22,7 @@ class Side:
     """`baseline`, `candidate`, or what else it is to the run."""
     key: str
     """Its section of the config, `baseline` or `policy`."""
-    policy: Policy
+    policy: SideSettings
     model: Model
     device: torch.device
     backend: Backend
@@ -38,7 +38,7 @@ class Side:
                 f"{self.backend.name}, is none. {remedy}"
             )
 
-    def in_transformers(self, policy: Policy) -> Self:
+    def in_transformers(self, policy: SideSettings) -> Self:
         """The same weights, run by transformers in fp32."""
         return replace(self, policy=policy, backend=make_backend("transformers"))
 

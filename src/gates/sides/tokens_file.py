@@ -50,8 +50,8 @@ def _round_codes(model: Model) -> None:
 
 
 def _run_weights_alone(model: Model) -> None:
-    if model.declared != (weights_only := model.declared.weights_only()) or model.hazards:
-        model.declared, model.hazards = weights_only, ()
+    if model.quant_config != (weights_only := model.quant_config.weights_only()) or model.serving_issues:
+        model.quant_config, model.serving_issues = weights_only, ()
         model.warnings += (
             f"The baseline's tokens were written by release 0.1, so {model.name} runs as it did then, "
             "without the scales and the rounding of activations or cache that a server would apply. "

@@ -91,7 +91,7 @@ def test_weights_equal_the_formats_formula(kind, label, via_gguf, original, tmp_
         _, values = encoded(load_file(original / "model.safetensors")[f"{module}.weight"], kind)
         weight = checkpoint.matrix(module, device)
         assert torch.equal(weight.dequantize().cpu(), values.bfloat16().float() if kind == "F16" else values)
-        assert weight.label == checkpoint.declared.matrices[module].format == label
+        assert weight.label == checkpoint.quant_config.matrices[module].format == label
 
 
 @pytest.mark.parametrize(("kind", "number"), [("Q4", 8), ("Q8", 9)])

@@ -72,7 +72,7 @@ def test_a_bf16_file_equals_its_source(variant, source, tmp_path):
     assert_same(original, converted)
     assert converted.spec.family == original.spec.family
     assert converted.spec.attention[-1].rope.frequencies == original.spec.attention[-1].rope.frequencies
-    assert len(converted.hazards) == (variant == "phi3_longrope")
+    assert len(converted.serving_issues) == (variant == "phi3_longrope")
 
 
 @needs_llama_cpp
@@ -146,7 +146,7 @@ def test_early_mixtral_files_have_a_tensor_for_each_expert(source, tmp_path):
             tensors |= single | {name: None}
     converted = open_path(write_gguf(source("mixtral"), tmp_path / "a", tensors=tensors))
     assert_same(open_path(source("mixtral")), converted)
-    assert ["no longer loads" in each["summary"] for each in converted.hazards] == [True]
+    assert ["no longer loads" in each["summary"] for each in converted.serving_issues] == [True]
 
 
 @pytest.mark.parametrize(
@@ -161,8 +161,8 @@ def test_early_mixtral_files_have_a_tensor_for_each_expert(source, tmp_path):
     ],
 )
 def test_what_llama_cpp_ignores_is_unchecked(variant, change, message, source, tmp_path):
-    (hazard,) = open_path(write_gguf(source(variant), tmp_path / "a", **change)).hazards
-    assert (hazard["name"], message in hazard["summary"]) == ("unchecked", True)
+    (issue,) = open_path(write_gguf(source(variant), tmp_path / "a", **change)).serving_issues
+    assert (issue["name"], message in issue["summary"]) == ("unchecked", True)
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from support.tiny import edit_json, load_reference, open_path, write_variant
 from gates.engines.native.backend import NativeBackend
 from gates.engines.native.engine import NativeEngine
 from gates.engines.native.weights import WeightStore
-from gates.settings.policy import Policy
+from gates.settings.side import SideSettings
 from gates.sides.job import open_job
 
 
@@ -28,14 +28,14 @@ def test_the_engine_holds_the_files_values_in_the_files_bytes(kind, variant, tmp
             assert torch.equal(
                 checkpoint.matrix(name, device).dequantize().cpu(), through(kind, module.weight)
             )
-    engine = NativeEngine(store := WeightStore(checkpoint, device), Policy())
+    engine = NativeEngine(store := WeightStore(checkpoint, device), SideSettings())
     rows = store.embedding("bf16").pieces[0].rows(torch.arange(301, device=device))
     assert torch.equal(rows.cpu(), through(kind, reference.model.embed_tokens.weight))
     assert not engine.describe().dequantized
     tensors = gguf.GGUFReader(path).tensors
     if device.type == "cpu":
         assert engine.format_bytes == sum(each.n_bytes for each in tensors)
-    estimate = NativeBackend().footprint(checkpoint, [Policy()], torch.device("cuda"), []).weight_bytes
+    estimate = NativeBackend().footprint(checkpoint, [SideSettings()], torch.device("cuda"), []).weight_bytes
     assert estimate == sum(each.n_bytes for each in tensors if len(each.shape) == 2)
 
 

@@ -13,7 +13,7 @@ from support.tiny_quantized import INPUT_SCALES, LAYOUTS, edit_tensors, write_qu
 
 from gates.checkpoint import require_same_model
 from gates.checkpoint.architecture import describe, matrix_shapes, vector_sizes
-from gates.checkpoint.declared import Refusal
+from gates.checkpoint.quant_config import Refusal
 from gates.common.errors import InputError
 from gates.formats.mxfp4 import Mxfp4
 
@@ -117,14 +117,14 @@ def test_stacked_experts_read_as_the_same_codes_stored_singly(maker, source, cop
             }
     single = declare(edit_tensors(copy_of("granitemoe", "single", **ONE_LAYER), changes), maker)
     stacked, single = open_path(stacked), open_path(single)
-    assert (stacked.declared, stacked.hazards) == (single.declared, ())
+    assert (stacked.quant_config, stacked.serving_issues) == (single.quant_config, ())
     for number, part in [(0, "gate"), (4, "up"), (5, "down")]:
         weight = expert(stacked, number, part)
         assert_near(weight, expert(original, number, part))
         assert torch.equal(weight.dequantize(), expert(single, number, part).dequantize())
         assert (
             weight.label
-            == stacked.declared.matrices[f"model.layers.0.mlp.experts.{number}.{part}_proj"].format
+            == stacked.quant_config.matrices[f"model.layers.0.mlp.experts.{number}.{part}_proj"].format
         )
 
 
@@ -141,7 +141,7 @@ def test_a_stack_that_is_a_parameter_has_its_scales_beside_it(maker, spell, sour
     original, model = open_path(source("qwen3_moe", old_names=False, **ONE_LAYER)), open_path(folder)
     for part in PARTS:
         assert_near(expert(model, 3, part), expert(original, 3, part))
-    inputs = model.declared.matrices["model.layers.0.mlp.experts.3.up_proj"].inputs
+    inputs = model.quant_config.matrices["model.layers.0.mlp.experts.3.up_proj"].inputs
     assert inputs.name == {"hf_fp8": "fp8_group", "modelopt_nvfp4": "nvfp4"}[maker]
 
 
@@ -162,8 +162,11 @@ def test_a_stack_beside_a_single_expert_is_refused(copy_of):
 
 def test_a_plain_stack_that_the_config_calls_quantized_is_a_hazard(source, tmp_path):
     folder = write_quantized(source("granitemoe", **ONE_LAYER), tmp_path, "ct_fp8_row")
-    assert [each["name"] for each in open_path(folder).hazards] == ["unchecked"]
-    assert open_path(declare(folder, "ct_fp8_row", ignore=["re:.*block_sparse_moe.experts"])).hazards == ()
+    assert [each["name"] for each in open_path(folder).serving_issues] == ["unchecked"]
+    assert (
+        open_path(declare(folder, "ct_fp8_row", ignore=["re:.*block_sparse_moe.experts"])).serving_issues
+        == ()
+    )
 
 
 @pytest.mark.parametrize(("layout", "divides"), [("modelopt_nvfp4", False), ("ct_nvfp4", True)])
@@ -176,14 +179,14 @@ def test_an_experts_gate_and_up_take_the_larger_input_scale(layout, divides, sou
     scales = torch.tensor([0.25, 0.5, 0.125, 0.0625]) ** (-1 if divides else 1)
     name = "input_global_scale" if divides else "input_scale"
     edit_tensors(folder, {f"{m}.{name}": scale.clone() for m, scale in zip(modules, scales, strict=True)})
-    declared = open_path(folder).declared.matrices
+    declared = open_path(folder).quant_config.matrices
     assert [declared[module].inputs.scale for module in modules] == [0.5, 0.5, 0.125, 0.125]
 
 
 def test_experts_that_a_server_scales_by_its_batch_are_refused(copy_of):
     stack_experts(folder := copy_of("granitemoe", **ONE_LAYER), "ct_fp8_tensor")
     edit_json(folder / "config.json", quantization_config={"quant_method": "fp8"})
-    inputs = open_path(folder).declared.matrices["model.layers.0.mlp.experts.0.down_proj"].inputs
+    inputs = open_path(folder).quant_config.matrices["model.layers.0.mlp.experts.0.down_proj"].inputs
     assert isinstance(inputs, Refusal)
     assert "whole batch" in inputs.message
 

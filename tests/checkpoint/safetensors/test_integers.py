@@ -18,7 +18,7 @@ from gates.engines.transformers.engine import TransformersEngine
 from gates.engines.transformers.model import open_transformers
 from gates.formats.integers import Int4, Int8
 from gates.settings.model import ModelSettings
-from gates.settings.policy import Policy
+from gates.settings.side import SideSettings
 
 CPU = torch.device("cpu")
 UP, DOWN = "model.layers.0.mlp.up_proj", "model.layers.0.mlp.down_proj"
@@ -86,7 +86,7 @@ def open_foreign(folder):
 
 
 def modules_of(model):
-    return TransformersEngine(model, Policy(activations="bf16"), CPU).decoder.module
+    return TransformersEngine(model, SideSettings(activations="bf16"), CPU).decoder.module
 
 
 def stored_parts(folder, module):
@@ -101,8 +101,8 @@ def assert_read_as(folder, weights, label, native):
         found = model.matrix(module, CPU).dequantize() if native else loaded.get_submodule(module).weight
         assert torch.equal(found, expected.bfloat16().float() if label in DEQUANTIZED else expected), module
         if native:
-            assert model.matrix(module, CPU).label == model.declared.matrices[module].format
-    assert model.declared.matrices[UP].format == label
+            assert model.matrix(module, CPU).label == model.quant_config.matrices[module].format
+    assert model.quant_config.matrices[UP].format == label
     assert ("run dequantized" if label in DEQUANTIZED else "stored codes and scales") in model.notes[0]
     assert label in model.notes[0]
     return model
@@ -115,7 +115,7 @@ def test_compressed_tensors_is_read_as_its_library_reads_it(name, native, origin
     weights = write_compressed(original if native else foreign, tmp_path, groups)
     assert len(weights) == 7
     model = assert_read_as(tmp_path, weights, label, native)
-    assert (model.declared.matrices[UP].inputs.name, model.hazards) == (inputs, ())
+    assert (model.quant_config.matrices[UP].inputs.name, model.serving_issues) == (inputs, ())
     if native and label not in DEQUANTIZED:
         config = json.loads((tmp_path / "config.json").read_text())
         for module in weights:
@@ -135,10 +135,10 @@ def test_compressed_tensors_is_read_as_its_library_reads_it(name, native, origin
 def test_gptq_and_awq_follow_their_formulas(name, native, original, foreign, tmp_path):
     config, label = WORDS[name]
     weights = write_integers(original if native else foreign, tmp_path, config)
-    hazards = assert_read_as(tmp_path, weights, label, native).hazards
+    serving_issues = assert_read_as(tmp_path, weights, label, native).serving_issues
     # Each asymmetric file has zero points of 0, which v1 alone stores ambiguously.
     ambiguous = name in ("gptq_asym", "gptq_asym_8", "gptq_desc_act")
-    assert [each["name"] for each in hazards] == ["unchecked"] * ambiguous
+    assert [each["name"] for each in serving_issues] == ["unchecked"] * ambiguous
 
 
 def test_gpt2s_matrices_are_turned_back(tmp_path):
@@ -216,10 +216,10 @@ def test_the_experts_of_a_layer_share_a_scheme(tmp_path):
     )
     weights = write_integers(source, folder := tmp_path / "b", gptq())
     healthy = open_foreign(folder)
-    assert not healthy.hazards
+    assert not healthy.serving_issues
     assert torch.equal(modules_of(healthy).model.layers[0].mlp.experts.down_proj[1], weights[odd])
     edit_json(folder / "config.json", quantization_config=gptq(dynamic={odd: {"sym": False}}))
-    assert [each["name"] for each in open_foreign(folder).hazards] == ["fused_schemes"]
+    assert [each["name"] for each in open_foreign(folder).serving_issues] == ["fused_schemes"]
 
 
 @pytest.mark.parametrize("name", ["w8a8", "mixed"])
@@ -242,7 +242,7 @@ def test_modelopt_may_choose_an_algorithm_for_each_module(original, tmp_path):
         LAYOUTS["modelopt_nvfp4"][0](stored_parts(original, DOWN)["weight"]) | INPUT_SCALES["modelopt_nvfp4"]
     )
     checkpoint = open_path(edit_tensors(tmp_path, {f"{DOWN}.{part}": each for part, each in parts.items()}))
-    found = [checkpoint.declared.matrices[m] for m in ("model.layers.0.self_attn.k_proj", UP, DOWN)]
+    found = [checkpoint.quant_config.matrices[m] for m in ("model.layers.0.self_attn.k_proj", UP, DOWN)]
     assert [each.format for each in found] == ["row_fp8", "bf16", "nvfp4"]
     assert [each.inputs.name for each in found] == ["fp8_static", "bf16", "nvfp4"]
     assert torch.equal(checkpoint.matrix(DOWN, CPU).codes, parts["weight"])

@@ -56,7 +56,7 @@ def test_codes_are_kept_and_the_notes_say_how_they_run(layout, original, tmp_pat
         assert torch.equal(weight.codes.view(torch.uint8).cpu(), codes.view(torch.uint8))
         assert f"stored codes and scales (21 in {label})" in checkpoint.notes[0]
     weights_only = layout.startswith("ct_") or layout == "modelopt_w4a16"
-    assert (checkpoint.declared.matrices[UP].inputs.name == "bf16") == weights_only
+    assert (checkpoint.quant_config.matrices[UP].inputs.name == "bf16") == weights_only
 
 
 @pytest.mark.parametrize("layout", [name for name in LAYOUTS if name.startswith("hf_")])
@@ -104,7 +104,7 @@ def test_what_compressed_tensors_writes_is_read_as_it_reads_it(scheme, original,
     checkpoint = open_path(copy)
     assert checkpoint.matrix("model.layers.0.self_attn.o_proj", CPU).label == "bf16"
     inputs = {"FP8": "fp8_static", "FP8_DYNAMIC": "fp8_token", "FP8_BLOCK": "fp8_group", "NVFP4": "nvfp4"}
-    assert checkpoint.declared.matrices[UP].inputs.name == inputs.get(scheme, "bf16")
+    assert checkpoint.quant_config.matrices[UP].inputs.name == inputs.get(scheme, "bf16")
     for module in MODULES:
         stored, weight = stored_parts(copy, module), checkpoint.matrix(module, CPU)
         packed, divisor = stored.get("weight_packed"), stored.get("weight_global_scale")
@@ -152,10 +152,10 @@ def test_a_modules_own_group_wins_over_its_class(original, tmp_path):
 
 def test_only_the_config_declares_an_fp8_cache(original, tmp_path):
     declared = write_quantized(original, tmp_path / "a", "modelopt_nvfp4", kv_cache_quant_algo="FP8")
-    assert open_path(declared).declared.fp8_cache
+    assert open_path(declared).quant_config.fp8_cache
     scaled = write_quantized(original, tmp_path / "b", "ct_fp8_row")
     edit_tensors(scaled, {f"model.layers.{layer}.self_attn.kv_scale": torch.ones(1) for layer in range(3)})
-    assert not open_path(scaled).declared.fp8_cache
+    assert not open_path(scaled).quant_config.fp8_cache
     assert "holds scales for an fp8 cache but declares none" in open_path(scaled).notes[1]
 
 

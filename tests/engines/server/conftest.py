@@ -5,8 +5,8 @@ from support.tiny import write_checkpoint
 
 from gates.engines.server.backend import ServerBackend
 from gates.settings.model import ModelSettings
-from gates.settings.policy import Policy
 from gates.settings.server import ServerSettings
+from gates.settings.side import SideSettings
 
 
 @pytest.fixture(scope="session")
@@ -33,7 +33,7 @@ def connect(served_model):
     model = backend.open(ModelSettings(path=str(served_model)))
 
     def build(url=None, recording=None, **settings):
-        policy = Policy(server=ServerSettings(url=url, **settings), recording=recording)
+        policy = SideSettings(server=ServerSettings(url=url, **settings), recording=recording)
         return backend.build(model, policy, torch.device("cpu"))
 
     return build

@@ -16,8 +16,8 @@ from gates.common.errors import InputError
 from gates.engines.server.backend import ServerBackend
 from gates.settings.generation import GenerationSettings
 from gates.settings.model import ModelSettings
-from gates.settings.policy import Policy
 from gates.settings.server import ServerSettings
+from gates.settings.side import SideSettings
 
 pytestmark = [
     pytest.mark.smollm2,
@@ -118,7 +118,7 @@ def test_tokens_inside_a_character_have_their_own_logprobs(folder, q8_0, served_
     smiles = model.tokenizer().encode("😀😀😀")
     prompts = [smiles, smiles[:-1]]  # the second one's answer starts inside a character
     with serving(q8_0) as url:
-        policy = Policy(server=ServerSettings(url=url, connect_seconds=120))
+        policy = SideSettings(server=ServerSettings(url=url, connect_seconds=120))
         remote = backend.build(model, policy, cpu)
         generated = remote.generate(prompts, GenerationSettings(max_new_tokens=5), model.end_tokens)
         sequences = [each.tokens for each in generated]

@@ -14,8 +14,8 @@ from gates.engines.protocols import ABSENT, Top
 from gates.engines.server.backend import ServerBackend
 from gates.settings.generation import GenerationSettings
 from gates.settings.model import ModelSettings
-from gates.settings.policy import Policy
 from gates.settings.server import ServerSettings
+from gates.settings.side import SideSettings
 
 PROMPTS = [random_tokens(length, seed=length) for length in (1, 5, 9)]
 SIX = GenerationSettings(max_new_tokens=6, batch_size=2)
@@ -99,7 +99,7 @@ def test_a_thousand_prompts_keep_it_busy_in_little_memory(tmp_path, serve):
     server = serve(folder=folder)
     edit_json(folder / "config.json", vocab_size=vocabulary, model_type="of_next_week")
     (folder / "model.safetensors").unlink()
-    backend, policy = ServerBackend(), Policy(server=ServerSettings(url=server.url))
+    backend, policy = ServerBackend(), SideSettings(server=ServerSettings(url=server.url))
     remote = backend.build(backend.open(ModelSettings(path=str(folder))), policy, torch.device("cpu"))
 
     # The first request is held to the end, and the others pass only in full company.

@@ -9,7 +9,8 @@ from support.tiny import write_variant
 from support.tiny_quantized import edit_tensors
 
 from gates import report
-from gates.settings.policy import Policy, RoleFormats
+from gates.settings.policy import RoleFormats
+from gates.settings.side import SideSettings
 
 EXPERTS, CHOSEN, HIDDEN, INNER = 6, 2, 64, 32
 BRIEF = {"search__formats": ["nvfp4"], "prompts__texts": ["Hi", "A cat", "1 + 2", "No"]}
@@ -35,7 +36,7 @@ def test_the_experts_roles_are_sites_and_the_winners_file_runs(model, tmp_path, 
     assert result["search"]["confirmation"]["routing"]["experts"] == 2 * EXPERTS
     report.write_run(result, tmp_path)
     stored = yaml.safe_load((tmp_path / "search_policy.yaml").read_text())
-    again = Policy(**stored | {"weights": RoleFormats(**stored["weights"])})
+    again = SideSettings(**stored | {"weights": RoleFormats(**stored["weights"])})
     assert open_engine(model, device, again).bytes_held == result["search"]["winner"]["bytes_held"]
 
 

@@ -15,7 +15,8 @@ from gates.modes.search.ranking import Choice, descend, rank_moves
 from gates.modes.search.sensitivity import Prober
 from gates.modes.search.space import Site
 from gates.settings.gate import QualityLimits
-from gates.settings.policy import Policy, RoleFormats
+from gates.settings.policy import RoleFormats
+from gates.settings.side import SideSettings
 from gates.sides.job import open_job
 
 
@@ -25,8 +26,8 @@ def test_repeats_never_cross_the_split():
 
 
 def test_a_probe_agrees_with_teacher_forced_decode(model, device, tmp_path):
-    policy = Policy(weights=RoleFormats(down="nvfp4"), head="row_fp8")
-    baseline, candidate = (open_engine(model, device, each, chunk=8) for each in (Policy(), policy))
+    policy = SideSettings(weights=RoleFormats(down="nvfp4"), head="row_fp8")
+    baseline, candidate = (open_engine(model, device, each, chunk=8) for each in (SideSettings(), policy))
     job = open_job(settings_for(model, prompts__texts=TEXTS), tmp_path)
     answers = [random.Random(index).choices(range(300), k=5 + 7 * index) for index in range(len(TEXTS))]
     prober = Prober(baseline, job.prompt_tokens, answers, len(TEXTS))

@@ -16,7 +16,7 @@ from gates.engines.native import torch_ops
 from gates.formats.block_fp8 import BlockFp8
 from gates.modes.trace.sides import side_of_engine
 from gates.settings.model import ModelSettings
-from gates.settings.policy import Policy
+from gates.settings.side import SideSettings
 
 TOKENS, PREFILLED = random_tokens(15), 12
 LAYER = 1
@@ -281,7 +281,7 @@ def test_one_bit_in_a_last_element_is_the_first_difference_but_no_failure(model)
 
 def test_isolation_finds_a_fault_behind_quantization_noise(model):
     reference = gates.engine_side(model, device="cpu")
-    policy = Policy(layers={0: dict.fromkeys(("qkv", "attn_out", "gate_up", "down"), "block_fp8")})
+    policy = SideSettings(layers={0: dict.fromkeys(("qkv", "attn_out", "gate_up", "down"), "block_fp8")})
     candidate = faulty_side(model, attention_scale, policy)
 
     noisy = gates.align(reference, candidate, TOKENS, position=PREFILLED)
@@ -308,7 +308,7 @@ def test_a_fault_that_does_not_repeat_is_called_so(model):
 @pytest.mark.parametrize(("fault", "kind"), [(lambda _: None, "noise"), (attention_scale, "attention_scale")])
 def test_an_fp8_cache_is_noise_and_hides_no_fault(model, fault, kind):
     reference = gates.engine_side(model, device="cpu")
-    candidate = faulty_side(model, fault, Policy(kv_cache="fp8"))
+    candidate = faulty_side(model, fault, SideSettings(kv_cache="fp8"))
     trace = gates.align(reference, candidate, TOKENS, position=PREFILLED, isolate=True, keep_going=True)
     assert [(cause["op"], cause["kind"]) for cause in trace["causes"]] == [("attention", kind)]
 

@@ -59,7 +59,7 @@ class AprCheckpoint(GgmlCheckpoint):
                 f"{name} runs with plain rope (theta {config['rope_parameters']['rope_theta']:g}) and no "
                 "sliding window. APR stores no scaling or window, so only the original can show a loss.",
             )
-        self.hazards = tuple({"name": UNCHECKED, "summary": summary} for summary in self._doubts())
+        self.serving_issues = tuple({"name": UNCHECKED, "summary": summary} for summary in self._doubts())
 
     def vocabulary(self) -> dict[str, int]:
         """A token's first id counts, since the list is padded with repeats."""

@@ -10,12 +10,12 @@ from torch import Tensor
 
 from gates.checkpoint.architecture import describe, matrix_shapes, vector_sizes
 from gates.checkpoint.base import Checkpoint, not_emulated_note, storage_notes
-from gates.checkpoint.declared import Declared, StoredMatrix
 from gates.checkpoint.gguf.architectures import ROPE_DIVISORS
 from gates.checkpoint.gguf.blocks import DECODERS
 from gates.checkpoint.gguf.config import require_held
 from gates.checkpoint.gguf.names import expert_of
 from gates.checkpoint.gguf.tensor import GgufTensor
+from gates.checkpoint.quant_config import QuantConfig, StoredMatrix
 from gates.checkpoint.serving import Serving
 from gates.checkpoint.spec import EMBEDDING, HEAD
 from gates.checkpoint.tensors import FLOATS, Expected, require_finite
@@ -139,7 +139,9 @@ class GgmlCheckpoint(Checkpoint):
         """Set what follows from the matrices' types."""
         stored = {module: self._tensors[place.tensor] for module, place in self._places.items()}
         sites = self.spec.module_sites()
-        self.declared = Declared({m: StoredMatrix(sites[m], stored[m].label) for m in sites if m in stored})
+        self.quant_config = QuantConfig(
+            {m: StoredMatrix(sites[m], stored[m].label) for m in sites if m in stored}
+        )
         self.stored_bits = {m: each.bits if self._width(each) else 16 for m, each in stored.items()}
         self.notes = tuple(self._notes(list(stored.values())))
 

@@ -43,7 +43,7 @@ class GgufCheckpoint(GgmlCheckpoint):
         if self._divides_rope():
             self._divide_rope()
         self._account()
-        self.hazards = tuple({"name": UNCHECKED, "summary": summary} for summary in self._doubts(keys))
+        self.serving_issues = tuple({"name": UNCHECKED, "summary": summary} for summary in self._doubts(keys))
 
     def vocabulary(self) -> dict[str, int]:
         return gguf_vocabulary(self._metadata)

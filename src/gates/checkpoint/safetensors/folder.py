@@ -86,7 +86,7 @@ class FolderCheckpoint(FolderModel, Checkpoint):
         self.spec = replace(declared, tied_head=declared.tied_head and not self._has_own_head())
         self._matrices = Matrices(name, self.spec, self.names, self._text, stacks, self._quantization)
         self._check_tensors()
-        self.declared, self.hazards = self._matrices.read_scales()
+        self.quant_config, self.serving_issues = self._matrices.read_scales()
         self.stored_bits = {module: self._matrices.form(module).bits for module in self._matrices.places}
         self.notes = tuple(self._notes(untied=declared.tied_head != self.spec.tied_head))
         self.notes += (rest_note(name),) if wrapped else ()
@@ -144,7 +144,7 @@ class FolderCheckpoint(FolderModel, Checkpoint):
             elif (dtype := self._text.entries[f"{place.module}.weight"].dtype) != "BF16":
                 rounded.append(dtype.replace("F", "fp"))
         yield from storage_notes(self.name, rounded=rounded, kept=kept, dequantized=dequantized)
-        if self.declared.cache_scales and not self.declared.fp8_cache:
+        if self.quant_config.cache_scales and not self.quant_config.fp8_cache:
             yield f"{self.name} holds scales for an fp8 cache but declares none. kv_cache=fp8 uses them."
         if untied:
             yield f"{self.name}: the config ties the head, but the weights hold another one, which is used."

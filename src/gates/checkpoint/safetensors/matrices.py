@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import torch
 
-from gates.checkpoint.declared import Declared
+from gates.checkpoint.quant_config import QuantConfig
 from gates.checkpoint.safetensors.fused import part_of, splits_tiles
 from gates.checkpoint.safetensors.layouts import Form, Layout, Plain, encoded_bits, read_encoded, read_matrix
 from gates.checkpoint.safetensors.makers.base import Quantization
@@ -91,20 +91,20 @@ class Matrices:
         whole = read(layout, stored, place.shape, place.module, self._source)
         return part_of(whole, place, place.module in self._by_row)
 
-    def read_scales(self) -> tuple[Declared, tuple[ArtifactDifference, ...]]:
+    def read_scales(self) -> tuple[QuantConfig, tuple[ArtifactDifference, ...]]:
         """And how a server would run the matrices otherwise."""
         stored = {module: self.places[module].module for module in self._sites if module in self.places}
         sites = {name: self._sites[module] for module, name in stored.items()}
         reader = ScaleReader(self._quantization, self._shards, sites, self._shapes, self._source)
-        declared = reader.declared(self._spec.heads, [each.kv_heads for each in self._spec.attention])
-        matrices = {module: declared.matrices[name] for module, name in stored.items()}
+        quant_config = reader.quant_config(self._spec.heads, [each.kv_heads for each in self._spec.attention])
+        matrices = {module: quant_config.matrices[name] for module, name in stored.items()}
         matrices |= {
             module: replace(matrices[module], format=BlockFp8.name)
             for module in stored
             if stored[module] in self._by_row
         }
-        return replace(declared, matrices=matrices), (
-            *reader.hazards(),
+        return replace(quant_config, matrices=matrices), (
+            *reader.serving_issues(),
             *plain_stack_hazards(self._passed_over),
         )
 

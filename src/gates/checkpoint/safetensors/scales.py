@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import torch
 
-from gates.checkpoint.declared import Declared, Refusal, StoredMatrix
+from gates.checkpoint.quant_config import QuantConfig, Refusal, StoredMatrix
 from gates.checkpoint.safetensors.layouts import Fp4, Fp8, Plain, Shape
 from gates.checkpoint.safetensors.makers.base import Quantization
 from gates.checkpoint.safetensors.makers.gptq import Gptq
@@ -63,7 +63,7 @@ class ScaleReader:
         self._labels = {m: layout.form(shapes[m][1]).label for m, layout in self._layouts.items()}
         self._scales = {name: self._positive(name) for name in shards.entries if _SCALE.search(name)}
 
-    def declared(self, heads: int, kv_heads: int | Sequence[int]) -> Declared:
+    def quant_config(self, heads: int, kv_heads: int | Sequence[int]) -> QuantConfig:
         """`kv_heads` is that of all layers, or of each."""
         matrices = {
             module: StoredMatrix(site, self._labels[module], self._inputs(module))
@@ -78,9 +78,11 @@ class ScaleReader:
         # An FP8 layer's experts all share one input scale.
         for modules in [*_fused_parts(set(static) - pooled), *_fused_parts(pooled, across_experts=True)]:
             matrices |= self._with_one_input_scale({module: matrices[module] for module in modules})
-        return Declared(matrices, self._quantization.cache is not None, self._cache_scales(heads, kv_heads))
+        return QuantConfig(
+            matrices, self._quantization.cache is not None, self._cache_scales(heads, kv_heads)
+        )
 
-    def hazards(self) -> tuple[ArtifactDifference, ...]:
+    def serving_issues(self) -> tuple[ArtifactDifference, ...]:
         return (*self._unequal_scales(), *self._unequal_schemes(), *self._ambiguous_zeros())
 
     def _ambiguous_zeros(self) -> tuple[ArtifactDifference, ...]:

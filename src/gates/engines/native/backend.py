@@ -26,7 +26,7 @@ class NativeBackend:
     ) -> Footprint:
         assert isinstance(model, Checkpoint)
         weights = memory.weight_bytes(model, policies, device)
-        kinds = [Rounding(policy, model.declared).kv_cache for policy in policies]
+        kinds = [Rounding(policy, model.quant_config).kv_cache for policy in policies]
         caches = sorted(memory.cache_bytes(model.spec, lengths, device, kind) for kind in kinds)
         return Footprint(weights, sum(caches[-2:]))
 

@@ -42,7 +42,7 @@ class NativeEngine(ProbedEngine):
         self._store, self._policy, self._ops = store, policy, ops_for(store.device)
         self._held: set[Held[Any]] = set()
         self._vectors: dict[int, Tensor] = {}
-        self._rounding = Rounding(policy, store.checkpoint.declared)
+        self._rounding = Rounding(policy, store.checkpoint.quant_config)
         caches = [self._rounding.cache(layer) for layer in range(self.spec.layers)]
         self._cache_scales = [
             cache.scales(attention.kv_heads, self.device)
@@ -110,7 +110,7 @@ class NativeEngine(ProbedEngine):
         for layer in range(self.spec.layers):
             parts: dict[str, Any] = {}
             for role in self.spec.roles(layer):
-                asked = self._store.checkpoint.declared.format_of(self._policy, role, layer)
+                asked = self._store.checkpoint.quant_config.format_of(self._policy, role, layer)
                 make = self._experts if role in EXPERT_ROLES else self._linear
                 parts[role] = make(role, layer, phase, AS_STORED if as_stored else asked)
             parts |= {name: self._vector(tensor) for name, (tensor, _) in self.spec.vectors(layer).items()}

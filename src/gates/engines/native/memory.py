@@ -47,6 +47,6 @@ def weight_bytes(model: Checkpoint, policies: Sequence[Policy], device: torch.de
         counts = {module: math.prod(shape) for module, shape in spec.modules(*site).items()}
         count = sum(counts.values())
         as_stored = sum(each * model.stored_bits[module] for module, each in counts.items()) / count
-        formats = {model.declared.format_of(policy, *site) for policy in policies}
+        formats = {model.quant_config.format_of(policy, *site) for policy in policies}
         total += size(count, copy | formats, as_stored)
     return round(total)

@@ -120,9 +120,9 @@ class WeightStore:
 
     def key(self, role: str, layer: int | None, format: str, for_export: bool) -> Key:
         """A matrix that an export leaves as it is, such as a plain one, is shared with other policies."""
-        declared = self.checkpoint.declared.matrices
+        quant_config = self.checkpoint.quant_config.matrices
         modules = self.spec.modules(role, layer) if for_export and role != "embedding" else {}
-        stored = [declared[module].format for module in modules if module in declared]
+        stored = [quant_config[module].format for module in modules if module in quant_config]
         return role, layer, format, for_export and depends_on_export(format, stored)
 
     def convert(self, key: Key) -> tuple[list[list[Weight]], str | None]:
@@ -155,7 +155,7 @@ class WeightStore:
         if loaded and loaded.format == Bf16.name:
             rows = [out for out, _ in self.spec.modules(role, layer).values()]
             return [Bf16(part) for part in loaded.pieces[0].to_bf16().split(rows)]
-        fused = self.checkpoint.declared.fused
+        fused = self.checkpoint.quant_config.fused
         return [
             fused(name, self.checkpoint.matrix(name, self.device)) for name in self.spec.modules(role, layer)
         ]

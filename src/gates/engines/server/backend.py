@@ -12,7 +12,7 @@ from gates.engines.server.probe import connect
 from gates.engines.server.recording import RECORDING, Recording
 from gates.engines.server.remote import Remote
 from gates.settings.model import ModelSettings
-from gates.settings.policy import Policy
+from gates.settings.side import SideSettings
 
 
 class ServerBackend:
@@ -23,11 +23,11 @@ class ServerBackend:
         return BareModel(settings.label, locate(settings, bare=True))
 
     def footprint(
-        self, model: Model, policies: Sequence[Policy], device: torch.device, lengths: Sequence[int]
+        self, model: Model, policies: Sequence[SideSettings], device: torch.device, lengths: Sequence[int]
     ) -> Footprint:
         return Footprint(0, 0)
 
-    def build(self, model: Model, policy: Policy, device: torch.device) -> Remote:
+    def build(self, model: Model, policy: SideSettings, device: torch.device) -> Remote:
         if policy.recording is not None:
             return Recording(policy.recording, model)
         if policy.server.record is not None:

@@ -12,7 +12,7 @@ import torch
 
 from gates.checkpoint.architecture import text_keys, unsupported
 from gates.checkpoint.base import Model
-from gates.checkpoint.declared import Declared
+from gates.checkpoint.quant_config import QuantConfig
 from gates.checkpoint.same_model import spec_differences
 from gates.checkpoint.spec import Site
 from gates.engines.transformers.configs import config_differences, context_of
@@ -31,10 +31,10 @@ EAGER: dict[str, Any] = {
 
 
 class TransformersModel(Model):
-    declared_without_role = Declared()
+    quantized_without_role = QuantConfig()
     """For the layers' quantized matrices that play no role."""
     stored_weights: dict[str, str]
-    """A matrix's module, as `declared` names it -> the weight that holds it here. Experts share theirs."""
+    """A module in `quant_config` -> the parameter that holds its matrix here. Experts share one."""
 
     def __init__(self, name: str, config: Any) -> None:
         self.name, self.config, self.text_config = name, config, config.get_text_config(decoder=True)

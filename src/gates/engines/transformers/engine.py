@@ -38,7 +38,7 @@ class TransformersEngine(Engine):
         self.device, self._model, self._spread = device, as_transformers(model), spread or Spread(device)
         self._roles = self._model.roles
         check_policy(policy, self._model)
-        self._rounding = Rounding(policy, self._model.declared)
+        self._rounding = Rounding(policy, self._model.quant_config)
         self._schemes = {phase: input_schemes(self._model, policy, phase) for phase in ("prefill", "decode")}
         schemes = {scheme for each in self._schemes["decode"].values() for scheme in each}
         self._rounds = self._rounding.kv_cache == "fp8" or bool(schemes - {UNROUNDED})
@@ -115,7 +115,7 @@ class TransformersEngine(Engine):
 
     def _placements(self, phase: str, policy: Policy, held: dict[str, Held]) -> Iterator[Placement]:
         for (role, layer), matrices in self._roles.by_site.items():
-            requested = format = self._model.declared.format_of(policy, role, layer)
+            requested = format = self._model.quant_config.format_of(policy, role, layer)
             note = None
             if stored := "+".join(
                 sorted({name for each in matrices for name in held[each.name].stored_formats})

@@ -34,8 +34,8 @@ class Folder(FolderModel, TransformersModel):
         self.end_tokens = read_end_tokens(folder) or token_ids(text_end, name)
         quantization = quantization_of(keys, name, folder)
         self._stored = stored = StoredTensors(name, self._shards, quantization, self.skeleton, self.roles)
-        self.declared, self.declared_without_role = stored.declared, stored.declared_without_role
-        self.hazards, self.stored_weights = stored.hazards, stored.weights
+        self.quant_config, self.quantized_without_role = stored.quant_config, stored.quantized_without_role
+        self.serving_issues, self.stored_weights = stored.serving_issues, stored.weights
         kept = [form.label for form in stored.forms if not form.dequantized]
         dequantized = [form.label for form in stored.forms if form.dequantized]
         self.notes = tuple(storage_notes(name, kept=kept, dequantized=dequantized))
@@ -63,7 +63,7 @@ class Folder(FolderModel, TransformersModel):
             module, report = type(self.skeleton).from_pretrained(
                 None,
                 config=copy.deepcopy(self.skeleton.config),
-                state_dict=self._stored.tensors(lambda: self.declared),
+                state_dict=self._stored.tensors(lambda: self.quant_config),
                 ignore_mismatched_sizes=True,  # So that they are listed, and refused by name below.
                 output_loading_info=True,
                 **EAGER,

@@ -33,7 +33,7 @@ def as_transformers(model: Model) -> TransformersModel:
     if isinstance(model, FolderCheckpoint) and not _is_rebuilt(model.name, model.folder):
         folder = Folder(model.name, model.folder)
         if is_plain_decoder(read_json(model.folder / "config.json")):  # Both name its modules alike.
-            folder.declared = model.declared
+            folder.quant_config = model.quant_config
         return folder
     if isinstance(model, Checkpoint):
         return Rebuilt(model)

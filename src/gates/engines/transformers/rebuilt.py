@@ -30,7 +30,7 @@ class Rebuilt(TransformersModel):
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__(checkpoint.name, config_for(checkpoint.spec, checkpoint.context))
         self._checkpoint, self.spec = checkpoint, checkpoint.spec
-        self.declared, self.hazards = checkpoint.declared, checkpoint.hazards
+        self.quant_config, self.serving_issues = checkpoint.quant_config, checkpoint.serving_issues
         self.end_tokens, self.random = checkpoint.end_tokens, checkpoint.random
         self.notes, self.warnings = checkpoint.notes, checkpoint.warnings
         self._modules = self._modules_by_weight()
@@ -84,7 +84,7 @@ class Rebuilt(TransformersModel):
         )
 
     def _read(self, module: str, device: torch.device) -> Weight:
-        return self.declared.fused(module, self._checkpoint.encoded(module, device))
+        return self.quant_config.fused(module, self._checkpoint.encoded(module, device))
 
     def own_keys(self) -> dict[str, Any] | None:
         folder = self._checkpoint.folder if isinstance(self._checkpoint, FolderModel) else None

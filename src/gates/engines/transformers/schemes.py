@@ -13,7 +13,7 @@ from gates.settings.policy import Policy
 
 def input_schemes(model: TransformersModel, policy: Policy, phase: str) -> dict[str, list[InputScheme]]:
     """By the weight's name: one for all of it, or one for each expert."""
-    rounding, modules = Rounding(policy, model.declared), defaultdict(list)
+    rounding, modules = Rounding(policy, model.quant_config), defaultdict(list)
     for module, weight in model.stored_weights.items():
         modules[weight].append(module)
     schemes = {}
@@ -29,7 +29,7 @@ def input_schemes(model: TransformersModel, policy: Policy, phase: str) -> dict[
                 )
         schemes[matrix.name] = [by_expert[expert] for expert in sorted(by_expert)]
     # No policy changes a matrix without a role, so it keeps the declared scheme unless all are switched off.
-    as_stored = Rounding(Policy(activations=policy.activations), model.declared_without_role)
-    for module in model.declared_without_role.matrices:
+    as_stored = Rounding(Policy(activations=policy.activations), model.quantized_without_role)
+    for module in model.quantized_without_role.matrices:
         schemes[model.stored_weights[module]] = [as_stored.inputs(module, *NO_ROLE, phase)]
     return schemes

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gates.checkpoint.declared import Declared
+from gates.checkpoint.quant_config import QuantConfig
 from gates.checkpoint.safetensors.layouts import CODES, Fp8, Layout, Plain, Shape, encoded_bits, read_encoded
 from gates.checkpoint.safetensors.makers.base import Quantization
 from gates.checkpoint.safetensors.makers.gpt_oss import with_usual_names
@@ -103,13 +103,13 @@ class StoredTensors:
         self._turned = {m for m, name in self.weights.items() if self._is_out_by_in(m) and name in turned}
         """The modules that are stored as [out, in], and that transformers takes as [in, out]."""
         others = (m for m in self._layouts if self.weights.get(m, "").startswith(f"{roles.layers}."))
-        self.declared, self.hazards = self._read_scales(self._sites)
-        self.declared_without_role, hazards = self._read_scales(
+        self.quant_config, self.serving_issues = self._read_scales(self._sites)
+        self.quantized_without_role, serving_issues = self._read_scales(
             {module: NO_ROLE for module in others if module not in self._sites}
         )
-        self.hazards += hazards + plain_stack_hazards(self._passed_over(quantization))
+        self.serving_issues += serving_issues + plain_stack_hazards(self._passed_over(quantization))
 
-    def tensors(self, declared: Callable[[], Declared]) -> dict[str, Tensor]:
+    def tensors(self, quant_config: Callable[[], QuantConfig]) -> dict[str, Tensor]:
         """By their names on disk, a quantized matrix as one `weight`. Only vectors and buffers are read."""
         tensors: dict[str, Tensor] = {}
         for name in self._shards.entries.keys() - self._parts:
@@ -117,7 +117,9 @@ class StoredTensors:
             tensors[name] = self._shards.read(name, _CPU) if read_now else self._plain(name)
         for module, (layout, shape) in self._layouts.items():
             nbytes = round(math.prod(shape) * encoded_bits(layout, self._shards.entries, module, shape) / 8)
-            weight = Unread(Source(partial(self._read_codes, module, declared), nbytes, coded=True), shape)
+            weight = Unread(
+                Source(partial(self._read_codes, module, quant_config), nbytes, coded=True), shape
+            )
             tensors[f"{module}.weight"] = (
                 weight.T if module in self._turned and module not in self._gathered else weight
             )
@@ -140,13 +142,15 @@ class StoredTensors:
         values = values.float() if values.dtype == torch.float64 else values
         return require_finite(values, name, self._source) if values.numel() else values
 
-    def _read_codes(self, module: str, declared: Callable[[], Declared], device: torch.device) -> Weight:
+    def _read_codes(
+        self, module: str, quant_config: Callable[[], QuantConfig], device: torch.device
+    ) -> Weight:
         layout, shape = self._layouts[module]
         stored = {
             part: require_finite(self._shards.read(name := f"{module}.{part}", device), name, self._source)
             for part in layout.tensors(shape)
         }
-        return declared().fused(module, read_encoded(layout, stored, shape, module, self._source))
+        return quant_config().fused(module, read_encoded(layout, stored, shape, module, self._source))
 
     def require_placed(self, unplaced: Iterable[str]) -> None:
         """Of the tensors that transformers found no place for, none is meant to change the text's logits."""
@@ -248,9 +252,9 @@ class StoredTensors:
     def _require(self, expected: dict[str, Expected]) -> None:
         require_tensors(expected, self._shards.entries, self._shards.entries, self._source)
 
-    def _read_scales(self, sites: dict[str, Site]) -> tuple[Declared, tuple[ArtifactDifference, ...]]:
+    def _read_scales(self, sites: dict[str, Site]) -> tuple[QuantConfig, tuple[ArtifactDifference, ...]]:
         shapes = self._shapes | {module: shape for module, (_, shape) in self._layouts.items()}
         reader = ScaleReader(self._quantization, self._shards, sites, shapes, self._source)
         heads = getattr(self._text, "num_attention_heads", 1)
         kv_heads = [getattr(each, "num_key_value_heads", None) or heads for each in layer_configs(self._text)]
-        return reader.declared(heads, kv_heads), reader.hazards()
+        return reader.quant_config(heads, kv_heads), reader.serving_issues()

@@ -113,7 +113,7 @@ def _recipes(model: TransformersModel, policy: Policy) -> dict[str, Recipe]:
             )
             recipes[name] = Recipe(stacked, id(values) in rounded)
             if matrix:
-                format = model.declared.format_of(policy, matrix.role, matrix.layer)
+                format = model.quant_config.format_of(policy, matrix.role, matrix.layer)
                 format = AS_STORED if format in HEAD_ONLY else format
                 recipes[name] = recipes[name]._replace(format=format, transposed=matrix.transposed)
     return recipes

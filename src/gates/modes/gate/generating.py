@@ -9,7 +9,7 @@ from gates.common.progress import progress
 from gates.compare.following import generate_and_compare, own_tokens
 from gates.compare.leaders import Leaders
 from gates.engines.engine import Engine, slot_lengths
-from gates.engines.generation import Place
+from gates.engines.generation import PromptStep
 from gates.engines.protocols import NOT_FINITE, Generated, Placement, Session, Step
 from gates.engines.route_log import RouteLog
 from gates.modes.gate.checks.peak import measuring_peak
@@ -47,7 +47,7 @@ class _Watcher:
             self._rehearsal = Rehearsal(engine, job.prompt_tokens, self._settings)
         self._log = RouteLog(job.prompt_tokens) if engine.routed else None
 
-    def __call__(self, places: Sequence[Place], step: Step, session: Session) -> None:
+    def __call__(self, places: Sequence[PromptStep], step: Step, session: Session) -> None:
         self._rehearsal.watch(places, step)
         if self._log:
             self._log.add(places, session)
@@ -115,7 +115,7 @@ def _generate(job: Job, name: str, engine: Engine, width: int) -> Generation:
             return Generation(sequences, memory, ran, leaders=leaders)
         watcher = _Watcher(job, engine)
 
-        def watch(places: Sequence[Place], step: Step, session: Session) -> None:
+        def watch(places: Sequence[PromptStep], step: Step, session: Session) -> None:
             watcher(places, step, session)
             leaders(places, step, session)
 

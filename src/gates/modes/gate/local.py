@@ -18,7 +18,7 @@ from gates.results.batch import BatchCheck
 from gates.results.quality import PrefillCheck
 from gates.results.result import Gates
 from gates.results.throughput import ThroughputCheck
-from gates.settings.policy import Policy
+from gates.settings.side import SideSettings
 from gates.sides import coverage
 from gates.sides.baseline_tokens import StoredTokens
 from gates.sides.job import Job
@@ -59,7 +59,7 @@ def _load(job: Job) -> tuple[Engines, Engine | None]:
         return load_engines(job, lengths), None
     # It rounds what the checkpoint declares, unless the baseline is told not to.
     inputs, cache = job.baseline.policy.activations, job.baseline.policy.kv_cache
-    stored = Policy(
+    stored = SideSettings(
         activations=inputs if inputs == "bf16" else "stored", kv_cache=cache if cache == "bf16" else "stored"
     )
     reference = dataclasses.replace(job.baseline.in_transformers(stored), name="fp32 reference")

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Mapping
 
 from gates.common.text import counted
-from gates.engines.grafts import Part
+from gates.engines.swaps import Part
 from gates.results.rank import Rank, RankedPart
 from gates.results.trace import place_name
 

@@ -5,8 +5,8 @@ import dataclasses
 from gates.common.errors import InputError
 from gates.common.progress import progress
 from gates.engines.engine import Engine
-from gates.engines.grafts import Grafts
 from gates.engines.protocols import Ability, Tokens
+from gates.engines.swaps import Swaps
 from gates.modes.rank.costs import rank_of, summary_of, warnings_of
 from gates.modes.search.sensitivity import ANSWER_TOKENS, Prober
 from gates.results.result import Result
@@ -26,12 +26,12 @@ def run_rank(asked: Job) -> Result:
         coverage.require_applied(job, engines)
     answers = _answers(job, engines.baseline, prompts)
 
-    grafts = Grafts(*engines)
+    swaps = Swaps(*engines)
     measured = {}
-    with progress("Measuring each part", len(grafts.parts)) as advance:
-        prober = Prober(grafts.host, prompts, answers, len(prompts))
-        floor, whole = prober.rounding_floor(), prober.mean_kl(grafts.donor)
-        for part, engine in grafts.parts.items():
+    with progress("Measuring each part", len(swaps.parts)) as advance:
+        prober = Prober(swaps.host, prompts, answers, len(prompts))
+        floor, whole = prober.rounding_floor(), prober.mean_kl(swaps.donor)
+        for part, engine in swaps.parts.items():
             measured[part] = prober.mean_kl(engine)
             advance()
     rank = rank_of(measured, whole, floor, chosen, sum(map(len, answers)))

@@ -39,7 +39,8 @@ from gates.results.search import (
     Search,
     bytes_of,
 )
-from gates.settings.policy import ROUTED_ROLES, Policy
+from gates.settings.policy import ROUTED_ROLES
+from gates.settings.side import SideSettings
 from gates.sides import coverage
 from gates.sides.account import account
 from gates.sides.baseline_cache import baseline_generation
@@ -109,7 +110,7 @@ def _require_evidence(job: Job, split: Split, steps_each: float) -> None:
         )
 
 
-def _narrowed(job: Job, indices: Sequence[int], policy: Policy) -> Job:
+def _narrowed(job: Job, indices: Sequence[int], policy: SideSettings) -> Job:
     """The gate of `policy` on some of the prompts. It shares the job's checkpoints and loaded weights."""
     return dataclasses.replace(
         job,
@@ -119,7 +120,7 @@ def _narrowed(job: Job, indices: Sequence[int], policy: Policy) -> Job:
     )
 
 
-def _search(job: Job, seen: Job, split: Split) -> tuple[Result, Policy | None]:
+def _search(job: Job, seen: Job, split: Split) -> tuple[Result, SideSettings | None]:
     """A rejection, which only a confirmation can overturn, and the policy to confirm."""
     settings = job.settings.search
     budget = Budget(settings.budget - 1)  # the last one is the confirmation's
@@ -230,7 +231,7 @@ def _confirm(result: Result, held_out: Job) -> None:
         result["summary"] = f"{subject} won the search, but {failed} on {unseen}. {gate['summary']}"
 
 
-def _file_keys(policy: Policy) -> FoundPolicy:
+def _file_keys(policy: SideSettings) -> FoundPolicy:
     keys = dataclasses.asdict(policy)
     del keys["name"], keys["server"], keys["recording"]
     if not policy.for_export:

@@ -13,7 +13,8 @@ from gates.export.plan import Planner
 from gates.formats.base import slabs
 from gates.formats.registry import HEAD_ONLY
 from gates.results.search import Size, bytes_of
-from gates.settings.policy import EXPERT_ROLES, Policy, RoleFormats
+from gates.settings.policy import EXPERT_ROLES, RoleFormats
+from gates.settings.side import SideSettings
 from gates.sides.job import Job
 
 
@@ -46,7 +47,7 @@ def size_of(engine: Engine) -> Size:
     return {"bytes_held": engine.bytes_held, "bytes_read": engine.bytes_read}
 
 
-def mixed_policy(job: Job, changes: Changes) -> Policy:
+def mixed_policy(job: Job, changes: Changes) -> SideSettings:
     """Formats come from `changes` and the baseline, and all else from `policy=`."""
     model, changed = (
         job.candidate.model,
@@ -55,7 +56,7 @@ def mixed_policy(job: Job, changes: Changes) -> Policy:
     by_role: dict[str, dict[int, str]] = defaultdict(dict)
     for role, layer in model.sites:
         assert layer is not None
-        by_role[role][layer] = changed.get((role, layer)) or model.declared.format_of(
+        by_role[role][layer] = changed.get((role, layer)) or model.quant_config.format_of(
             job.baseline.policy, role, layer
         )
     weights, layers = {}, cast(dict[int, dict[str, str]], {})

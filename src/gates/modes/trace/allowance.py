@@ -2,7 +2,7 @@
 
 from gates.formats.registry import BF16_ERROR, expected_error
 from gates.modes.trace.aligner import PRODUCTS, Pairing
-from gates.results.trace import Place
+from gates.results.trace import OpLocation
 
 ROUNDING = BF16_ERROR
 """The relative L2 that 16-bit operands can give one op."""
@@ -11,12 +11,12 @@ _IN_A_ROW = 2
 """The factor on a format's error where it passes through gate, up and down."""
 
 
-def formats_at(pairing: Pairing, place: Place) -> list[str | None]:
+def formats_at(pairing: Pairing, place: OpLocation) -> list[str | None]:
     key = place["op"], place["layer"], "decode" if place["step"] else "prefill"
     return [side.formats.get(key) for side in (pairing.reference, pairing.candidate)]
 
 
-def allowed_error(pairing: Pairing, place: Place) -> float:
+def allowed_error(pairing: Pairing, place: OpLocation) -> float:
     formats = formats_at(pairing, place)
     if place["op"] not in PRODUCTS and not any(formats):
         return ROUNDING

@@ -13,7 +13,8 @@ from gates.modes.trace.sides import Traceable, script_of, side_of_engine
 from gates.modes.trace.tracing import trace_sides
 from gates.results.trace import Trace
 from gates.settings.model import ModelSettings
-from gates.settings.policy import ROLES, ROUTED_ROLES, Policy, RoleFormats
+from gates.settings.policy import ROLES, ROUTED_ROLES, RoleFormats
+from gates.settings.side import SideSettings
 from gates.settings.trace import LIMIT_NAMES, TraceSettings
 from gates.sides.roles import require_roles
 from gates.sides.side import Side
@@ -46,7 +47,9 @@ def engine_side(
     for role in weights:
         require_one_of("role", role, ROLES + ROUTED_ROLES)
     settings = ModelSettings(path=str(model), engine=engine)
-    chosen = dataclasses.replace(Policy(name=f"{engine} engine", weights=RoleFormats(**weights)), **policy)
+    chosen = dataclasses.replace(
+        SideSettings(name=f"{engine} engine", weights=RoleFormats(**weights)), **policy
+    )
     chosen.validate("policy")
     require_policy_formats(chosen, "policy")
     resolved, backend = resolve_device(str(device)), make_backend(engine)

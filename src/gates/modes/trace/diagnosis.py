@@ -22,7 +22,7 @@ from gates.modes.trace.metrics import WORST_ROW_FACTOR, first_true
 from gates.modes.trace.rope_patterns import rope_fault
 from gates.modes.trace.sides import FP8_CACHE
 from gates.modes.trace.unseen import inherits, with_unseen
-from gates.results.trace import Breakpoint, Cause, Place, place_name
+from gates.results.trace import Breakpoint, Cause, OpLocation, place_name
 
 JUMP = 3
 """An op stands out where its error is this many times the largest before it."""
@@ -145,7 +145,7 @@ def _with_own_faults(
             continue
         point = last[key]
         if finding := stray_in_run(pairing, alignment, point) or columns.fault(allowed_error(pairing, point)):
-            place: Place = found.get(key) or {"op": key[0], "layer": key[1], "step": 0}
+            place: OpLocation = found.get(key) or {"op": key[0], "layer": key[1], "step": 0}
             found[key] = cause_at(place, with_unseen(pairing, place, finding))
     return list(found.values())
 
@@ -200,7 +200,7 @@ def _pattern(pairing: Pairing, suspect: Breakpoint, wrong: Pair, evidence: Evide
 
 
 def _norm_input(
-    spec: ModelSpec | None, suspect: Place, positions: Tensor, evidence: Evidence
+    spec: ModelSpec | None, suspect: OpLocation, positions: Tensor, evidence: Evidence
 ) -> Tensor | None:
     if not suspect["op"].endswith("norm"):
         return None

@@ -14,7 +14,7 @@ from torch import Tensor
 from gates.modes.trace.aligner import Pairing
 from gates.modes.trace.metrics import row_errors
 from gates.modes.trace.stepper import Output
-from gates.results.trace import Place, TracedSide
+from gates.results.trace import OpLocation, TracedSide
 
 Key = tuple[str, int | None]
 
@@ -68,7 +68,7 @@ def _stream_key(layer: int) -> Key:
 
 
 def gather(
-    pairing: Pairing, suspects: Collection[Place], layers: int, on_step: Callable[[], object]
+    pairing: Pairing, suspects: Collection[OpLocation], layers: int, on_step: Callable[[], object]
 ) -> Evidence:
     """`layers` is how many the first run has seen."""
     evidence = Evidence(last_layer=layers - 1)

@@ -13,7 +13,7 @@ from gates.modes.trace.finding import EXPLAINS, Finding
 from gates.modes.trace.routes import best_experts, stray_expert
 from gates.modes.trace.sides import Script
 from gates.modes.trace.stepper import Stepper
-from gates.results.trace import Place
+from gates.results.trace import OpLocation
 
 _LEAD = 100.0
 """By this much, a score takes all the weight."""
@@ -23,7 +23,7 @@ _MOSTLY_KEPT = 0.7
 """Quantization leaves an expert far more of its output than this."""
 
 
-def experts_fault(pairing: Pairing, suspect: Place, wrong: Pair, evidence: Evidence) -> Finding | None:
+def experts_fault(pairing: Pairing, suspect: OpLocation, wrong: Pair, evidence: Evidence) -> Finding | None:
     layer, chosen = suspect["layer"], pairing.chosen
     whole = evidence.pairs["experts", layer]
     routers = {at: pair for (op, at), pair in evidence.pairs.items() if op == "router"}
@@ -42,7 +42,7 @@ def experts_fault(pairing: Pairing, suspect: Place, wrong: Pair, evidence: Evide
     )
 
 
-def stray_in_run(pairing: Pairing, alignment: Alignment, place: Place) -> Finding | None:
+def stray_in_run(pairing: Pairing, alignment: Alignment, place: OpLocation) -> Finding | None:
     """An expert that stands out over all steps of an isolated trace, also within its formats' error."""
     rows = [
         (each.reference.values, each.errors)
@@ -71,7 +71,7 @@ def _exact_tie(scores: Tensor, positions: Tensor, chosen: int) -> Finding | None
 
 
 def _weighted_otherwise(
-    pairing: Pairing, place: Place, wrong: Pair, followed: Mapping[int | None, Tensor]
+    pairing: Pairing, place: OpLocation, wrong: Pair, followed: Mapping[int | None, Tensor]
 ) -> Finding | None:
     """Both sides' sums, fitted as weighted sums of the reference's experts.
 
@@ -129,7 +129,7 @@ def _odd_expert(experts: Tensor, ours: Tensor, theirs: Tensor) -> tuple[int, flo
     return (expert, factor) if others < abs(factor - 1) / 4 else None
 
 
-def _steered_output(pairing: Pairing, place: Place, steered: Mapping[int | None, Tensor]) -> Tensor:
+def _steered_output(pairing: Pairing, place: OpLocation, steered: Mapping[int | None, Tensor]) -> Tensor:
     """The reference's rows at `place`, up to its step, where each layer's router gives these scores."""
     script, layer, outputs = pairing.script, place["layer"], []
     script = Script(script.tokens[: script.span(place["step"]).stop], script.prefilled)

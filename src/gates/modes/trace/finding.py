@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from gates.results.trace import Cause, CauseKind, Place, place_name
+from gates.results.trace import Cause, CauseKind, OpLocation, place_name
 
 EXPLAINS = 0.9
 """The share of the squared error that a fitted fault must account for."""
@@ -15,7 +15,7 @@ class Finding(NamedTuple):
     """Continues a sentence that has named the place."""
 
 
-def cause_at(place: Place, finding: Finding) -> Cause:
+def cause_at(place: OpLocation, finding: Finding) -> Cause:
     sentence = f"At {place_name(place['op'], place['layer'])}, {finding.text}."
     return {
         "kind": finding.kind,

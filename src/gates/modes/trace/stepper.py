@@ -16,7 +16,7 @@ from torch import Tensor
 from gates.common.errors import InputError
 from gates.engines.devices import synchronize
 from gates.modes.trace.sides import Script, Traceable
-from gates.results.trace import OpTiming, Place, TracedSide
+from gates.results.trace import OpLocation, OpTiming, TracedSide
 
 LAST_ROW_OPS = ("final_norm", "logits")
 
@@ -30,7 +30,7 @@ class Output(NamedTuple):
     values: Tensor  # [rows, width] fp32, a copy on the CPU
 
     @property
-    def place(self) -> Place:
+    def place(self) -> OpLocation:
         return {"op": self.op, "layer": self.layer, "step": self.step}
 
 

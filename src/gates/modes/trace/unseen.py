@@ -5,7 +5,7 @@ from collections.abc import Collection
 from gates.modes.trace.aligner import Pairing
 from gates.modes.trace.evidence import Key
 from gates.modes.trace.finding import Finding
-from gates.results.trace import Place
+from gates.results.trace import OpLocation
 
 _AFTER_RESIDUAL = ("router", "experts", "layer_output")
 """The ops that may read the residual after attention, which has no breakpoint, and so is never replaced."""
@@ -13,7 +13,7 @@ _AFTER_RESIDUAL = ("router", "experts", "layer_output")
 _AMBIGUOUS = ("unknown", "weights", "weight_scales", "norm_weight", "scale", "rope_or_cache", "cache")
 
 
-def with_unseen(pairing: Pairing, place: Place, finding: Finding) -> Finding:
+def with_unseen(pairing: Pairing, place: OpLocation, finding: Finding) -> Finding:
     if finding.kind in _AMBIGUOUS and (steps := _steps(pairing, place["op"], place["layer"])):
         return finding._replace(text=f"{finding.text}. Or it is what has no breakpoint: {', '.join(steps)}")
     return finding

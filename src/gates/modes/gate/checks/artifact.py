@@ -14,10 +14,10 @@ def known_differences(job: Job) -> list[ArtifactDifference]:
     for name in job.settings.gate.allow:
         require_one_of("gate.allow", name, NAMES)
     if job.candidate.model is job.baseline.model:
-        return list(job.candidate.model.hazards)
+        return list(job.candidate.model.serving_issues)
     from gates.sides.own_files import file_differences  # it imports transformers
 
-    return [*file_differences(job), *job.candidate.model.hazards, *_rest_differences(job)]
+    return [*file_differences(job), *job.candidate.model.serving_issues, *_rest_differences(job)]
 
 
 def _rest_differences(job: Job) -> Iterator[ArtifactDifference]:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from gates.compare.measures import same_bits
 from gates.engines.engine import Engine, slot_lengths
-from gates.engines.generation import Place
+from gates.engines.generation import PromptStep
 from gates.engines.protocols import Generated, Step, Tokens
 from gates.modes.gate.checks.batch import CPU_ROWS
 from gates.settings.generation import GenerationSettings
@@ -31,13 +31,13 @@ class Rehearsal:
         rows[whole:] = [row[:1] for row in rows[whole:]]
         self._rows = dict(zip(chosen[:whole], slots, strict=False))
         self._steps: list[Step] = []
-        self._equal: dict[Place, Tensor] = {}
+        self._equal: dict[PromptStep, Tensor] = {}
         step = session.prefill_many(slots, rows, settings.max_new_tokens - 1)
         for index in range(min(STEPS, settings.max_new_tokens)):
             step = session.decode(slots, step.tokens) if index else step
             self._steps.append(Step(*(part.to("cpu", copy=True) for part in step)))  # out of the peak
 
-    def watch(self, places: Sequence[Place], step: Step) -> None:
+    def watch(self, places: Sequence[PromptStep], step: Step) -> None:
         for row, (prompt, index) in enumerate(places):
             if index < len(self._steps) and prompt in self._rows:
                 logits, token = (

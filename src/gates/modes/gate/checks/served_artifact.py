@@ -12,7 +12,7 @@ from gates.common.errors import InputError
 from gates.common.text import counted, quoted
 from gates.engines.server.live import LiveServer
 from gates.engines.server.remote import Remote
-from gates.prompts.entry import Entry, text_of
+from gates.prompts.request import Request, text_of
 from gates.prompts.template import TEMPLATE_DATE, is_templated, rendered
 from gates.results.artifact import UNCHECKED, ArtifactDifference
 from gates.sides.job import Job
@@ -82,7 +82,7 @@ class _ServedIds:
             raise _NotOffered
         return ids
 
-    def chat_ids(self, entry: Entry) -> list[int]:
+    def chat_ids(self, entry: Request) -> list[int]:
         """Where no template is to be compared, it agrees with the model's text in the server's splitting."""
         tokenizer, request = self.tokenizer, entry.chat_request()
         if not is_templated(entry, tokenizer) or request is None:

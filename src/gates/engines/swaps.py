@@ -1,4 +1,4 @@
-"""A native engine with one part taken from another. The two share every weight with their grafts."""
+"""Native engines with one part swapped for that of another engine. No weight is copied."""
 
 import copy
 from collections.abc import Callable, Iterator
@@ -26,7 +26,7 @@ class Part(NamedTuple):
     layer: int | None
 
 
-class Grafts:
+class Swaps:
     """Its engines are only for `read`, and give the logits of the ids that both sides have."""
 
     def __init__(self, host: Engine, donor: Engine) -> None:

@@ -14,7 +14,7 @@ REQUEST_OPTIONS = ("add_generation_prompt", "continue_final_message", "documents
 
 
 @dataclass(frozen=True)
-class Entry:
+class Request:
     """Holds one of `text`, `messages` and `tokens`."""
 
     where: str = field(compare=False)
@@ -27,7 +27,7 @@ class Entry:
     """The chat template's other arguments."""
     chat: bool = True
     """Whether it goes through the chat template, where there is one."""
-    in_0_1: Entry | None = field(default=None, compare=False)
+    in_0_1: Request | None = field(default=None, compare=False)
     """What release 0.1 made of the same record, if it took it and made something else."""
 
     def conversation(self) -> list[Message]:

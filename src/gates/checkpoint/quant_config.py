@@ -29,7 +29,7 @@ class StoredMatrix:
 
 
 @dataclass(frozen=True)
-class Declared:
+class QuantConfig:
     matrices: Mapping[str, StoredMatrix] = field(default_factory=dict)
     """By module. A site with no entry holds plain weights."""
     fp8_cache: bool = False

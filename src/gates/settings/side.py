@@ -1,0 +1,42 @@
+"""One side of a comparison: a policy on some weights, a running server, or a recording of one."""
+
+from dataclasses import dataclass, field
+
+from gates.common.errors import InputError
+from gates.settings.policy import Policy
+from gates.settings.server import ServerSettings
+
+
+@dataclass
+class SideSettings(Policy):
+    """The config's sections `baseline` and `policy`."""
+
+    checkpoint: str | None = None
+    """Another checkpoint of the same model to take this side's weights from."""
+    device: str | None = None
+    """This side's device, where it is not the run's."""
+    server: ServerSettings = field(default_factory=ServerSettings)
+    """With a URL, this side is a running server."""
+    recording: str | None = None
+    """A file of `server.record`, as this side."""
+
+    @property
+    def remote(self) -> bool:
+        """Whether it is a server or a recording, so that no weights are loaded for it."""
+        return self.server.url is not None or self.recording is not None
+
+    def validate(self, side: str) -> None:
+        self.server.validate(f"{side}.server")
+        if self.remote:
+            self._validate_remote(side)
+        super().validate(side)
+
+    def _validate_remote(self, side: str) -> None:
+        if self.server.url is not None and self.recording is not None:
+            raise InputError(f"{side} has both server.url and recording. Remove one of the two.")
+        plain = SideSettings(self.name, server=self.server, recording=self.recording)
+        if changed := [name for name, value in vars(self).items() if value != getattr(plain, name)]:
+            raise InputError(
+                f"{side}.{changed[0]} cannot apply to a server, which runs as it was started. "
+                "Remove it, and set that on the server."
+            )
