@@ -6,7 +6,7 @@ Setting = str | bool | int | float
 
 
 class ServerResult(TypedDict):
-    """All but `url` and `recording` is the server's own word."""
+    """All but `url` and `recording` is as the server reports it."""
 
     kind: str
     """`vllm`, `sglang`, `llama_cpp` or `openai`."""
@@ -18,7 +18,7 @@ class ServerResult(TypedDict):
     context: int | None
     """The most tokens of one request, prompt and answer together."""
     settings: dict[str, Setting]
-    """What it tells of how it runs, under its own names."""
+    """The settings that it reports, under its own names."""
     top_k: int
     """The logprobs that it gave at each step."""
     url: str

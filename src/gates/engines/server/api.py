@@ -1,4 +1,4 @@
-"""What every kind of server is asked, in one set of words."""
+"""The interface that each kind of server implements, with its requests and answers."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
@@ -11,11 +11,11 @@ from gates.results.server import Setting
 Row = dict[int, float | None]
 """Id -> logprob at one step. Empty where the server gave none. JSON writes a NaN as None."""
 PENALTIES = {"repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0}
-"""With the values that switch them off."""
+"""OpenAI-style penalties, each with the value that switches it off."""
 
 
 @dataclass
-class Card:
+class ModelCard:
     """An entry of /v1/models."""
 
     id: str
@@ -28,6 +28,8 @@ class Card:
 
 @dataclass
 class Identity:
+    """What a server reports about itself."""
+
     version: str | None = None
     source: str | None = None
     context: int | None = None
@@ -39,8 +41,8 @@ class Identity:
 
 
 @dataclass(frozen=True)
-class Request:
-    """For greedy tokens, with nothing read from a prefix cache."""
+class CompletionRequest:
+    """A request for `count` greedy tokens that bypasses the prefix cache."""
 
     prompt: Sequence[int]
     count: int
@@ -60,13 +62,20 @@ class Completion(NamedTuple):
     cached: int
     """Tokens of the prompt that came from a prefix cache."""
     partial: bool = False
-    """Fewer tokens were asked of the server than the request's, so the rest takes another."""
+    """Only some of the tokens were requested from the server. The caller asks again for the rest."""
 
 
 class Stream(NamedTuple):
+    """The timing of a streamed answer."""
+
     seconds: list[float]
     """From the request to each event that held tokens."""
     tokens: int
+
+
+@dataclass
+class _Tokenized:
+    tokens: list[int]
 
 
 class Api(ABC):
@@ -74,7 +83,7 @@ class Api(ABC):
     scorers: int | None = None
     """The most sequences that it should score at once."""
 
-    def __init__(self, client: Client, card: Card) -> None:
+    def __init__(self, client: Client, card: ModelCard) -> None:
         self.client, self.card = client, card
         self.identity = self.identify()
 
@@ -82,37 +91,36 @@ class Api(ABC):
     def identify(self) -> Identity: ...
 
     @abstractmethod
-    def complete(self, request: Request) -> Completion: ...
+    def complete(self, request: CompletionRequest) -> Completion: ...
 
     @abstractmethod
     def stream(self, prompt: Sequence[int], count: int) -> Stream:
-        """`count` tokens whatever they are, with no logprobs: for timing."""
+        """Stream `count` tokens without logprobs, to time them."""
 
     def score(
         self, prompt: Sequence[int], sequence: Sequence[int], top_k: int, wanted: Sequence[Sequence[int]]
     ) -> list[Row]:
-        """Before each token of `sequence`: the top k, and those of `wanted` that it can give."""
+        """The logprobs before each token of `sequence`: the top k, and the `wanted` ids where possible."""
         return [self.next_row([*prompt, *sequence[:step]], top_k) for step in range(len(sequence))]
 
     def next_row(self, tokens: Sequence[int], top_k: int) -> Row:
-        return next(iter(self.complete(Request(tokens, 1, top_k)).rows), {})
+        return next(iter(self.complete(CompletionRequest(tokens, 1, top_k)).rows), {})
 
     def tokenize(self, text: str, special: bool) -> list[int] | None:
-        """`special` adds the start token, as for a user's plain prompt. None where it cannot be asked."""
+        """A text's ids, or None if the server has no such endpoint. `special` adds the start token."""
         return None
 
     def chat_tokens(self, request: Body) -> list[int] | None:
-        """The prompt of a chat request. None where it cannot be asked."""
+        """The prompt ids of a chat request, or None if the server has no such endpoint."""
         return None
+
+    def _tokenized(self, body: Body) -> list[int] | None:
+        answer = self.client.offered("/tokenize", _Tokenized, {"model": self.card.id, **body})
+        return answer.tokens if answer else None
 
 
 def active(values: Mapping[str, Any], neutral: Mapping[str, object]) -> dict[str, Setting]:
-    """The numbers among `values` that are not at their `neutral` one."""
+    """The numeric settings in `values` that differ from their `neutral` value."""
     numbers = {name: values[name] for name in neutral if isinstance(values.get(name), int | float)}
     rounded = {name: round(each, 4) if type(each) is float else each for name, each in numbers.items()}
     return {name: each for name, each in rounded.items() if each != neutral[name]}
-
-
-@dataclass
-class Tokenized:
-    tokens: list[int]

@@ -1,4 +1,4 @@
-"""A running server as a runner: it is kept busy, and every answer is checked before it counts."""
+"""A running server as a runner. It sends requests concurrently, and validates every answer."""
 
 import math
 import threading
@@ -13,7 +13,7 @@ from gates.checkpoint import Model
 from gates.common.errors import InputError
 from gates.common.hashing import digest
 from gates.engines.protocols import ABSENT, Advance, Generated, Tokens, Top
-from gates.engines.server.api import Api, Completion, Request, Row, Stream
+from gates.engines.server.api import Api, Completion, CompletionRequest, Row, Stream
 from gates.engines.server.client import Body
 from gates.engines.server.recording import conditions_of, write_recording
 from gates.engines.server.remote import Findings, Remote
@@ -21,9 +21,9 @@ from gates.results.server import ServerResult
 from gates.settings.generation import GenerationSettings
 
 TIE = 1e-3
-"""Logprobs that are closer may have been rounded apart."""
+"""Two logprobs that are closer than this count as a tie."""
 MAX_MASS = 1.02
-"""Of one step's probabilities. Logprobs in bf16 can pass 1."""
+"""The largest accepted sum of one step's probabilities. From logprobs in bf16, the sum can exceed 1."""
 _PENALTY_STEPS = 48
 
 T = TypeVar("T")
@@ -38,7 +38,7 @@ class LiveServer(Remote):
         self.findings = Findings(penalties=api.identity.penalties)
         self._lock = threading.Lock()
         self._first: tuple[Body, list[Generated]] | None = None
-        """The run's own generation, for the recording. Later ones are the checks'."""
+        """The first generation, which is the one to record. Later ones belong to the checks."""
 
     def generate(
         self,
@@ -90,7 +90,7 @@ class LiveServer(Remote):
         return [tops[index] for index in range(len(prompts))]
 
     def stream(self, prompts: Tokens, count: int) -> list[Stream]:
-        """All at once, for timing."""
+        """Stream `count` tokens for all prompts at once, to time them."""
         together = _concurrently(lambda i: self._api.stream(prompts[i], count), len(prompts), len(prompts))
         streams = [stream for _, stream in together]
         if not all(each.seconds and each.tokens == count for each in streams):
@@ -103,15 +103,17 @@ class LiveServer(Remote):
     def try_defaults(self, prompt: Sequence[int]) -> None:
         """Find out by their effect whether it has default penalties."""
         room = min(self.server["context"] or self._model.context, self._model.context) - len(prompt)
-        request = Request(prompt, min(_PENALTY_STEPS, room), self.server["top_k"], True, neutral=False)
+        request = CompletionRequest(
+            prompt, min(_PENALTY_STEPS, room), self.server["top_k"], True, neutral=False
+        )
         answer = self._api.complete(request)
         self.findings.penalized = any(map(_passed_over, answer.tokens, answer.rows))
 
     def tokenize(self, text: str, special: bool = False) -> list[int] | None:
-        return self._kept([text, special], self._api.tokenize(text, special))
+        return self._remembered([text, special], self._api.tokenize(text, special))
 
     def chat_tokens(self, request: Body) -> list[int] | None:
-        return self._kept(request, self._api.chat_tokens(request))
+        return self._remembered(request, self._api.chat_tokens(request))
 
     def finish(self) -> None:
         self._client.close()
@@ -120,7 +122,7 @@ class LiveServer(Remote):
             write_recording(self.settings.record, self, *self._first)
             self.notes.append(f"The server at {self._client.url} was recorded in {self.settings.record}.")
 
-    def _kept(self, question: object, ids: list[int] | None) -> list[int] | None:
+    def _remembered(self, question: object, ids: list[int] | None) -> list[int] | None:
         self._require_known(ids or ())
         self.findings.tokenized[digest(question)] = ids
         return ids
@@ -128,12 +130,14 @@ class LiveServer(Remote):
     def _generate(
         self, prompt: Sequence[int], settings: GenerationSettings, ends: Collection[int]
     ) -> Generated:
-        """Where the server ends a sequence that we would not, a new request goes on from there."""
+        """If the server stops at a token that is not in `ends`, another request continues the sequence."""
         tokens: list[int] = []
         rows: list[Row] = []
         top_k, limit, found = self.server["top_k"], settings.max_new_tokens, self.findings
         while True:
-            request = Request([*prompt, *tokens], limit - len(tokens), top_k, not settings.stop_at_eos)
+            request = CompletionRequest(
+                [*prompt, *tokens], limit - len(tokens), top_k, not settings.stop_at_eos
+            )
             answer = self._complete(request)
             for step, (token, given) in enumerate(zip(answer.tokens, answer.rows, strict=True), 1):
                 row = given or self._api.next_row([*prompt, *tokens], top_k)
@@ -154,7 +158,7 @@ class LiveServer(Remote):
             if len(tokens) == limit:
                 return Generated(tokens, True, _top(rows, top_k))
 
-    def _complete(self, request: Request) -> Completion:
+    def _complete(self, request: CompletionRequest) -> Completion:
         answer = self._api.complete(request)
         count = len(answer.tokens)
         if answer.prompt_length != len(request.prompt):
@@ -221,6 +225,6 @@ def _top(rows: Sequence[Row], width: int) -> Top:
 
 
 def _concurrently(work: Callable[[int], T], count: int, workers: int) -> Iterator[tuple[int, T]]:
-    """In the order that they end. An error or an interrupt does not wait for the requests under way."""
+    """Yields (index, result) as each ends. An error or an interrupt does not wait for requests under way."""
     with ThreadPool(max(1, min(workers, count))) as pool:
         yield from pool.imap_unordered(lambda index: (index, work(index)), range(count))

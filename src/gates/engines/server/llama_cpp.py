@@ -1,4 +1,4 @@
-"""llama-server's /completion, which gives the logprobs of generated tokens alone."""
+"""llama-server's /completion, which gives logprobs only for the tokens that it generates."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -9,15 +9,14 @@ from gates.common.errors import InputError, ServerError
 from gates.engines.server.api import (
     Api,
     Completion,
+    CompletionRequest,
     Identity,
-    Request,
     Row,
     Stream,
-    Tokenized,
     active,
 )
 from gates.engines.server.client import Body
-from gates.engines.server.openai import Entry
+from gates.engines.server.openai import TokenLogprobs
 
 PATH = "/completion"
 _PENALTIES = {
@@ -30,10 +29,10 @@ _PENALTIES = {
     "ignore_eos": False,
 }
 _ONE_LETTER = [["a", 1e4]]
-"""A bias that makes every token a whole character, which has an entry and ends nothing."""
+"""A logit bias that forces the letter a: a whole character always has logprobs, and is no end token."""
 _NOT_TEXT = "Failed to parse input"
 _WIDER = 4
-"""It cannot be asked for chosen ids, so they are looked for in a top that is this many times as long."""
+"""llama-server cannot score chosen ids, so they are looked up in a top k that is this many times as long."""
 
 
 @dataclass
@@ -63,7 +62,7 @@ class _Reply:
     stop_type: str
     truncated: bool
     timings: _Timings
-    completion_probabilities: list[Entry] = field(default_factory=list)
+    completion_probabilities: list[TokenLogprobs] = field(default_factory=list)
 
 
 @dataclass
@@ -95,8 +94,8 @@ class LlamaCpp(Api):
             | {"speculative.types": defaults.params.get("speculative.types")},
         )
 
-    def complete(self, request: Request) -> Completion:
-        """It withholds an answer that is not valid UTF-8, so that one is fetched in shorter pieces."""
+    def complete(self, request: CompletionRequest) -> Completion:
+        """The server withholds an answer that is not valid UTF-8. Such an answer is fetched in pieces."""
         try:
             reply = self._ask(self._body(request))
         except ServerError as error:
@@ -111,7 +110,7 @@ class LlamaCpp(Api):
         return Completion(reply.tokens, rows, ended, reply.tokens_evaluated, reply.timings.cache_n)
 
     def stream(self, prompt: Sequence[int], count: int) -> Stream:
-        body = self._body(Request(prompt, count, 0)) | {"stream": True, "logit_bias": _ONE_LETTER}
+        body = self._body(CompletionRequest(prompt, count, 0)) | {"stream": True, "logit_bias": _ONE_LETTER}
         events = list(self.client.events(PATH, _Chunk, body))
         tokens = max((chunk.tokens_predicted for _, chunk in events), default=0)
         return Stream([seconds for seconds, _ in events], tokens)
@@ -119,7 +118,7 @@ class LlamaCpp(Api):
     def score(
         self, prompt: Sequence[int], sequence: Sequence[int], top_k: int, wanted: Sequence[Sequence[int]]
     ) -> list[Row]:
-        """A request for each step, which finds the steps before it in the cache."""
+        """Sends one request for each step. Each finds the earlier steps in the server's cache."""
         rows = []
         for step, ids in enumerate(wanted):
             row = self.next_row([*prompt, *sequence[:step]], _WIDER * top_k, cached=step > 0)
@@ -128,22 +127,23 @@ class LlamaCpp(Api):
         return rows
 
     def next_row(self, tokens: Sequence[int], top_k: int, cached: bool = False) -> Row:
-        """The logprobs are those before the bias."""
-        body = self._body(Request(tokens, 1, top_k)) | {"logit_bias": _ONE_LETTER, "cache_prompt": cached}
+        """The server reports the logprobs before the bias is added."""
+        body = self._body(CompletionRequest(tokens, 1, top_k)) | {
+            "logit_bias": _ONE_LETTER,
+            "cache_prompt": cached,
+        }
         return next((entry.row for entry in self._ask(body).completion_probabilities), {})
 
     def tokenize(self, text: str, special: bool) -> list[int] | None:
-        body = {"model": self.card.id, "content": text, "add_special": special}
-        answer = self.client.offered("/tokenize", Tokenized, body)
-        return answer.tokens if answer else None
+        return self._tokenized({"content": text, "add_special": special})
 
     def chat_tokens(self, request: Body) -> list[int] | None:
-        """As its chat endpoint does: it drops a template's start token, and the tokenizer adds one."""
+        """Like the chat endpoint, this drops a template's start token and lets the tokenizer add one."""
         body = {"model": self.card.id, **request}
         answer = self.client.offered("/apply-template", _Templated, body)
         return self.tokenize(answer.prompt, special=True) if answer else None
 
-    def _body(self, request: Request) -> Body:
+    def _body(self, request: CompletionRequest) -> Body:
         """Its `ignore_eos` bans the end tokens, so `past_end` is left to the caller."""
         neutral = _PENALTIES | {"samplers": ["temperature"], "dynatemp_range": 0, "logit_bias": []}
         return {
@@ -169,8 +169,11 @@ class LlamaCpp(Api):
         return reply
 
 
-def _aligned(tokens: list[int], entries: list[Entry]) -> list[Row]:
-    """A token that ends inside a character has no entry. Where it is unclear whose one is, it is no one's."""
+def _aligned(tokens: list[int], entries: list[TokenLogprobs]) -> list[Row]:
+    """A row for each token. The server omits the logprobs of a token that ends inside a character.
+
+    Entries are matched to tokens by id. An entry that could belong to several steps is dropped.
+    """
 
     def places(ids: list[int], order: range) -> list[int | None]:
         rest = iter(order)

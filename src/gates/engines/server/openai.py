@@ -9,7 +9,7 @@ from typing import Annotated
 from pydantic import Field
 
 from gates.common.errors import InputError
-from gates.engines.server.api import PENALTIES, Api, Completion, Identity, Request, Row, Stream
+from gates.engines.server.api import PENALTIES, Api, Completion, CompletionRequest, Identity, Row, Stream
 from gates.engines.server.client import Body
 
 PATH = "/v1/completions"
@@ -22,11 +22,11 @@ class Logprob:
 
 
 @dataclass
-class Entry(Logprob):
-    """One step as llama.cpp writes it."""
+class TokenLogprobs(Logprob):
+    """A generated token and the top k of its step, as llama.cpp writes them."""
 
     id: int
-    top_logprobs: list["Entry"] = field(default_factory=list)
+    top_logprobs: list["TokenLogprobs"] = field(default_factory=list)
 
     @property
     def row(self) -> Row:
@@ -37,7 +37,7 @@ class Entry(Logprob):
 class Logprobs:
     tokens: list[str] = field(default_factory=list)
     top_logprobs: list[dict[str, float | None] | None] = field(default_factory=list)
-    content: list[Entry] | None = None
+    content: list[TokenLogprobs] | None = None
 
 
 @dataclass
@@ -78,18 +78,18 @@ class OpenAi(Api):
     def identify(self) -> Identity:
         return Identity(source=self.card.root, context=self.card.max_model_len)
 
-    def complete(self, request: Request) -> Completion:
+    def complete(self, request: CompletionRequest) -> Completion:
         return self.completion(self.client.ask(PATH, Reply, self.body(request)))
 
     def stream(self, prompt: Sequence[int], count: int) -> Stream:
-        body = self.body(Request(prompt, count, 0)) | {"logprobs": None, "ignore_eos": True}
+        body = self.body(CompletionRequest(prompt, count, 0)) | {"logprobs": None, "ignore_eos": True}
         body |= {"stream": True, "stream_options": {"include_usage": True}}
         events = list(self.client.events(PATH, Chunk, body))
         counts = [chunk.usage.completion_tokens for _, chunk in events if chunk.usage]
         return Stream([seconds for seconds, chunk in events if chunk.choices], max(counts, default=0))
 
-    def body(self, request: Request) -> Body:
-        """Without `ignore_eos`, which on some servers bans the end tokens."""
+    def body(self, request: CompletionRequest) -> Body:
+        """Omits `ignore_eos`, which on some servers bans the end tokens."""
         return {
             "model": self.card.id,
             "prompt": list(request.prompt),
@@ -102,8 +102,8 @@ class OpenAi(Api):
             **self.extras(request),
         }
 
-    def extras(self, request: Request) -> Body:
-        """llama.cpp's words for the same, since it too may stand behind a gateway."""
+    def extras(self, request: CompletionRequest) -> Body:
+        """llama.cpp's names for the same settings, in case it is the server behind the gateway."""
         return {"cache_prompt": False} | ({"repeat_penalty": 1} if request.neutral else {})
 
     def completion(self, reply: Reply) -> Completion:

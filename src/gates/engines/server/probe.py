@@ -1,4 +1,4 @@
-"""Finds out what a server is and what it can really do, since most ignore the fields that they lack."""
+"""Connects to a server, and tests what it supports: most servers ignore unknown fields in silence."""
 
 import math
 import re
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from gates.checkpoint import Model
 from gates.common.errors import InputError, ServerError
-from gates.engines.server.api import Api, Card, Request
+from gates.engines.server.api import Api, CompletionRequest, ModelCard
 from gates.engines.server.client import Client, Refused
 from gates.engines.server.live import LiveServer, are_logprobs
 from gates.engines.server.llama_cpp import LlamaCpp
@@ -25,7 +25,7 @@ _SENTENCE = "The river was high that spring, and the old bridge"
 
 @dataclass
 class _Models:
-    data: list[Card]
+    data: list[ModelCard]
 
 
 def connect(settings: ServerSettings, model: Model) -> LiveServer:
@@ -41,7 +41,7 @@ def connect(settings: ServerSettings, model: Model) -> LiveServer:
     return LiveServer(api, model, _result(api, _top_k(api, model)))
 
 
-def _card(client: Client) -> Card:
+def _card(client: Client) -> ModelCard:
     cards, name = client.ask("/v1/models", _Models).data, client.settings.model
     chosen = [card for card in cards if name in (None, card.id)]
     if len(chosen) == 1:
@@ -52,7 +52,7 @@ def _card(client: Client) -> Card:
 
 
 def _require_same_model(api: Api, model: Model) -> None:
-    """Another split of a text is for the artifact check. Here the ids spell another text."""
+    """Refuse another hidden size or vocabulary. Smaller differences are left to the artifact check."""
     theirs, ours = api.identity.width, width_of(model)
     tokenizer, ids = model.tokenizer(), api.tokenize(_SENTENCE, special=False)
     if isinstance(theirs, int) and ours and theirs != ours:
@@ -75,13 +75,13 @@ def _spells(model: Model, ids: list[int]) -> bool:
 
 
 def _top_k(api: Api, model: Model) -> int:
-    """The most logprobs that it gives, up to those asked for."""
+    """The number of logprobs that the server gives at each step, at most `server.top_k`."""
     tokenizer, url = model.tokenizer(), api.client.url
     prompt = [0] if tokenizer is None else tokenizer.encode(_SENTENCE)[:4]
     top_k = min(api.client.settings.top_k, model.vocab_size)
     while True:
         try:
-            rows = api.complete(Request(prompt, 1, top_k)).rows
+            rows = api.complete(CompletionRequest(prompt, 1, top_k)).rows
             break
         except Refused as error:
             told = [int(cap) for cap in re.findall(r"max allowed: ([0-9]{1,9})", str(error))]

@@ -54,7 +54,7 @@ _CONTENT = TypeAdapter(_Content)
 
 
 def conditions_of(prompts: Tokens, settings: GenerationSettings, end_tokens: Collection[int]) -> Body:
-    """What must be the same for the generations to mean the same."""
+    """The inputs of a generation. A recording is valid only for a run with the same ones."""
     return {
         "prompts": digest([list(prompt) for prompt in prompts]),
         "end tokens": sorted(end_tokens),

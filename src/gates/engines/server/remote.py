@@ -1,4 +1,4 @@
-"""A side whose weights are not ours: a live server, or a recording of one."""
+"""The runner interface of a live server or a recording of one."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Sequence
@@ -51,7 +51,7 @@ class Remote(ABC):
         end_tokens: Collection[int],
         on_progress: Advance | None = None,
     ) -> list[Generated]:
-        """Each with its `top`. `settings.batch_size` requests are under way at a time."""
+        """Greedy tokens, with their top logprobs. `settings.batch_size` requests run at once."""
 
     @abstractmethod
     def score_top(
@@ -62,19 +62,19 @@ class Remote(ABC):
         wanted: Sequence[Top],
         on_progress: Advance | None = None,
     ) -> list[Top]:
-        """Before each token of `sequences`: its own top k, then the ids of `wanted` that it can give."""
+        """The logprobs before each token of `sequences`: the top k, and the `wanted` ids where possible."""
 
     @abstractmethod
     def tokenize(self, text: str, special: bool = False) -> list[int] | None:
-        """`special` adds the start token, as for a user's plain prompt. None where it cannot be asked."""
+        """A text's ids, or None if the server does not give them. `special` adds the start token."""
 
     @abstractmethod
     def chat_tokens(self, request: Body) -> list[int] | None:
-        """The prompt of an OpenAI-style chat request. None where it cannot be asked."""
+        """The prompt ids of an OpenAI-style chat request, or None if the server does not give them."""
 
     @abstractmethod
     def finish(self) -> None:
-        """Call it after the last check."""
+        """Call it after the last check: it closes the connection and writes the recording, if any."""
 
     def describe(self) -> Description:
         server, found, notes = self.server, self.findings, list(self.notes)

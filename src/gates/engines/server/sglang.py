@@ -9,17 +9,16 @@ from gates.engines.server.api import (
     PENALTIES,
     Api,
     Completion,
+    CompletionRequest,
     Identity,
-    Request,
     Row,
     Stream,
-    Tokenized,
     active,
 )
 from gates.engines.server.client import Body
 
 PATH = "/generate"
-# By name, since its account of itself also holds its keys.
+# Only these are copied from /server_info, which also holds the server's API keys.
 _SETTINGS = (
     "dtype",
     "quantization",
@@ -76,7 +75,7 @@ class Sglang(Api):
             settings={name: told.get(name) for name in _SETTINGS},
         )
 
-    def complete(self, request: Request) -> Completion:
+    def complete(self, request: CompletionRequest) -> Completion:
         meta = self._generate(self._body(request))
         tokens = [token for _, token, _ in meta.output_token_logprobs]
         if len(tokens) != meta.completion_tokens:
@@ -87,7 +86,7 @@ class Sglang(Api):
         )
 
     def stream(self, prompt: Sequence[int], count: int) -> Stream:
-        body = self._body(Request(prompt, count, 0, past_end=True)) | {"stream": True}
+        body = self._body(CompletionRequest(prompt, count, 0, past_end=True)) | {"stream": True}
         events = list(self.client.events(PATH, _Reply, body))
         tokens = max((event.meta_info.completion_tokens for _, event in events), default=0)
         return Stream([seconds for seconds, _ in events], tokens)
@@ -95,8 +94,10 @@ class Sglang(Api):
     def score(
         self, prompt: Sequence[int], sequence: Sequence[int], top_k: int, wanted: Sequence[Sequence[int]]
     ) -> list[Row]:
-        """One prefill. Its lists start at the prompt's last token, which has no logprob."""
-        body = self._body(Request([*prompt, *sequence], 0, top_k)) | {"logprob_start_len": len(prompt) - 1}
+        """Scores in one prefill. The lists start at the prompt's last token, which has no logprob."""
+        body = self._body(CompletionRequest([*prompt, *sequence], 0, top_k)) | {
+            "logprob_start_len": len(prompt) - 1
+        }
         body["token_ids_logprob_rows"] = [ids or [own] for own, ids in zip(sequence, wanted, strict=True)]
         meta = self._generate(body)
         chosen = meta.input_token_ids_logprobs or [None] * (1 + len(sequence))  # older ones ignore the rows
@@ -109,11 +110,11 @@ class Sglang(Api):
         ]
 
     def tokenize(self, text: str, special: bool) -> list[int] | None:
-        return self._tokens({"prompt": text, "add_special_tokens": special})
+        return self._tokenized({"prompt": text, "add_special_tokens": special})
 
     def chat_tokens(self, request: Body) -> list[int] | None:
-        """Without `add_generation_prompt`, which would take another path than a user's chat."""
-        return self._tokens(
+        """Omits `add_generation_prompt`, which makes SGLang render otherwise than for a user's chat."""
+        return self._tokenized(
             request | {"add_generation_prompt": None} if request.get("add_generation_prompt") else request
         )
 
@@ -121,7 +122,7 @@ class Sglang(Api):
         told = (self.client.offered(path, dict[str, Any]) for path in (f"/{name}", f"/get_{name}"))
         return next(filter(None, told), {})
 
-    def _body(self, request: Request) -> Body:
+    def _body(self, request: CompletionRequest) -> Body:
         sampling = {"temperature": 0, "max_new_tokens": request.count, "ignore_eos": request.past_end}
         return {
             "input_ids": list(request.prompt),
@@ -138,10 +139,6 @@ class Sglang(Api):
             reason = self.client.quote(meta.finish_reason.type if meta.finish_reason else "no reason given")
             raise self.client.fault(f"gave up on a request ({reason})")
         return meta
-
-    def _tokens(self, body: Body) -> list[int] | None:
-        answer = self.client.offered("/tokenize", Tokenized, {"model": self.card.id, **body})
-        return answer.tokens if answer else None
 
 
 def _row(items: list[_Item] | None) -> Row:

@@ -1,11 +1,11 @@
-"""vLLM: OpenAI's protocol, with the logprobs of a prompt, a tokenizer and its own account of itself."""
+"""vLLM: OpenAI's protocol, plus prompt logprobs, /tokenize and endpoints that report its settings."""
 
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from gates.engines.server.api import PENALTIES, Identity, Request, Row, Tokenized, active
+from gates.engines.server.api import PENALTIES, CompletionRequest, Identity, Row, active
 from gates.engines.server.client import Body
 from gates.engines.server.openai import PATH, OpenAi, Reply
 
@@ -38,17 +38,19 @@ class Vllm(OpenAi):
             identity.settings = {name: labels.get(name) for name in _CACHE_SETTINGS}
         return identity
 
-    def extras(self, request: Request) -> Body:
+    def extras(self, request: CompletionRequest) -> Body:
         return {"ignore_eos": request.past_end} | ({"watermarking": False} if request.neutral else {})
 
     def score(
         self, prompt: Sequence[int], sequence: Sequence[int], top_k: int, wanted: Sequence[Sequence[int]]
     ) -> list[Row]:
-        """One prefill. Beside the top k, a row holds the sequence's own token."""
+        """Scores in one prefill. A row holds the top k and the sequence's own token."""
         fed = [*prompt, *sequence]
         if len(fed) == self.identity.context:  # it must generate a token, which then gives the last row
             fed.pop()
-        reply = self.client.ask(PATH, Reply, self.body(Request(fed, 1, top_k)) | {"prompt_logprobs": top_k})
+        reply = self.client.ask(
+            PATH, Reply, self.body(CompletionRequest(fed, 1, top_k)) | {"prompt_logprobs": top_k}
+        )
         given = reply.choices[0].prompt_logprobs or []
         if len(given) != len(fed):
             raise self.client.fault(
@@ -59,11 +61,7 @@ class Vllm(OpenAi):
         return [*rows, *self.completion(reply).rows][: len(sequence)]
 
     def tokenize(self, text: str, special: bool) -> list[int] | None:
-        return self._tokens({"prompt": text, "add_special_tokens": special})
+        return self._tokenized({"prompt": text, "add_special_tokens": special})
 
     def chat_tokens(self, request: Body) -> list[int] | None:
-        return self._tokens(request)
-
-    def _tokens(self, body: Body) -> list[int] | None:
-        answer = self.client.offered("/tokenize", Tokenized, {"model": self.card.id, **body})
-        return answer.tokens if answer else None
+        return self._tokenized(request)
