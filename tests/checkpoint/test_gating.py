@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from support.gguf_writer import write_gguf
 from support.tiny import load_reference, open_path
 from support.tiny_quantized import write_quantized
 
@@ -83,7 +84,7 @@ def test_a_policy_on_an_nvfp4_model_quantizes_only_its_role_again(original, tmp_
 
 @pytest.mark.parametrize(("kind", "verdict"), [("BF16", "promote"), ("Q4_0", "reject"), ("Q4_1", "reject")])
 def test_a_gguf_file_is_gated_against_its_original(kind, verdict, original, tmp_path, device):
-    path = pytest.importorskip("gguf_writer").write_gguf(original, tmp_path / "a.gguf", kind)
+    path = write_gguf(original, tmp_path / "a.gguf", kind)
     result = gate(original, SideSettings(checkpoint=str(path)), device, tmp_path)
     assert result["verdict"] == verdict
     assert result["gates"]["quality"]["bit_identical"] == (kind == "BF16")
@@ -91,14 +92,14 @@ def test_a_gguf_file_is_gated_against_its_original(kind, verdict, original, tmp_
 
 
 def test_a_dequantized_file_counts_its_own_bytes(original, tmp_path):
-    path = pytest.importorskip("gguf_writer").write_gguf(original, tmp_path / "a.gguf", "Q4_1")
+    path = write_gguf(original, tmp_path / "a.gguf", "Q4_1")
     tensors = pytest.importorskip("gguf").GGUFReader(path).tensors
     engine = NativeEngine(WeightStore(open_path(path), torch.device("cpu")), SideSettings())
     assert engine.format_bytes == sum(each.n_bytes for each in tensors) < engine.bytes_held / 3
 
 
 def test_a_named_scheme_reaches_the_quantized_matrices_of_a_gguf_file(original, tmp_path):
-    path = pytest.importorskip("gguf_writer").write_gguf(original, tmp_path / "a.gguf", "Q4_0")
+    path = write_gguf(original, tmp_path / "a.gguf", "Q4_0")
     result = gate(path, SideSettings(activations="int8_token"), "cpu", tmp_path)
     assert {each["activations"] for each in result["candidate"]["placements"] if each["layers"]} == {
         "int8_token"

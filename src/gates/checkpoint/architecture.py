@@ -7,8 +7,9 @@ from functools import cache
 from typing import Any
 
 from gates.checkpoint.families import FAMILIES, WRAPPERS
-from gates.checkpoint.family import Accepted, Family
+from gates.checkpoint.family import Family
 from gates.checkpoint.files import first_line
+from gates.checkpoint.gguf.architecture import Accepted
 from gates.checkpoint.rope import ROPE_TYPES, rope_of
 from gates.checkpoint.spec import EMBEDDING, FINAL_NORM, HEAD, Attention, ModelSpec, Rope
 from gates.common.errors import InputError
@@ -86,6 +87,15 @@ def unsupported(keys: dict[str, Any]) -> str | None:
         if isinstance(own, dict) and (others := own.keys() - family.per_layer):
             return f"{min(others)} in per_layer_config"
     return None
+
+
+def is_plain_decoder(keys: dict[str, Any]) -> bool:
+    """Whether the config is that of a `Family.plain`, with a rope that is one table of frequencies."""
+    family = FAMILIES.get(str(keys.get("model_type")))
+    if family is None or not family.plain or unsupported(keys):
+        return False
+    rope = keys.get("rope_scaling") or keys.get("rope_parameters") or {}
+    return rope.get("rope_type", rope.get("type", "default")) in ("default", "linear", "llama3")
 
 
 def _parse(keys: dict[str, Any]) -> Any:

@@ -1,12 +1,13 @@
-"""What a file in `families/` says: how a `model_type` departs from the plain decoder, and from its names."""
+"""`Family`: all that the project knows about one `model_type`. Each file in `families/` defines one."""
 
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-Accepted = Mapping[str, tuple[object, ...]]
-"""A config's key -> the values that the decoder runs, besides null."""
+from gates.checkpoint.gguf.architecture import Accepted, Config, GgufArchitecture
+from gates.checkpoint.spec import ModelSpec
+
 StoredNames = Mapping[str, tuple[str, ...]]
 """A name within a layer -> what files call it, the usual name first. `{}` stands for an expert's number.
 
@@ -18,28 +19,47 @@ _EXPERT = re.compile(r"(?<=experts\.)\d+")
 
 @dataclass(frozen=True)
 class Family:
+    """Each default is that of the plainest decoder, so a family lists only how it differs."""
+
+    # From a config.json to a `ModelSpec`.
     biases: dict[str, str | Literal[True]] = field(default_factory=dict)
     """Role -> the config's key that gives it a bias, or True where it always has one."""
     windows: Literal["all_layers", "layer_types"] | None = None
     """The layers to which the config's `sliding_window` applies."""
+    experts: Literal["never", "optional", "always"] = "never"
     qk_norm: bool = False
     partial_rope: bool = False
-    """transformers heeds its `partial_rotary_factor`."""
+    """transformers applies the config's `partial_rotary_factor`."""
     rope_by_kind: bool = False
-    """Each of its `layer_types` has rope parameters of its own."""
+    """Each of the config's `layer_types` has rope parameters of its own."""
     rope_aliases: tuple[str, ...] = ()
-    """Older names of rope types, which its config class translates."""
+    """Older names of rope types, which the config class translates."""
     per_layer: tuple[str, ...] = ()
-    """The keys that its `per_layer_config` may set."""
+    """The keys that `per_layer_config` may set."""
     spec: Callable[[Any], dict[str, Any]] = lambda config: {}
     """transformers' config -> further fields of `ModelSpec`."""
     attention: Callable[[Any, int], dict[str, Any]] = lambda config, layer: {}
-    """The same for a layer's `Attention`."""
+    """transformers' config and a layer -> further fields of that layer's `Attention`."""
     accepted: Accepted = field(default_factory=dict)
     wrapper: str | None = None
-    """The `model_type` of the multimodal model that has it as its `text_config`."""
+    """The `model_type` of the multimodal model that has this family as its `text_config`."""
     accepted_wrapped: Accepted = field(default_factory=dict)
+
+    # From a `ModelSpec` back to transformers.
+    config: Callable[[ModelSpec, int], Config] = lambda spec, context: {}
+    """The keys to add to those that all families have in common, or to replace."""
+    plain: bool = False
+    """It departs from the plainest decoder only in biases, windows and the norms of q and k."""
+
+    # Files.
     names: StoredNames = field(default_factory=dict)
+    exported_stacks: Mapping[str, str] = field(default_factory=dict)
+    """Role -> the one tensor in which an export holds all bf16 experts. Without it they are stored singly."""
+    gguf: GgufArchitecture = field(default_factory=GgufArchitecture)
+    apr_names: tuple[str, ...] = ()
+    """What an APR file may call it. Empty where APR has no keys for its settings."""
+    apr_config: Callable[[Callable[[str], int]], Config] = lambda positive: {}
+    """Given a reader of an APR file's numbers, the further keys of its config."""
 
     def spellings(self, name: str) -> list[str]:
         """What files call a module or a vector of the decoder, the usual name first."""
@@ -52,12 +72,13 @@ class Family:
 
 ATTENTION_BIASES: dict[str, str | Literal[True]] = {"qkv": "attention_bias", "attn_out": "attention_bias"}
 MLP_BIASES: dict[str, str | Literal[True]] = {"gate_up": "mlp_bias", "down": "mlp_bias"}
+EXPERT_STACKS = {"expert_gate_up": "experts.gate_up_proj", "expert_down": "experts.down_proj"}
 
 
 def experts_in(
     *blocks: str, gate: str = "gate_proj", up: str = "up_proj", down: str = "down_proj"
 ) -> StoredNames:
-    """The names of the experts under any of `blocks`, also as `stacks.unstacked` shows those of a stack."""
+    """The names of the experts under any of `blocks`, stored singly or cut from a stack."""
     leaves = {
         "gate_proj": (gate, "gate_proj", "gate_up_proj", "input_linear"),
         "up_proj": (up, "up_proj", "gate_up_proj", "input_linear"),

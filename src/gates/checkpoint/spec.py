@@ -88,6 +88,11 @@ class ModelSpec:
     logit_cap: float | None = None
     mixture: Mixture | None = None
 
+    @property
+    def window(self) -> int | None:
+        """The size of the sliding layers' window, if there are any."""
+        return next((each.window for each in self.attention if each.window), None)
+
     def routed(self, layer: int) -> Mixture | None:
         return self.mixture if self.mixture and layer in self.mixture.layers else None
 

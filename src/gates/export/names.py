@@ -11,13 +11,6 @@ from gates.settings.policy import EXPERT_ROLES
 # A wrapper's decoder is `model.language_model` to transformers, and `language_model.model` to vLLM.
 _LAYERS = r"re:(model\.|language_model\.)+layers\."
 _HEAD = r"re:(language_model\.)?lm_head$"
-_STACK = {"expert_gate_up": "experts.gate_up_proj", "expert_down": "experts.down_proj"}
-# transformers reads an export's bf16 experts only as stacks. For Mixtral's, the two agree on no name.
-_STACKS = {
-    "qwen3_moe": _STACK,
-    "gemma4_text": _STACK,
-    "granitemoe": {"expert_gate_up": "input_linear.weight", "expert_down": "output_linear.weight"},
-}
 
 
 class ExportNames(Names):
@@ -28,8 +21,11 @@ class ExportNames(Names):
         self._spec = source.spec
 
     def stack(self, matrix: Matrix) -> str | None:
-        """The one tensor of all the role's experts. None for codes, which vLLM reads only singly."""
-        tensor = None if matrix.scheme else _STACKS.get(self._spec.family, {}).get(matrix.role)
+        """The name of the one tensor that holds all experts of the role, or None if they are stored singly.
+
+        transformers reads bf16 experts only as stacks, and vLLM reads quantized ones only singly.
+        """
+        tensor = None if matrix.scheme else self._family.exported_stacks.get(matrix.role)
         return tensor and f"{self.module(next(iter(matrix.inputs))).partition('.experts.')[0]}.{tensor}"
 
     def targets(self, role: str, layer: int | None) -> list[str]:

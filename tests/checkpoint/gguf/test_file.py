@@ -4,6 +4,7 @@ import shutil
 import numpy as np
 import pytest
 import torch
+from support.gguf_writer import write_gguf
 from support.tiny import open_path, write_checkpoint, write_variant
 
 from gates.checkpoint import require_same_model
@@ -11,7 +12,7 @@ from gates.checkpoint.architecture import matrix_shapes, vector_sizes
 from gates.common.errors import InputError
 
 gguf = pytest.importorskip("gguf")
-write_gguf = pytest.importorskip("gguf_writer").write_gguf
+
 
 CPU = torch.device("cpu")
 UP, STORED_UP = "model.layers.1.mlp.up_proj", "blk.1.ffn_up.weight"

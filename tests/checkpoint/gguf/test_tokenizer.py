@@ -3,14 +3,13 @@ import shutil
 import subprocess
 
 import pytest
+from support.gguf_writer import write_gguf
 from support.tiny import open_path, write_checkpoint
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, trainers
 
 from gates.checkpoint import require_same_model
 from gates.checkpoint.gguf.tokenizer import SPLITTINGS, gguf_tokenizer
 from gates.common.errors import InputError
-
-write_gguf = pytest.importorskip("gguf_writer").write_gguf
 
 TEXT = (
     "  The fox's CamelCase isn't 1234567 or 3.14;\r\n\n\tdef f(x):  # WE'LL see a/b?/\n"

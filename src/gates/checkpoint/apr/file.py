@@ -10,8 +10,9 @@ import numpy as np
 from gates.checkpoint.apr.header import read_apr
 from gates.checkpoint.apr.metadata import apr_config, apr_serving, apr_tokenizer, apr_tokens
 from gates.checkpoint.apr.names import apr_names
+from gates.checkpoint.families import FAMILIES
 from gates.checkpoint.files import fingerprint_files
-from gates.checkpoint.gguf.architectures import ROPE_DIVISORS
+from gates.checkpoint.gguf.architecture import ROPE_DIVISORS
 from gates.checkpoint.gguf.base import GgmlCheckpoint
 from gates.checkpoint.spec import EMBEDDING, HEAD
 from gates.checkpoint.tensors import require_tensors
@@ -39,7 +40,7 @@ class AprCheckpoint(GgmlCheckpoint):
             "mlp_bias": self._holds("up_proj.bias", "ffn_up.bias"),
         }
         config = apr_config(self._metadata, self._holds("_exps.weight"), name)
-        # transformers would give a Qwen the head counts and sizes of one of its releases.
+        # transformers would else take these from one of the family's released models.
         heads = config["num_attention_heads"]
         usual = {"num_key_value_heads": heads, "head_dim": config["hidden_size"] // heads}
         self._describe(usual | config | biases)
@@ -47,7 +48,7 @@ class AprCheckpoint(GgmlCheckpoint):
         self.spec = replace(self.spec, tied_head=self._is_tied(names))
         self._serving = apr_serving(self._metadata, name)
         self.end_tokens = self._serving.served_ends
-        self._neighbours = self.spec.family in ("llama", "mixtral") and self._holds("attn_q.weight")
+        self._neighbours = FAMILIES[self.spec.family].gguf.neighbours and self._holds("attn_q.weight")
         tables = [each for each in self._tensors if each.endswith("rotary_emb.inv_freq")]
         unused = [names[f"{HEAD}.weight"], *tables]
         require_tensors(self._locate(names), self._tensors, unused, name)

@@ -5,15 +5,13 @@ from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
+from gates.checkpoint.families import FAMILIES, choose_family
 from gates.checkpoint.gguf.config import mixture_config
-from gates.checkpoint.gguf.tokenizer import gguf_tokenizer
+from gates.checkpoint.gguf.tokenizer import SENTENCEPIECE, gguf_tokenizer
 from gates.checkpoint.serving import Serving
 from gates.checkpoint.tokenizer import UnknownTokenizer, token_ids
 from gates.common.errors import InputError
 
-# The families whose every setting has a key here, but for a window -> the one that runs.
-_FAMILIES = {"llama": "llama", "mistral": "llama", "qwen2": "qwen2", "qwen3": "qwen3"}
-_MIXTURES = {"mixtral": "mixtral", "qwen3_moe": "qwen3_moe", "qwen3moe": "qwen3_moe"}
 # A key of config.json -> its spellings here. The first that a file has counts.
 _SPELLINGS = {
     "model_type": ("hf_model_type", "architecture", "model_type"),
@@ -47,38 +45,37 @@ def respelled(metadata: Mapping[str, Any]) -> dict[str, Any]:
 def apr_config(metadata: Mapping[str, Any], routed: bool, source: str) -> dict[str, Any]:
     """All but what the tensors tell. A missing theta gets no default, as a runtime's might be another."""
     keys = respelled(metadata)
-    family = str(keys.get("model_type")).lower()
-    if family not in _FAMILIES | _MIXTURES:
+    architecture = str(keys.get("model_type")).lower()
+    candidates = [name for name, family in FAMILIES.items() if architecture in family.apr_names]
+    if not candidates:
+        known = sorted({name for family in FAMILIES.values() for name in family.apr_names})
         raise InputError(
-            f"{source} has the architecture {family}, and APR is read only for "
-            f"{', '.join(_FAMILIES | _MIXTURES)}. Run the model's safetensors."
+            f"{source} has the architecture {architecture}, and APR is read only for {', '.join(known)}. "
+            "Run the model's safetensors."
         )
     for name, (key, *_) in _SPELLINGS.items():
         if name not in _OPTIONAL:
             _positive(keys.get(name), key, source)
-    if family in _FAMILIES and not (routed or metadata.get("num_experts")):
-        keys["model_type"] = _FAMILIES[family]
-    else:
-        keys |= _mixture(metadata, family, source)
+    routed = routed or bool(metadata.get("num_experts"))
+    keys["model_type"] = choose_family(candidates, routed)
+    family = FAMILIES[keys["model_type"]]
+
+    def positive(key: str) -> int:
+        return _positive(metadata.get(key), key, source)
+
+    if family.experts == "always":  # aprender routes every layer, and its experts' weights sum to one.
+        keys |= mixture_config(positive("num_experts"), positive("num_experts_per_tok"))
+    elif routed:
+        raise InputError(
+            f"{source} has experts, but the architecture {architecture} has none. Import it again."
+        )
+    keys |= family.apr_config(positive)
     theta = keys.pop("rope_theta")
     return keys | {
         "rope_parameters": {"rope_type": "default", "rope_theta": theta},
         "bos_token_id": None,
         "eos_token_id": None,
     }
-
-
-def _mixture(metadata: Mapping[str, Any], family: str, source: str) -> dict[str, Any]:
-    """aprender makes the chosen experts' weights sum to one, and routes every layer."""
-    runs = "mixtral" if family == "llama" else _MIXTURES.get(family)  # GGUF calls Mixtral a Llama.
-    if runs is None:
-        raise InputError(f"{source} has experts, but the architecture {family} has none. Import it again.")
-    counts = (_positive(metadata.get(key), key, source) for key in ("num_experts", "num_experts_per_tok"))
-    keys = mixture_config(runs, *counts)
-    if runs == "qwen3_moe":
-        inner = _positive(metadata.get("moe_intermediate_size"), "moe_intermediate_size", source)
-        keys |= {"moe_intermediate_size": inner, "norm_topk_prob": True}
-    return keys
 
 
 def _positive(value: Any, key: str, source: str) -> Any:
@@ -131,7 +128,9 @@ def _kind(metadata: Mapping[str, Any]) -> str:
 
 
 def _missing(metadata: Mapping[str, Any]) -> list[str]:
-    needed = ("token_type", "scores") if _kind(metadata) == "llama" else ("token_type", "merges", "pre_type")
+    needed = (
+        ("token_type", "scores") if _kind(metadata) == SENTENCEPIECE else ("token_type", "merges", "pre_type")
+    )
     return [f"tokenizer.{key}" for key in needed if not metadata.get(f"tokenizer.{key}")]
 
 

@@ -10,3 +10,9 @@ FAMILIES: dict[str, Family] = {
 }
 WRAPPERS = {family.wrapper: name for name, family in FAMILIES.items() if family.wrapper}
 """A multimodal `model_type` -> that of its text decoder, where its config names none."""
+
+
+def choose_family(candidates: list[str], has_experts: bool) -> str:
+    """The family of a GGUF or APR file. Those formats may give a dense family and its mixture one name."""
+    unfit = "never" if has_experts else "always"
+    return next((name for name in candidates if FAMILIES[name].experts != unfit), candidates[0])

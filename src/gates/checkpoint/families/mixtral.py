@@ -2,8 +2,10 @@
 
 from typing import Any
 
+from gates.checkpoint.families import llama
 from gates.checkpoint.family import Family, experts_in
-from gates.checkpoint.spec import Mixture
+from gates.checkpoint.gguf.architecture import Config
+from gates.checkpoint.spec import Mixture, ModelSpec
 
 
 def _spec(config: Any) -> dict[str, Any]:
@@ -11,11 +13,25 @@ def _spec(config: Any) -> dict[str, Any]:
     return {"mixture": Mixture(*sizes, frozenset(range(config.num_hidden_layers)))}
 
 
+def _config(spec: ModelSpec, context: int) -> Config:
+    assert spec.mixture
+    return {
+        "num_local_experts": spec.mixture.experts,
+        "num_experts_per_tok": spec.mixture.chosen,
+        "intermediate_size": spec.mixture.inner,
+    }
+
+
 FAMILY = Family(
     windows="all_layers",
+    experts="always",
     spec=_spec,
+    config=_config,
     names={
         "mlp.router": ("block_sparse_moe.gate", "mlp.gate"),
         **experts_in("block_sparse_moe.experts", "mlp.experts", gate="w1", up="w3", down="w2"),
     },
+    # No `exported_stacks`: vLLM and transformers agree on no name for them.
+    gguf=llama.FAMILY.gguf,
+    apr_names=("mixtral", "llama"),
 )

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from gates.checkpoint.architecture import describe, matrix_shapes, vector_sizes
 from gates.checkpoint.base import Checkpoint, not_emulated_note, storage_notes
-from gates.checkpoint.gguf.architectures import ROPE_DIVISORS
+from gates.checkpoint.gguf.architecture import ROPE_DIVISORS
 from gates.checkpoint.gguf.blocks import DECODERS
-from gates.checkpoint.gguf.config import require_held
+from gates.checkpoint.gguf.config import require_sizes_fit
 from gates.checkpoint.gguf.names import expert_of
 from gates.checkpoint.gguf.tensor import GgufTensor
 from gates.checkpoint.quant_config import QuantConfig, StoredMatrix
@@ -97,7 +97,7 @@ class GgmlCheckpoint(Checkpoint):
         return values
 
     def _describe(self, config: dict[str, Any]) -> None:
-        require_held(config, self._tensors, self.name)
+        require_sizes_fit(config, self._tensors, self.name)
         self.spec, self.context = describe(config, self.name)
         self.vocab_size, self.layer_count = self.spec.vocab_size, self.spec.layers
 

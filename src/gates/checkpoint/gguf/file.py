@@ -8,11 +8,12 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from gates.checkpoint.families import FAMILIES
 from gates.checkpoint.files import fingerprint_files
+from gates.checkpoint.gguf.architecture import Hyperparameters
 from gates.checkpoint.gguf.base import GgmlCheckpoint
-from gates.checkpoint.gguf.config import architecture_of, gguf_config
+from gates.checkpoint.gguf.config import gguf_config
 from gates.checkpoint.gguf.header import part_paths, read_header
-from gates.checkpoint.gguf.keys import Keys
 from gates.checkpoint.gguf.names import expert_of, gguf_names
 from gates.checkpoint.gguf.serving import gguf_serving
 from gates.checkpoint.gguf.tokenizer import gguf_tokenizer, gguf_vocabulary
@@ -33,17 +34,19 @@ class GgufCheckpoint(GgmlCheckpoint):
         self._metadata, self._tensors = read_header(path)
         self.fingerprint = cache(partial(fingerprint_files, list(part_paths(path, self._metadata))))
         self.tokenizer = cache(partial(gguf_tokenizer, self._metadata, name))
-        keys = Keys(self._metadata, name)
-        self._architecture = architecture_of(keys)
+        params = Hyperparameters(self._metadata, self._tensors, name)
+        self._describe(gguf_config(params))
+        self._architecture = FAMILIES[self.spec.family].gguf
         self._neighbours = self._architecture.neighbours
-        self._describe(gguf_config(keys, self._tensors))
         self._serving = gguf_serving(self._metadata, name)
         self.end_tokens = self._serving.served_ends
         self._check_tensors(self._locate(gguf_names(self.spec, self._tensors, self._architecture.fused)))
         if self._divides_rope():
             self._divide_rope()
         self._account()
-        self.serving_issues = tuple({"name": UNCHECKED, "summary": summary} for summary in self._doubts(keys))
+        self.serving_issues = tuple(
+            {"name": UNCHECKED, "summary": summary} for summary in self._doubts(params.architecture)
+        )
 
     def vocabulary(self) -> dict[str, int]:
         return gguf_vocabulary(self._metadata)
@@ -86,23 +89,23 @@ class GgufCheckpoint(GgmlCheckpoint):
                     )
         self._scales = {name for name in scales if name.endswith(".scale")}
 
-    def _doubts(self, keys: Keys) -> Iterator[str]:
+    def _doubts(self, architecture: str) -> Iterator[str]:
         """Where llama.cpp runs the file otherwise than the file says."""
         remedy, attention = "Gate the server that will run it.", self.spec.attention[0]
-        if not self._architecture.mlp_scales and any(".ffn_" in name for name in self._scales):
+        if self._architecture.ignores_mlp_scales and any(".ffn_" in name for name in self._scales):
             yield (
                 f"{self.name} has separate scales in its MLP. They are applied here, but llama.cpp's "
-                f"build 9222 ignores them for {keys.architecture}. {remedy}"
+                f"build 9222 ignores them for {architecture}. {remedy}"
             )
         if "blk.0.ffn_down.0.weight" in self._tensors:
             yield (
                 f"{self.name} has a tensor for each expert, which llama.cpp's build 9222 no longer loads. "
                 "Convert the model again, unless an older build will run it."
             )
-        if keys.architecture == "phi3" and attention.window:
+        if self._architecture.ignores_window and attention.window:
             yield (
                 f"{self.name} has a sliding window of {attention.window:,} tokens. It is applied here, but "
-                f"llama.cpp's build 9222 ignores it for phi3, so longer texts will differ. {remedy}"
+                f"llama.cpp's build 9222 ignores it for {architecture}, so longer texts will differ. {remedy}"
             )
         if length := attention.rope.short_context:
             yield (

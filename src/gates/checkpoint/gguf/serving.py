@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from gates.checkpoint.gguf.tokenizer import chat_templates, gguf_vocabulary
+from gates.checkpoint.gguf.tokenizer import SENTENCEPIECE, chat_templates, gguf_vocabulary
 from gates.checkpoint.serving import Serving
 from gates.checkpoint.tokenizer import token_ids
 
@@ -43,7 +43,7 @@ def gguf_serving(metadata: Mapping[str, Any], source: str) -> Serving:
     keys = [_KEY.format(role) for role in ("eos", "eot", "eom")]
     declared = token_ids([metadata[key] for key in keys if key in metadata], source)
     ends = {*declared, *(vocabulary[name] for name in _ENDS if name in vocabulary)}
-    if metadata.get("tokenizer.ggml.model") == "llama" and keys[0] not in metadata:
+    if metadata.get("tokenizer.ggml.model") == SENTENCEPIECE and keys[0] not in metadata:
         ends.add(2)  # SentencePiece's default
     for role, names in _MARKS.items():
         named = [vocabulary[name] for name in names if name in vocabulary]

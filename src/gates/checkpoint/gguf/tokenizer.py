@@ -15,6 +15,8 @@ from gates.checkpoint.files import first_line
 from gates.checkpoint.tokenizer import UnknownTokenizer
 from gates.common.errors import InputError
 
+SENTENCEPIECE = "llama"
+"""What `tokenizer.ggml.model` calls SentencePiece."""
 _PREFIX = "tokenizer.ggml."
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED = 1, 2, 3, 4
 _SPACE = "▁"
@@ -28,8 +30,13 @@ _PHI3_NAMES, _PHI3_UNSTRIPPED = ("phi-3", "phi3"), ("<unk>", "<s>", "<|endoftext
 """In a model with such a name, every special token but these swallows the white space after it."""
 
 
+def gguf_tokens(metadata: Mapping[str, Any]) -> list[str]:
+    """The file's tokens, in the order of their ids."""
+    return metadata.get(f"{_PREFIX}tokens", [])
+
+
 def gguf_vocabulary(metadata: Mapping[str, Any]) -> dict[str, int]:
-    return {token: index for index, token in enumerate(metadata.get(f"{_PREFIX}tokens", ()))}
+    return {token: index for index, token in enumerate(gguf_tokens(metadata))}
 
 
 def gguf_tokenizer(metadata: Mapping[str, Any], source: str) -> PreTrainedTokenizerBase | None:
@@ -37,7 +44,7 @@ def gguf_tokenizer(metadata: Mapping[str, Any], source: str) -> PreTrainedTokeni
     if not keys.get("tokens"):
         return None
     kind, splitting = keys.get("model"), keys.get("pre")
-    if kind not in ("llama", "gemma4") and (kind != "gpt2" or splitting not in SPLITTINGS):
+    if kind not in (SENTENCEPIECE, "gemma4") and (kind != "gpt2" or splitting not in SPLITTINGS):
         raise UnknownTokenizer(
             f"{source} has a tokenizer that is not supported ({_PREFIX}model={kind}, pre={splitting}). "
             "Give the original as model.path, and this file as policy.checkpoint."
@@ -65,7 +72,7 @@ def _build(keys: Mapping[str, Any], metadata: Mapping[str, Any]) -> PreTrainedTo
     tokens = keys["tokens"]
     types = dict(zip(tokens, keys.get("token_type") or [_NORMAL] * len(tokens), strict=True))
     vocabulary = gguf_vocabulary(metadata)
-    if keys["model"] == "llama":
+    if keys["model"] == SENTENCEPIECE:
         keys = {"unknown_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, "add_bos_token": True, **keys}
         tokenizer = _sentencepiece(keys, vocabulary, types)
     elif keys["model"] == "gemma4":

@@ -8,7 +8,7 @@ from gates.checkpoint.safetensors.shards import Entry, Shards
 
 _STACKED = re.compile(
     r"(?P<stack>(?P<block>.+?)\.(?:experts\.(?P<leaf>(?:gate_up|gate|up|down)_proj)"
-    r"|(?P<granite>(?:input|output)_linear)))(?:(?P<joint>[._])(?P<part>\w+))?"
+    r"|(?P<linear>(?:input|output)_linear)))(?:(?P<joint>[._])(?P<part>\w+))?"
 )
 _OWN_WORD = ("weight", "input", "activation", "bias")
 _ONE_FOR_ALL = ("weight_shape", "weight_g_idx", "g_idx")
@@ -33,7 +33,7 @@ def unstacked(
     for name, match in found.items():
         count, part = counts.get(match["stack"], 0), _part(match)
         modules = [
-            f"{match['block']}.experts.{each}.{match['leaf'] or match['granite']}" for each in range(count)
+            f"{match['block']}.experts.{each}.{match['leaf'] or match['linear']}" for each in range(count)
         ]
         # A tensor that another would hide stays as it is, for its reader to refuse.
         if not modules or any(f"{module}.{part}" in entries for module in modules):

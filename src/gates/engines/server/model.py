@@ -9,10 +9,10 @@ from gates.checkpoint.apr.header import read_apr
 from gates.checkpoint.apr.metadata import apr_serving, apr_tokenizer, respelled
 from gates.checkpoint.base import Checkpoint, Model
 from gates.checkpoint.files import is_apr, read_json
+from gates.checkpoint.gguf.architecture import Hyperparameters
 from gates.checkpoint.gguf.header import read_header
-from gates.checkpoint.gguf.keys import Keys
 from gates.checkpoint.gguf.serving import gguf_serving
-from gates.checkpoint.gguf.tokenizer import gguf_tokenizer
+from gates.checkpoint.gguf.tokenizer import gguf_tokenizer, gguf_tokens
 from gates.checkpoint.serving import Serving, folder_serving
 from gates.checkpoint.tokenizer import load_tokenizer, read_end_tokens, token_ids
 from gates.common.errors import InputError
@@ -58,12 +58,11 @@ class BareModel(Model):
         return respelled(metadata)
 
     def _from_gguf(self, path: Path) -> dict[str, Any]:
-        metadata, _ = read_header(path)
+        metadata, tensors = read_header(path)
         self.tokenizer = cache(partial(gguf_tokenizer, metadata, self.name))
         self.end_tokens = gguf_serving(metadata, self.name).served_ends
-        return {"vocab_size": len(metadata.get("tokenizer.ggml.tokens", ()))} | Keys(
-            metadata, self.name
-        ).values
+        params = Hyperparameters(metadata, tensors, self.name)
+        return {"vocab_size": len(gguf_tokens(metadata))} | params.values
 
 
 def width_of(model: Model) -> int | None:

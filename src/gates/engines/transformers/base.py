@@ -10,7 +10,7 @@ from weakref import WeakValueDictionary
 
 import torch
 
-from gates.checkpoint.architecture import text_keys, unsupported
+from gates.checkpoint.architecture import is_plain_decoder, text_keys, unsupported
 from gates.checkpoint.base import Model
 from gates.checkpoint.quant_config import QuantConfig
 from gates.checkpoint.same_model import spec_differences
@@ -98,14 +98,6 @@ class TransformersModel(Model):
         if module.main_input_name != "input_ids":
             raise ValueError(f"it takes {module.main_input_name}, not text alone")
         return module
-
-
-def is_plain_decoder(keys: dict[str, Any]) -> bool:
-    """A Llama, or one of the families that differ from it only in biases, windows and norms of heads."""
-    if keys.get("model_type") not in ("llama", "mistral", "qwen2", "qwen3") or unsupported(keys):
-        return False
-    rope = keys.get("rope_scaling") or keys.get("rope_parameters") or {}
-    return rope.get("rope_type", rope.get("type", "default")) in ("default", "linear", "llama3")
 
 
 @contextmanager

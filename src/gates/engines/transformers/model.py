@@ -3,12 +3,13 @@
 from pathlib import Path
 from typing import Any
 
+from gates.checkpoint.architecture import is_plain_decoder
 from gates.checkpoint.base import Checkpoint, Model
 from gates.checkpoint.files import read_json
 from gates.checkpoint.opening import locate, open_checkpoint
 from gates.checkpoint.safetensors.folder import FolderCheckpoint
 from gates.common.errors import InputError
-from gates.engines.transformers.base import TransformersModel, is_plain_decoder
+from gates.engines.transformers.base import TransformersModel
 from gates.engines.transformers.folder import Folder, quantization_of
 from gates.engines.transformers.rebuilt import Rebuilt
 from gates.settings.model import ModelSettings

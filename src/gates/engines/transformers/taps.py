@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from gates.checkpoint.families import FAMILIES
 from gates.engines.transformers.attention import attend, attending_with
 from gates.engines.transformers.experts import experts_module
 from gates.engines.transformers.roles import Roles, RoleWeight
@@ -24,10 +25,7 @@ _NORMS = {
 }
 _SIBLINGS = {"qkv": ("q_proj", "k_proj", "v_proj"), "gate_up": ("gate_proj", "up_proj")}
 # Families whose attention is known to hand its rotated queries and keys straight to the attention function.
-_ROPE_FAMILIES = (
-    *("llama", "mistral", "qwen2", "qwen3", "phi3", "granite", "gemma3_text", "gemma4_text"),
-    *("mixtral", "qwen2_moe", "qwen3_moe", "granitemoe"),
-)
+_ROPE_FAMILIES = (*FAMILIES, "qwen2_moe")
 _ROPE_TAP = "gates_rope_tap"
 
 
