@@ -12,7 +12,7 @@ from gates.cli import main
 from gates.report import write_run, write_summary
 from gates.results.result import NamedResult
 
-WRITTEN_BY_0_1 = Path(__file__).parents[1] / "release_0_1/written"
+WRITTEN_BY_0_1 = Path(__file__).parents[1] / "stored/0.1"
 
 
 def rows(path):

@@ -12,7 +12,7 @@ from gates.results.result import NamedResult, read_result
 from gates.results.schema import json_schema
 
 CHECKOUT = Path(__file__).parents[2]
-WRITTEN = CHECKOUT / "tests/release_0_1/written"
+WRITTEN = CHECKOUT / "tests/stored/0.1"
 GONE = ...
 
 

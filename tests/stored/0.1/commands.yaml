@@ -1,4 +1,4 @@
-# The commands with which release 0.1 (commit 1c263c2) wrote written/, run in this folder, and their exit codes.
+# The commands with which release 0.1 (commit 1c263c2) wrote this folder, as written/, and their exit codes.
 # They stand for what users have stored: never write them again. Paths were made relative, and pages left out.
 # On these prompts the best logit leads by 0.3 or more at every step, so another CPU gives the same tokens.
 shared: model.path=model prompts.file=prompts.txt generation.max_new_tokens=4 device=cpu
@@ -29,3 +29,6 @@ runs:
 routed: model.path=routed_model prompts.file=prompts.txt generation.max_new_tokens=4 device=cpu
   baseline.weights.gate_up=block_fp8 baseline.layers.1.down=nvfp4
   policy.weights.gate_up=block_fp8 policy.layers.1.down=nvfp4
+# With `shared`, prompts.column=instruction and a file of this record, it wrote instruction.tokens.json.
+# It left the input out.
+instruction: {"instruction": "Translate.", "input": "Hello"}
