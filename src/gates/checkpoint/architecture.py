@@ -6,15 +6,17 @@ from dataclasses import replace
 from functools import cache
 from typing import Any
 
+from torch import Tensor
+
 from gates.checkpoint.families import FAMILIES, WRAPPERS
 from gates.checkpoint.family import Family
 from gates.checkpoint.files import first_line
 from gates.checkpoint.gguf.architecture import Accepted
-from gates.checkpoint.rope import ROPE_TYPES, rope_of
 from gates.checkpoint.spec import EMBEDDING, FINAL_NORM, HEAD, Attention, ModelSpec, Rope
 from gates.common.errors import InputError
 
 OTHER_ENGINE = "Run it with model.engine=transformers."
+ROPE_TYPES = ("default", "linear", "llama3", "yarn", "longrope", "proportional")
 _SIZES = (
     *("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "max_position_embeddings"),
     *("num_attention_heads", "num_key_value_heads", "head_dim", "decoder_sparse_step"),
@@ -54,7 +56,7 @@ def is_wrapper(keys: dict[str, Any]) -> bool:
 
 
 def text_keys(keys: dict[str, Any]) -> dict[str, Any]:
-    """Those of the text decoder. Whether its head is tied is for a wrapper to say."""
+    """The text decoder's config. A multimodal wrapper decides whether the head is tied."""
     if not is_wrapper(keys):
         return keys
     tie = {key: keys[key] for key in ("tie_word_embeddings",) if keys.get(key) is not None}
@@ -134,7 +136,7 @@ def _attention(config: Any, family: Family) -> tuple[Attention, ...]:
     @cache
     def rope(kind: str | None, head_dim: int) -> Rope:
         parameters = config.rope_parameters[kind] if kind else config.rope_parameters
-        return rope_of(parameters, head_dim, config.max_position_embeddings)
+        return _rope(parameters, head_dim, config.max_position_embeddings)
 
     layers = []
     for layer, window in enumerate(_windows(config, family)):
@@ -149,6 +151,42 @@ def _attention(config: Any, family: Family) -> tuple[Attention, ...]:
         usual = Attention(kv_heads, head_dim, rope(kind, head_dim), head_dim**-0.5, window)
         layers.append(replace(usual, **family.attention(config, layer)))
     return tuple(layers)
+
+
+def _rope(parameters: dict[str, Any], head_dim: int, context: int) -> Rope:
+    """transformers computes the frequencies."""
+    from transformers import PreTrainedConfig
+    from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+    if parameters["rope_type"] == "default":
+        # Linear scaling by 1 is plain rope. The plain function lives with the models, which import slowly.
+        parameters = parameters | {"rope_type": "linear", "factor": 1.0}
+    if (kind := parameters["rope_type"]) not in ROPE_TYPES:
+        raise ValueError(f"rope_scaling and rope_parameters disagree, and one has rope_type={kind}")
+    config: Any = PreTrainedConfig()
+    config.rope_parameters, config.max_position_embeddings = dict(parameters), context
+    config.head_dim, config.hidden_size, config.num_attention_heads = head_dim, head_dim, 1
+    frequencies, gain = ROPE_INIT_FUNCTIONS[kind](config, "cpu")
+    if kind != "longrope":
+        return Rope(_checked_frequencies(frequencies, kind, head_dim), float(gain))
+    short = parameters["original_max_position_embeddings"]
+    long, _ = ROPE_INIT_FUNCTIONS[kind](config, "cpu", short + 1)
+    return Rope(
+        _checked_frequencies(frequencies, kind, head_dim),
+        float(gain),
+        short,
+        _checked_frequencies(long, kind, head_dim),
+    )
+
+
+def _checked_frequencies(frequencies: Tensor, kind: str, head_dim: int) -> tuple[float, ...]:
+    """Proportional rope leaves its last pairs at rest."""
+    positive = frequencies >= 0 if kind == "proportional" else frequencies > 0
+    if not (frequencies.isfinite() & positive).all():
+        raise ValueError("rope_theta and the rope's factors must be positive")
+    if not 0 < 2 * len(frequencies) <= head_dim:
+        raise ValueError(f"partial_rotary_factor leaves {2 * len(frequencies)} of a head's {head_dim} values")
+    return tuple(frequencies.tolist())
 
 
 def _windows(config: Any, family: Family) -> tuple[int | None, ...]:

@@ -33,15 +33,15 @@ class Model(ABC):
     notes: tuple[str, ...] = ()
     """Sentences that a report puts beside the verdict."""
     warnings: tuple[str, ...] = ()
-    """Those among such sentences that name a risk."""
+    """Like `notes`, for risks that the verdict does not cover."""
     fingerprint: Callable[[], str]
     """A hash of all weights and of the config, computed once."""
     tokenizer: Callable[[], "PreTrainedTokenizerBase | None"]
     """Loaded once. None where the model comes without one."""
     serving_issues: tuple[ArtifactDifference, ...] = ()
-    """How a server would run it otherwise than it runs here. Those of a candidate are judged."""
+    """The ways in which a server would run it differently. A candidate's go to the artifact check."""
     spec: ModelSpec | None = None
-    """Where the project's own decoder could run it."""
+    """None unless the project's own decoder can run it."""
     quant_config: QuantConfig = QuantConfig()
     """Its matrices' stored formats, and the schemes of their inputs and of its cache."""
 
@@ -72,7 +72,7 @@ class Model(ABC):
         return False
 
     def config_differences(self, other: "Model") -> Iterator[str]:
-        """What its config computes otherwise than that of `other`, where the engine alone can tell."""
+        """Differences from the config of `other` that `spec` does not show."""
         return iter(())
 
 
@@ -114,7 +114,7 @@ def _count(labels: Iterable[str]) -> str:
 def storage_notes(
     source: str, *, rounded: Iterable[str] = (), kept: Iterable[str] = (), dequantized: Iterable[str] = ()
 ) -> Iterator[str]:
-    """Each argument has the stored format of each such matrix."""
+    """Notes on how a checkpoint's matrices run. Each argument lists a stored format for each matrix."""
     if text := _count(rounded):
         yield f"{source}: matrices are rounded to bf16 ({text})."
     if text := _count(kept):

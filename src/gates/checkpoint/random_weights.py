@@ -1,25 +1,29 @@
 """A model's shape with seeded random weights, for timing without a download."""
 
+import logging
 import math
 from functools import partial
+from importlib import metadata
 from statistics import fmean
 from typing import Any
 
 import torch
+from pydantic import TypeAdapter
 from torch import Tensor
 
-from gates.checkpoint.architecture import matrix_shapes, vector_sizes
+from gates.checkpoint.architecture import describe, matrix_shapes, vector_sizes
 from gates.checkpoint.base import Checkpoint, storage_notes
 from gates.checkpoint.noise import STD, bell, uniform_bytes
 from gates.checkpoint.quant_config import QuantConfig, StoredMatrix
-from gates.checkpoint.remembered import remembered_description
 from gates.checkpoint.safetensors.layouts import Fp4, Plain
 from gates.checkpoint.safetensors.quantization import parse_quantization
 from gates.checkpoint.safetensors.schemes import Foreign
 from gates.checkpoint.spec import EMBEDDING, FINAL_NORM, HEAD, ModelSpec
 from gates.checkpoint.tokenizer import token_ids
 from gates.common.errors import InputError
-from gates.common.hashing import digest
+from gates.common.files import read_sealed, write_sealed
+from gates.common.hashing import code_fingerprint, digest
+from gates.common.paths import cache_root
 from gates.formats.base import E4M3_MAX, Weight
 from gates.formats.bf16 import Bf16
 from gates.formats.inputs import InputScheme
@@ -44,7 +48,7 @@ class RandomCheckpoint(Checkpoint):
         self.name = name
         self.fingerprint = partial(digest, [_VERSION, dict(config)])
         self.tokenizer = lambda: None
-        self.spec, self.context = remembered_description(config, _SOURCE)
+        self.spec, self.context = cached_description(config, _SOURCE)
         self.vocab_size, self.layer_count = self.spec.vocab_size, self.spec.layers
         self.end_tokens = token_ids(config.get("eos_token_id"), _SOURCE)
         self._matrices, self._vectors = matrix_shapes(self.spec), vector_sizes(self.spec)
@@ -75,6 +79,23 @@ class RandomCheckpoint(Checkpoint):
         if self.spec.output_norms and name == f"{FINAL_NORM}.weight":
             return noise / STD - offset  # Of either sign, or a tied head would repeat its input.
         return (1 + noise) * self._means.get(name, 1) - offset
+
+
+def cached_description(config: dict[str, Any], source: str) -> tuple[ModelSpec, int]:
+    """`describe`, cached on disk: it imports transformers, which a random model otherwise never needs."""
+    libraries = [metadata.version("transformers"), torch.__version__, torch.backends.cpu.get_cpu_capability()]
+    key = digest([config, code_fingerprint(), libraries])
+    path, adapter = cache_root() / "descriptions" / f"{key}.json", TypeAdapter(tuple[ModelSpec, int])
+    if (kept := read_sealed(path, key)) is not None:
+        return adapter.validate_python(kept)
+    description = describe(config, source)
+    try:
+        write_sealed(path, key, adapter.dump_python(description, mode="json"))
+    except OSError as error:
+        logging.getLogger(__name__).warning(
+            "A model's description cannot be kept for the next run: %s", error
+        )
+    return description
 
 
 def _means(spec: ModelSpec) -> dict[str, float]:

@@ -16,7 +16,10 @@ class Serving:
     declared_ends: frozenset[int]
     """The end tokens that any of the files lists."""
     served_ends: frozenset[int]
-    """Those at which llama.cpp stops for a GGUF file, and vLLM for a folder, besides its tokenizer's own."""
+    """The tokens at which a server stops: llama.cpp for a GGUF file, and vLLM for a folder.
+
+    vLLM also stops at the tokenizer's `eos_token`, which need not be listed here.
+    """
     defaults: dict[str, Any]
     """What applies to a request that does not set it, under the keys of generation_config.json."""
     template: str | dict[str, str] | None

@@ -4,7 +4,7 @@ import torch
 
 from gates.checkpoint import Checkpoint
 from gates.engines.native.backend import NativeBackend
-from gates.engines.native.weights import Key
+from gates.engines.native.weights import WeightKey
 from gates.engines.protocols import Backend
 from gates.formats.base import Weight
 from gates.formats.exportable import joined
@@ -16,7 +16,7 @@ class JudgedWeights:
     def __init__(self, backend: Backend, checkpoint: Checkpoint, device: torch.device) -> None:
         assert isinstance(backend, NativeBackend)
         self._store = backend.store(checkpoint, device)
-        self._digests: dict[Key, list[str]] = {}
+        self._digests: dict[WeightKey, list[str]] = {}
         self._store.digests = self._digests
 
     def parts(self, role: str, layer: int | None, format: str) -> list[Weight]:

@@ -17,7 +17,7 @@ T = TypeVar("T")
 
 
 class Rounding:
-    """Engines and `sides.arithmetic` all ask this. It raises `InputError` for a scheme that cannot run."""
+    """The one answer for engines and `sides.arithmetic`. A scheme that cannot run raises `InputError`."""
 
     def __init__(self, policy: Policy, quant_config: QuantConfig) -> None:
         self._policy, self._quant_config = policy, quant_config
@@ -28,7 +28,7 @@ class Rounding:
         self.kv_cache = "fp8" if fp8 else "bf16"
 
     def cache(self, layer: int) -> Fp8Cache | None:
-        """None is bf16."""
+        """A layer's fp8 scales, or None for a bf16 cache."""
         if self.kv_cache == "bf16":
             return None
         return _usable(self._quant_config.cache_scales, "kv_cache").get(layer, Fp8Cache())
@@ -37,11 +37,11 @@ class Rounding:
         return self._inputs(self._quant_config.matrices.get(module, StoredMatrix((role, layer))), phase)
 
     def site_inputs(self, role: str, layer: int | None, phase: str) -> list[InputScheme]:
-        """Those of all modules of a role in a layer."""
+        """The input scheme of each module of a role in a layer."""
         return [self._inputs(matrix, phase) for matrix in self._stored(role, layer)]
 
     def site_formats(self, role: str, layer: int | None, phase: str) -> list[str]:
-        """Likewise their weights' formats, with the checkpoint's own in place of `bf16`."""
+        """The weight format of each such module, with the checkpoint's own in place of `bf16`."""
         return [self._format(matrix, phase) for matrix in self._stored(role, layer)]
 
     def _stored(self, role: str, layer: int | None) -> list[StoredMatrix]:

@@ -27,7 +27,7 @@ class Part(NamedTuple):
 
 
 class Swaps:
-    """Its engines are only for `read`, and give the logits of the ids that both sides have."""
+    """Copies of `host`, each with one part of `donor`. They serve only `read`, over the shared vocabulary."""
 
     def __init__(self, host: Engine, donor: Engine) -> None:
         assert isinstance(host, NativeEngine)

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 if TYPE_CHECKING:
-    from gates.formats.packing import Packed, Stack
+    from gates.formats.packing import Packed, StackPlanes
 
 BLOCK = 128
 E4M3_MAX = 448.0
@@ -45,7 +45,7 @@ class Weight(ABC):
     def dequantize(self) -> Tensor:
         """[out, in] in fp32."""
 
-    def pack(self, stack: "Stack") -> "Packed":
+    def pack(self, stack: "StackPlanes") -> "Packed":
         """The bytes that its reader takes, of all the slabs in `stack`. They share this one's reader."""
         raise NotImplementedError
 
@@ -81,7 +81,7 @@ def slabs(matrix: Tensor) -> tuple[Tensor, ...]:
 
 
 def join_rows(parts: list[Tensor]) -> Tensor:
-    """Stack along `out`. A single contiguous part is not copied."""
+    """StackPlanes along `out`. A single contiguous part is not copied."""
     return parts[0].contiguous() if len(parts) == 1 else torch.cat(parts)
 
 

@@ -6,7 +6,7 @@ from typing import Self
 from torch import Tensor
 
 from gates.formats.base import E4M3_MAX, Weight, block_amax, scale_for, spread, to_e4m3
-from gates.formats.packing import Packed, Stack, byte_chunks, row_pairs, unit_bytes
+from gates.formats.packing import Packed, StackPlanes, byte_chunks, row_pairs, unit_bytes
 from gates.formats.registry import FP8_ERROR
 
 
@@ -28,7 +28,7 @@ class BlockFp8(Weight):
         return self.codes.float() * spread(self.scales, self.shape[1])
 
     @staticmethod
-    def pack(stack: Stack) -> Packed:
+    def pack(stack: StackPlanes) -> Packed:
         return Packed(
             byte_chunks(stack(lambda w: unit_bytes(w.codes))), None, row_pairs(stack(lambda w: w.scales))
         )

@@ -11,7 +11,7 @@ from gates.formats.base import Weight
 
 @dataclass(frozen=True, eq=False)
 class Encoded(Weight):
-    """It has the values of the same matrix as `Dequantized`, and decodes them at each use."""
+    """Stored codes that are decoded at each use, to the values that `Dequantized` would hold."""
 
     has_kernel = False
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from gates.formats.base import Weight, block_amax, pack_nibbles, scale_for, spread, unpack_nibbles
-from gates.formats.packing import Packed, Stack, nibble_chunk, paired, row_pairs, unit_words
+from gates.formats.packing import Packed, StackPlanes, nibble_chunk, paired, row_pairs, unit_words
 from gates.formats.registry import BF16_ERROR
 from gates.formats.row_fp8 import RowFp8
 
@@ -39,7 +39,7 @@ class Fp8Int4(Weight):
         return self.coarse.dequantize() + codes * spread(self.scales, columns)
 
     @staticmethod
-    def pack(stack: Stack) -> Packed:
+    def pack(stack: StackPlanes) -> Packed:
         coarse = RowFp8.pack(lambda plane: stack(lambda w: plane(w.coarse)))
         residual = nibble_chunk(stack(lambda w: paired(unit_words(w.residual, w, fill=8))))
         scales = row_pairs(stack(lambda w: w.scales))

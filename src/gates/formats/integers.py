@@ -13,7 +13,7 @@ from gates.formats.base import Weight, block_amax, pack_nibbles, pad, scale_for,
 from gates.formats.packing import (
     UNIT,
     Packed,
-    Stack,
+    StackPlanes,
     byte_chunks,
     nibble_chunk,
     paired,
@@ -122,7 +122,7 @@ class Integers(Weight):
         scales = SCALE_TYPES[self.scales.dtype if self.group else torch.float32]
         return f"Integers<{self.width}, {self.group or 0}, {scales}, {int(self.zeros is not None)}>"
 
-    def pack(self, stack: Stack) -> Packed:
+    def pack(self, stack: StackPlanes) -> Packed:
         if self.width == 4:
             data = nibble_chunk(stack(lambda w: paired(unit_words(w.codes, w))))
         else:  # as signed bytes, with neighbouring columns 16 bits apart

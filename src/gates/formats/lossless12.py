@@ -18,7 +18,7 @@ from gates.formats.packing import (
     LANES,
     UNIT,
     Packed,
-    Stack,
+    StackPlanes,
     byte_chunks,
     nibble_chunk,
     row_pairs,
@@ -69,7 +69,7 @@ class Lossless12(Weight):
         return self.to_bf16().float()
 
     @staticmethod
-    def pack(stack: Stack) -> Packed:
+    def pack(stack: StackPlanes) -> Packed:
         drops = nibble_chunk(stack(_drops)).unflatten(2, (LANES, -1))  # [tiles, units, lane, 16]
         listed = _any(drops)
         side = torch.cat((drops[listed], drops.new_zeros(1, 16)))  # never empty

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from gates.formats.base import Weight, block_amax, pack_nibbles, pad, spread
 from gates.formats.nvfp4 import from_e2m1, scattered, to_e2m1
-from gates.formats.packing import Packed, Stack, nibble_chunk, row_pairs, unit_words
+from gates.formats.packing import Packed, StackPlanes, nibble_chunk, row_pairs, unit_words
 from gates.formats.registry import FOUR_BIT_ERROR
 
 GROUP = 32
@@ -42,7 +42,7 @@ class Mxfp4(Weight):
         return len(self.codes), self.columns
 
     @staticmethod
-    def pack(stack: Stack) -> Packed:
+    def pack(stack: StackPlanes) -> Packed:
         codes = nibble_chunk(stack(lambda w: scattered(unit_words(w.codes, w))))
         exponents = stack(lambda w: pad(w.exponents, columns=2))
         largest = exponents.amax(1, keepdim=True)

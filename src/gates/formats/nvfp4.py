@@ -18,7 +18,7 @@ from gates.formats.base import (
     to_e4m3,
     unpack_nibbles,
 )
-from gates.formats.packing import Packed, Stack, nibble_chunk, row_pairs, unit_words
+from gates.formats.packing import Packed, StackPlanes, nibble_chunk, row_pairs, unit_words
 from gates.formats.registry import FOUR_BIT_ERROR
 
 GROUP = 16
@@ -92,7 +92,7 @@ class Nvfp4(Weight):
         return self.codes.shape[0], self.columns
 
     @staticmethod
-    def pack(stack: Stack) -> Packed:
+    def pack(stack: StackPlanes) -> Packed:
         codes = nibble_chunk(stack(lambda w: scattered(unit_words(w.codes, w))))
         scales = stack(lambda w: pad(w.scales.view(torch.uint8), columns=4))
         split = scales.view(len(codes), 2, 8, -1, 2, 2)  # tile, row, g, unit, half, t / 2

@@ -25,7 +25,7 @@ LANES = 32
 Parts = Sequence[Sequence[Weight]]
 """Matrices to stack along `out`, each as slabs of its rows."""
 
-Stack = Callable[[Callable[[Any], Tensor]], Tensor]
+StackPlanes = Callable[[Callable[[Any], Tensor]], Tensor]
 """Takes a [rows, width] plane from every slab, and stacks the planes in whole tiles."""
 
 

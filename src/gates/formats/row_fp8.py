@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from gates.formats.base import E4M3_MAX, Weight, scale_for, to_e4m3
-from gates.formats.packing import Packed, Stack, byte_chunks, row_pairs, unit_bytes
+from gates.formats.packing import Packed, StackPlanes, byte_chunks, row_pairs, unit_bytes
 from gates.formats.registry import FP8_ERROR
 
 
@@ -34,5 +34,5 @@ class RowFp8(Weight):
         return type(self)(to_e4m3(self.dequantize().half() / scales), scales)
 
     @staticmethod
-    def pack(stack: Stack) -> Packed:
+    def pack(stack: StackPlanes) -> Packed:
         return Packed(byte_chunks(stack(lambda w: unit_bytes(w.codes))), row_pairs(stack(lambda w: w.scales)))

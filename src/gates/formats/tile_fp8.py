@@ -6,7 +6,7 @@ from typing import Self
 from torch import Tensor
 
 from gates.formats.base import BLOCK, E4M3_MAX, Weight, block_amax, matrix_shape, scale_for, spread, to_e4m3
-from gates.formats.packing import HALF_TILE, Packed, Stack, byte_chunks, row_pairs, unit_bytes
+from gates.formats.packing import HALF_TILE, Packed, StackPlanes, byte_chunks, row_pairs, unit_bytes
 from gates.formats.registry import FP8_ERROR
 
 
@@ -37,6 +37,6 @@ class TileFp8(Weight):
         return self.scales.repeat_interleave(BLOCK, dim=0)[: self.shape[0]]
 
     @staticmethod
-    def pack(stack: Stack) -> Packed:
+    def pack(stack: StackPlanes) -> Packed:
         scales = row_pairs(stack(TileFp8.row_scales))[:, :, 0].contiguous()
         return Packed(byte_chunks(stack(lambda w: unit_bytes(w.codes))), None, scales)

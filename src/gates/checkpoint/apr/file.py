@@ -1,6 +1,7 @@
 """An APR v2 file, whose tensors have Hugging Face's names or llama.cpp's."""
 
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Container, Iterator, Mapping
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
@@ -9,17 +10,18 @@ import numpy as np
 
 from gates.checkpoint.apr.header import read_apr
 from gates.checkpoint.apr.metadata import apr_config, apr_serving, apr_tokenizer, apr_tokens
-from gates.checkpoint.apr.names import apr_names
 from gates.checkpoint.families import FAMILIES
 from gates.checkpoint.files import fingerprint_files
 from gates.checkpoint.gguf.architecture import ROPE_DIVISORS
 from gates.checkpoint.gguf.base import GgmlCheckpoint
-from gates.checkpoint.spec import EMBEDDING, HEAD
+from gates.checkpoint.gguf.names import gguf_names
+from gates.checkpoint.spec import EMBEDDING, HEAD, ModelSpec
 from gates.checkpoint.tensors import require_tensors
 from gates.results.artifact import UNCHECKED
 
 _NEIGHBOURS, _HALVES = 0, 2
 """The values of `rope_type`."""
+_IN_STACK = re.compile(r"(?<=experts\.)\d+\.(\w+)\.weight$")
 
 
 class AprCheckpoint(GgmlCheckpoint):
@@ -44,7 +46,7 @@ class AprCheckpoint(GgmlCheckpoint):
         heads = config["num_attention_heads"]
         usual = {"num_key_value_heads": heads, "head_dim": config["hidden_size"] // heads}
         self._describe(usual | config | biases)
-        names = apr_names(self.spec, self._tensors)
+        names = _stored_names(self.spec, self._tensors)
         self.spec = replace(self.spec, tied_head=self._is_tied(names))
         self._serving = apr_serving(self._metadata, name)
         self.end_tokens = self._serving.served_ends
@@ -52,7 +54,7 @@ class AprCheckpoint(GgmlCheckpoint):
         tables = [each for each in self._tensors if each.endswith("rotary_emb.inv_freq")]
         unused = [names[f"{HEAD}.weight"], *tables]
         require_tensors(self._locate(names), self._tensors, unused, name)
-        self._account()
+        self._record_types()
         if self._divides_rope():
             self._divide_rope()
         else:
@@ -60,7 +62,9 @@ class AprCheckpoint(GgmlCheckpoint):
                 f"{name} runs with plain rope (theta {config['rope_parameters']['rope_theta']:g}) and no "
                 "sliding window. APR stores no scaling or window, so only the original can show a loss.",
             )
-        self.serving_issues = tuple({"name": UNCHECKED, "summary": summary} for summary in self._doubts())
+        self.serving_issues = tuple(
+            {"name": UNCHECKED, "summary": summary} for summary in self._serving_issues()
+        )
 
     def vocabulary(self) -> dict[str, int]:
         """A token's first id counts, since the list is padded with repeats."""
@@ -80,7 +84,7 @@ class AprCheckpoint(GgmlCheckpoint):
             head.data, table.data
         )
 
-    def _doubts(self) -> Iterator[str]:
+    def _serving_issues(self) -> Iterator[str]:
         remedy = "Gate the server that will run it."
         stated, run = self._metadata.get("rope_type"), _NEIGHBOURS if self._neighbours else _HALVES
         if stated not in (None, run):
@@ -93,3 +97,15 @@ class AprCheckpoint(GgmlCheckpoint):
                 f"{self.name} holds a rope scaling as {ROPE_DIVISORS}. It is applied here, but APR does not "
                 f"define it, so a runtime may ignore it. {remedy}"
             )
+
+
+def _stored_names(spec: ModelSpec, stored: Container[str]) -> dict[str, str]:
+    """Our name -> the file's. It may mix spellings: an import from GGUF adds a tied head as `lm_head`."""
+    names = {}
+    for ours, in_gguf in gguf_names(spec, stored).items():
+        module, _, kind = ours.rpartition(".")
+        own = [f"{each}.{kind}" for each in FAMILIES[spec.family].spellings(module)]
+        own += [_IN_STACK.sub(r"\1", each) for each in own]
+        spellings = (*own, *(each.removeprefix("model.") for each in own), in_gguf)
+        names[ours] = next((each for each in spellings if each in stored), own[0])
+    return names

@@ -26,7 +26,9 @@ from gates.formats.encoded import Encoded
 from gates.formats.integers import BY_WIDTH
 
 
-class _Place(NamedTuple):
+class _Rows(NamedTuple):
+    """Where a matrix lies in the file."""
+
     tensor: str
     rows: range
     """Counted through all experts of a stack."""
@@ -42,8 +44,7 @@ class GgmlCheckpoint(Checkpoint):
     _packs = True
 
     def matrix(self, module: str, device: torch.device) -> Weight:
-        module = EMBEDDING if module == HEAD and self.spec.tied_head else module
-        name, rows = self._places[module]
+        name, rows = self._rows[module]
         stored = self._tensors[name].rows(rows)
         if width := self._width(stored):
             codes, scales, group = stored.integers()
@@ -59,10 +60,9 @@ class GgmlCheckpoint(Checkpoint):
 
     def encoded(self, module: str, device: torch.device) -> Weight:
         weight = self.matrix(module, device)  # which checks its values
-        module = EMBEDDING if module == HEAD and self.spec.tied_head else module
         if not self._decodable(module):
             return weight
-        name, rows = self._places[module]
+        name, rows = self._rows[module]
         stored = self._tensors[name].rows(rows)
         data = self._ordered(module, torch.from_numpy(stored.data.copy()).view(len(rows), -1))
         blocks = data.reshape(-1, stored.block[1]).to(device)
@@ -72,13 +72,12 @@ class GgmlCheckpoint(Checkpoint):
         )
 
     def encoded_bits(self, module: str) -> float:
-        module = EMBEDDING if module == HEAD and self.spec.tied_head else module
-        tensor = self._tensors[self._places[module].tensor]
+        tensor = self._tensors[self._rows[module].tensor]
         return tensor.bits if self._width(tensor) or self._decodable(module) else 16
 
     def _decodable(self, module: str) -> bool:
-        """Its rows are whole blocks of a type in `DECODERS`, and the file holds no factor for it."""
-        tensor = self._tensors[name := self._places[module].tensor]
+        """Whether the matrix's rows are whole blocks of a type in `DECODERS`, with no separate scale."""
+        tensor = self._tensors[name := self._rows[module].tensor]
         scaled = name.removesuffix("weight") + "scale" in self._tensors
         return tensor.dtype in DECODERS and tensor.shape[-1] % tensor.block[0] == 0 and not scaled
 
@@ -103,18 +102,20 @@ class GgmlCheckpoint(Checkpoint):
 
     def _locate(self, names: Mapping[str, str]) -> dict[str, Expected]:
         """Find each matrix's rows, from our names -> the file's. Returns the tensors that this calls for."""
-        self._names, self._places = names, dict[str, _Place]()
+        self._names, self._rows = names, dict[str, _Rows]()
         shapes: dict[str, tuple[int, ...]] = {
             names[n]: (size,) for n, size in vector_sizes(self.spec).items()
         }
         heights, experts = defaultdict[str, int](int), defaultdict[str, set[int | None]](set)
         for module, (rows, columns) in matrix_shapes(self.spec).items():
             name = names[f"{module}.weight"]
-            self._places[module] = _Place(name, range(heights[name], heights[name] + rows))
+            self._rows[module] = _Rows(name, range(heights[name], heights[name] + rows))
             heights[name] += rows
             experts[name].add(expert_of(module))
             count = len(experts[name])
             shapes[name] = (count, heights[name] // count, columns) if count > 1 else (heights[name], columns)
+        if self.spec.tied_head:
+            self._rows[HEAD] = self._rows[EMBEDDING]
         # In any type, since the header's reader has refused those that cannot be decoded.
         types = tuple({tensor.dtype for tensor in self._tensors.values()})
         expected = {name: Expected(types, (shape,)) for name, shape in shapes.items()}
@@ -135,9 +136,9 @@ class GgmlCheckpoint(Checkpoint):
         attention = tuple(replace(each, rope=rope) for each in self.spec.attention)
         self.spec = replace(self.spec, attention=attention)
 
-    def _account(self) -> None:
-        """Set what follows from the matrices' types."""
-        stored = {module: self._tensors[place.tensor] for module, place in self._places.items()}
+    def _record_types(self) -> None:
+        """Sets `quant_config`, `stored_bits` and `notes` from the matrices' types."""
+        stored = {module: self._tensors[self._rows[module].tensor] for module in matrix_shapes(self.spec)}
         sites = self.spec.module_sites()
         self.quant_config = QuantConfig(
             {m: StoredMatrix(sites[m], stored[m].label) for m in sites if m in stored}

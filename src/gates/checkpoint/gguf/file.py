@@ -43,33 +43,33 @@ class GgufCheckpoint(GgmlCheckpoint):
         self._check_tensors(self._locate(gguf_names(self.spec, self._tensors, self._architecture.fused)))
         if self._divides_rope():
             self._divide_rope()
-        self._account()
+        self._record_types()
         self.serving_issues = tuple(
-            {"name": UNCHECKED, "summary": summary} for summary in self._doubts(params.architecture)
+            {"name": UNCHECKED, "summary": summary} for summary in self._serving_issues(params.architecture)
         )
 
     def vocabulary(self) -> dict[str, int]:
         return gguf_vocabulary(self._metadata)
 
     def vector(self, name: str, device: torch.device) -> Tensor:
-        """One that its matrices have taken up as their scale is all ones."""
+        """A vector that `matrix` already applies as a scale is all ones here."""
         values = super().vector(name, device)
         return torch.ones_like(values) if self._names[name] in self._scales else values
 
     def round_codes(self) -> bool:
         if packed := any(self._width(tensor) for tensor in self._tensors.values() if len(tensor.shape) > 1):
             self._packs = False
-            self._account()
+            self._record_types()
         return packed
 
     def _scaled(self, module: str, values: Tensor) -> Tensor:
-        if (name := self._places[module].tensor.removesuffix("weight") + "scale") not in self._scales:
+        if (name := self._rows[module].tensor.removesuffix("weight") + "scale") not in self._scales:
             return values
         factors = self._tensors[name].values()
         return values.float() * factors[expert_of(module) if len(factors) > 1 else 0].item()
 
     def _possible_scales(self, expected: dict[str, Expected]) -> Iterator[tuple[str, Expected]]:
-        for name in dict.fromkeys(place.tensor for place in self._places.values()):
+        for name in dict.fromkeys(place.tensor for place in self._rows.values()):
             if name not in self._tensors or name.endswith(_UNSCALED):
                 continue
             for scale in (name.removesuffix("weight") + part for part in _SCALES):
@@ -89,8 +89,8 @@ class GgufCheckpoint(GgmlCheckpoint):
                     )
         self._scales = {name for name in scales if name.endswith(".scale")}
 
-    def _doubts(self, architecture: str) -> Iterator[str]:
-        """Where llama.cpp runs the file otherwise than the file says."""
+    def _serving_issues(self, architecture: str) -> Iterator[str]:
+        """The ways in which llama.cpp departs from what the file says."""
         remedy, attention = "Gate the server that will run it.", self.spec.attention[0]
         if self._architecture.ignores_mlp_scales and any(".ffn_" in name for name in self._scales):
             yield (

@@ -10,17 +10,45 @@ from gates.checkpoint.spec import Mixture, ModelSpec
 from gates.engines.native import torch_ops
 from gates.engines.native.angles import Angles
 from gates.engines.native.cache import PagedCache
-from gates.engines.native.layer import Layer
-from gates.engines.native.linear import Matrix
-from gates.engines.native.mixture import mix
+from gates.engines.native.linear import Linear, Matrix
+from gates.engines.native.mixture import ExpertLinear, mix
 from gates.engines.native.ops import Ops
 from gates.engines.protocols import Tap
 from gates.kernels.contract import KEYS, Batch, Rotation, Routing
 
 
 @dataclass
+class Layer:
+    """One layer's weights, named as in `ModelSpec.roles` and `.vectors`. What a family lacks is None."""
+
+    qkv: Linear
+    attn_out: Linear
+    attn_norm: Tensor
+    mlp_norm: Tensor
+    gate_up: Linear | None = None
+    down: Linear | None = None
+    router: Linear | None = None
+    expert_gate_up: ExpertLinear | None = None
+    expert_down: ExpertLinear | None = None
+
+    q_norm: Tensor | None = None
+    k_norm: Tensor | None = None
+    attn_out_norm: Tensor | None = None
+    mlp_out_norm: Tensor | None = None
+    layer_scale: Tensor | None = None
+
+    # Where the experts run beside the dense MLP.
+    dense_out_norm: Tensor | None = None
+    experts_norm: Tensor | None = None
+    experts_out_norm: Tensor | None = None
+    router_scale: Tensor | None = None
+    """The weight of the router's own norm."""
+    expert_scales: Tensor | None = None
+
+
+@dataclass
 class Pass:
-    """One trip of some rows through the layers."""
+    """The inputs of one forward pass over some rows."""
 
     batches: Sequence[Batch]
     """The same rows, with the tables of each kind of layer."""
@@ -59,7 +87,7 @@ class Decoder:
 
     @property
     def shares_passes(self) -> bool:
-        """The routed block takes all rows at once, so that must not change a sequence's bits."""
+        """Whether several prompts may share a prefill pass: only if the experts are batch-invariant."""
         return all(layer.expert_down is None or layer.expert_down.invariant for layer in self.layers)
 
     def hidden(self, run: Pass) -> tuple[Tensor, Tensor | None]:

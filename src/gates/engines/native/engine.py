@@ -11,9 +11,8 @@ from gates.checkpoint.spec import FINAL_NORM
 from gates.engines.devices import activate
 from gates.engines.engine import ProbedEngine, Routed
 from gates.engines.native.cache import PREFILL_CHUNK
-from gates.engines.native.decoder import Decoder
+from gates.engines.native.decoder import Decoder, Layer
 from gates.engines.native.heads import Head, make_head
-from gates.engines.native.layer import Layer
 from gates.engines.native.linear import Linear
 from gates.engines.native.memory import token_bytes
 from gates.engines.native.mixture import ExpertLinear
@@ -21,7 +20,7 @@ from gates.engines.native.ops import ops_for
 from gates.engines.native.rounded import RoundedExperts, RoundedLinear
 from gates.engines.native.session import NativeSession
 from gates.engines.native.watched import watched
-from gates.engines.native.weights import Held, WeightStore
+from gates.engines.native.weights import LoadedWeights, WeightStore
 from gates.engines.protocols import Experts, Placement, See, Tap
 from gates.engines.rounding import Rounding, scheme_label
 from gates.formats.bf16 import Bf16
@@ -40,7 +39,7 @@ class NativeEngine(ProbedEngine):
         if mixture := self.spec.mixture:
             self.routed = Routed(sorted(mixture.layers), mixture.chosen)
         self._store, self._policy, self._ops = store, policy, ops_for(store.device)
-        self._held: set[Held[Any]] = set()
+        self._loaded: set[LoadedWeights[Any]] = set()
         self._vectors: dict[int, Tensor] = {}
         self._rounding = Rounding(policy, store.checkpoint.quant_config)
         caches = [self._rounding.cache(layer) for layer in range(self.spec.layers)]
@@ -52,12 +51,12 @@ class NativeEngine(ProbedEngine):
 
         self.prefiller, self.decoder = self._build("prefill"), self._build("decode")
         vector_bytes = sum(vector.nbytes for vector in self._vectors.values())
-        self.bytes_held = sum(stored.nbytes for stored in self._held) + vector_bytes
+        self.bytes_held = sum(stored.nbytes for stored in self._loaded) + vector_bytes
         self.bytes_read = sum(place.bytes_read for place in self.placements if place.phase == "decode")
 
     @property
     def format_bytes(self) -> int:
-        return self.bytes_held - sum(stored.widening for stored in self._held)
+        return self.bytes_held - sum(stored.widening for stored in self._loaded)
 
     def cache_bytes_read(self, length: int) -> int:
         kind = self._rounding.kv_cache
@@ -104,7 +103,7 @@ class NativeEngine(ProbedEngine):
     def _build(self, phase: str) -> Decoder:
         as_stored = phase == "prefill" and self._policy.prefill == "bf16"
         head_format = AS_STORED if as_stored else self._policy.head
-        self._held.add(embedding := self._store.embedding(head_format))
+        self._loaded.add(embedding := self._store.embedding(head_format))
         head = self._head(phase, head_format)
         layers = []
         for layer in range(self.spec.layers):
@@ -118,15 +117,16 @@ class NativeEngine(ProbedEngine):
         norm = self._vector(f"{FINAL_NORM}.weight")
         return Decoder(self.spec, self._ops, embedding.pieces[0], layers, norm, head, self._cache_scales)
 
-    def _hold(self, vector: Tensor) -> Tensor:
+    def _counted(self, vector: Tensor) -> Tensor:
+        """Adds a vector to those that `bytes_held` counts."""
         return self._vectors.setdefault(id(vector), vector)
 
     def _vector(self, name: str) -> Tensor:
-        return self._hold(self._store.vector(name))
+        return self._counted(self._store.vector(name))
 
-    def _matrix(self, role: str, layer: int | None, format: str) -> Held[Any]:
+    def _matrix(self, role: str, layer: int | None, format: str) -> LoadedWeights[Any]:
         stored = self._store.matrix(role, layer, format, self._policy.for_export)
-        self._held.add(stored)
+        self._loaded.add(stored)
         return stored
 
     def _place(
@@ -161,7 +161,7 @@ class NativeEngine(ProbedEngine):
         return RoundedExperts(stack, own, placement, schemes, self.device)
 
     def _schemes(self, placement: Placement) -> list[InputScheme]:
-        """How the input of each of its modules is rounded, which it then records."""
+        """The input scheme of each module of a matrix. It also records them in `placement`."""
         site = placement.role, placement.layer
         schemes = [
             self._rounding.inputs(module, *site, placement.phase) for module in self.spec.modules(*site)
@@ -189,7 +189,7 @@ class NativeEngine(ProbedEngine):
         placement.kernel += "+rescore" * len(rescored)
 
         def slack() -> Tensor:
-            bounds = self._hold(self._store.head_slack())
+            bounds = self._counted(self._store.head_slack())
             placement.bytes_read += bounds.nbytes
             return bounds
 

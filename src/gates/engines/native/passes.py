@@ -14,15 +14,15 @@ from gates.kernels.contract import Batch, Sequences
 
 
 @dataclass
-class Planned:
-    """What one pass reads."""
+class PrefillPass:
+    """The inputs of one forward pass of prefill."""
 
     sizes: tuple[int, ...]
     """The rows of each sequence."""
     prompt_length: int
-    """That of the longest."""
+    """The length of its longest prompt."""
     final: bool
-    """Its prompts end in it."""
+    """Whether its prompts end in this pass."""
     tensors: list[Tensor]
     """Tokens, positions, the sequences' bounds, and the tables of each kind of layer."""
 
@@ -36,15 +36,15 @@ class Planned:
 
 
 def longest_shared(spec: ModelSpec, chunk: int) -> int:
-    """A longer prompt needs the spare pages of sliding layers, or a rope's other frequencies."""
+    """The longest prompt that may share a pass. A longer one needs spare pages or longrope's factors."""
     limits = (limit for each in spec.attention for limit in (each.window, each.rope.short_context))
     return min([chunk, *filter(None, limits)])
 
 
 def plan(
     cache: PagedCache, slots: Sequence[int], prompts: Tokens, room: int, chunk: int, shared: int
-) -> list[Planned]:
-    """On the host. Prompts of up to `shared` tokens share passes. The cache is left as they will leave it."""
+) -> list[PrefillPass]:
+    """Lays out the passes on the host, and takes their pages. Prompts of up to `shared` tokens share one."""
     for slot, prompt in zip(slots, prompts, strict=True):
         cache.allocate(slot, len(prompt) + room)
     passes = []
@@ -62,7 +62,7 @@ def plan(
             positions = torch.cat([torch.arange(start, start + size, dtype=torch.int32) for size in sizes])
             bounds = torch.tensor([0, *accumulate(sizes)], dtype=torch.int32)
             tensors = [tokens, positions, bounds, *tables.contiguous()]
-            passes.append(Planned(sizes, longest, start + chunk >= longest, tensors))
+            passes.append(PrefillPass(sizes, longest, start + chunk >= longest, tensors))
         for slot, prompt in zip(own_slots, prompts[group], strict=True):
             cache.hold(slot, len(prompt))
     return passes

@@ -23,7 +23,7 @@ _TAKE_BLOCK_SCALES = {"row_fp8", "block_fp8", "tile_fp8"}
 
 
 class RoundedLinear(Linear):
-    """It multiplies the exact codes, and applies their scales in fp32."""
+    """A `Linear` that quantizes its input, multiplies the exact codes, and applies their scales in fp32."""
 
     def __init__(
         self,
@@ -76,23 +76,23 @@ class RoundedLinear(Linear):
         return multiply(values.bfloat16() if x.is_cuda else values)
 
 
-class _Share(NamedTuple):
-    """The experts that round their inputs in the same way, if by scales of their own."""
+class _ExpertGroup(NamedTuple):
+    """Experts whose input schemes are equal but for their static scales."""
 
     scheme: InputScheme
     members: Tensor  # [experts] bool
     scales: Tensor | None  # [experts, 1] fp32, where they differ
 
 
-def _shares(schemes: Sequence[InputScheme], device: torch.device) -> list[_Share]:
+def _expert_groups(schemes: Sequence[InputScheme], device: torch.device) -> list[_ExpertGroup]:
     kinds = [each if each.scale is None else replace(each, scale=1.0) for each in schemes]
-    shares = []
+    groups = []
     for kind in dict.fromkeys(kinds):
         members = [each == kind for each in kinds]
         scheme, *others = {each for each, member in zip(schemes, members, strict=True) if member}
         scales = torch.tensor([[each.scale or 1.0] for each in schemes], device=device) if others else None
-        shares.append(_Share(scheme, torch.tensor(members, device=device), scales))
-    return shares
+        groups.append(_ExpertGroup(scheme, torch.tensor(members, device=device), scales))
+    return groups
 
 
 class RoundedExperts(ExpertLinear):
@@ -112,28 +112,28 @@ class RoundedExperts(ExpertLinear):
         super().__init__(stack, invariant, placement)
         count = len(schemes) // len(stack)
         parts = dict.fromkeys(tuple(schemes[part::count]) for part in range(count))
-        self._parts = [_shares(part, device) for part in parts]  # two only where gates and ups differ
+        self._parts = [_expert_groups(part, device) for part in parts]  # two only where gates and ups differ
 
     def __call__(self, x: Tensor, route: Route) -> Tensor:
         self.placement.calls += 1
-        products = [self._whole(shares, x, route) for shares in self._parts]
+        products = [self._whole(groups, x, route) for groups in self._parts]
         if len(products) == 1:
             return products[0]
         return torch.cat([each.chunk(2, 1)[half] for half, each in enumerate(products)], 1)
 
-    def _whole(self, shares: list[_Share], x: Tensor, route: Route) -> Tensor:
-        products = self._product(shares[0], x, route)
-        for share in shares[1:]:
-            taken = share.members[route.experts.flatten(), None]
-            products = torch.where(taken, self._product(share, x, route), products)
+    def _whole(self, groups: list[_ExpertGroup], x: Tensor, route: Route) -> Tensor:
+        products = self._product(groups[0], x, route)
+        for group in groups[1:]:
+            taken = group.members[route.experts.flatten(), None]
+            products = torch.where(taken, self._product(group, x, route), products)
         return products
 
-    def _product(self, share: _Share, x: Tensor, route: Route) -> Tensor:
-        multiply, scheme = self.stack.multiply if self.invariant else self.stack.vendor, share.scheme
+    def _product(self, group: _ExpertGroup, x: Tensor, route: Route) -> Tensor:
+        multiply, scheme = self.stack.multiply if self.invariant else self.stack.vendor, group.scheme
         if scheme == UNROUNDED:
             return multiply(x, route)
-        if share.scales is not None:
-            scales = share.scales[route.experts.flatten()]
+        if group.scales is not None:
+            scales = group.scales[route.experts.flatten()]
             rows, step = x.repeat_interleave(len(scales) // len(x), 0), max(1, SLAB_WEIGHTS // x.shape[1])
             slabs = zip(rows.split(step), scales.split(step), strict=True)  # so that temporaries stay small
             return multiply(join_rows([scheme.quantize(*slab)[0] for slab in slabs]), route).mul_(scales)

@@ -13,7 +13,7 @@ from gates.engines.native.angles import Angles
 from gates.engines.native.cache import PagedCache
 from gates.engines.native.decoder import Decoder, Pass
 from gates.engines.native.graphs import GraphPool
-from gates.engines.native.passes import Planned, longest_shared, plan
+from gates.engines.native.passes import PrefillPass, longest_shared, plan
 from gates.engines.protocols import Session, Step, Tap, Tokens
 from gates.kernels.contract import PAGE, Batch
 
@@ -23,7 +23,7 @@ _Output = tuple[Step, list[list[Tensor]]]
 
 
 @dataclass
-class _Lane:
+class _DecodeBuffers:
     """The fixed buffers of decode steps with one number of rows, and their graph once it is captured."""
 
     batches: list[Batch]
@@ -45,8 +45,8 @@ class NativeSession(Session):
         self.angles = Angles(decoder.spec, self.cache.width * PAGE, self._device)
         self._lengths = [0] * len(lengths)
         self._routes: list[list[Tensor]] = []  # those of the last call
-        self._prefills: dict[tuple[int, ...], tuple[list[Planned], torch.cuda.CUDAGraph, _Output]] = {}
-        self._lanes: dict[int, _Lane] = {}
+        self._prefills: dict[tuple[int, ...], tuple[list[PrefillPass], torch.cuda.CUDAGraph, _Output]] = {}
+        self._buffers: dict[int, _DecodeBuffers] = {}
         self._loaded: tuple[int, ...] = ()  # the slots whose tables and positions are on the device
         self._graphs = GraphPool(self._device) if self._device.type == "cuda" else None
 
@@ -75,19 +75,19 @@ class NativeSession(Session):
         if any(self._lengths[slot] >= self.cache.limits[slot] for slot in slots):
             raise ValueError("A sequence has used up the room that its prefill reserved.")
         rows, padding = len(slots), 0 if tap else self._padding(len(slots))
-        lane = self._load((*slots, *[slots[-1]] * padding))
-        if tokens is not (fed := lane.batches[0].tokens):
+        buffers = self._load((*slots, *[slots[-1]] * padding))
+        if tokens is not (fed := buffers.batches[0].tokens):
             fed.copy_(torch.cat((tokens, tokens[-1:].expand(padding))) if padding else tokens)
         for slot in slots:
             self._lengths[slot] += 1
         with self._running():
-            if self._graphs is None or tap is not None or not lane.warm:
-                lane.warm = lane.warm or tap is None  # this step compiles what the capture will need
-                step, routes = self._step(lane.batches, tap)
+            if self._graphs is None or tap is not None or not buffers.warm:
+                buffers.warm = buffers.warm or tap is None  # this step compiles what the capture will need
+                step, routes = self._step(buffers.batches, tap)
             else:
-                if lane.replay is None:
-                    lane.replay = self._graphs.capture(lambda: self._step(lane.batches, None))
-                graph, (step, routes) = lane.replay
+                if buffers.replay is None:
+                    buffers.replay = self._graphs.capture(lambda: self._step(buffers.batches, None))
+                graph, (step, routes) = buffers.replay
                 graph.replay()
                 self.graph_replays[rows] += 1
         if padding:
@@ -105,7 +105,7 @@ class NativeSession(Session):
             return 0
         return min(-rows % _ROW_GROUP, len(self._lengths) - rows)
 
-    def _plan(self, slots: Sequence[int], prompts: Tokens, room: int) -> list[Planned]:
+    def _plan(self, slots: Sequence[int], prompts: Tokens, room: int) -> list[PrefillPass]:
         if any(not each or min(each) < 0 or max(each) >= self._decoder.spec.vocab_size for each in prompts):
             raise ValueError("A prompt needs at least one token, and only ids of the model's vocabulary.")
         passes = plan(self.cache, slots, prompts, room, self._chunk, self._shared)
@@ -113,13 +113,13 @@ class NativeSession(Session):
             self._lengths[slot], self._loaded = len(prompt), ()
         return passes
 
-    def _upload(self, passes: list[Planned]) -> list[Planned]:
+    def _upload(self, passes: list[PrefillPass]) -> list[PrefillPass]:
         def sent(tensor: Tensor) -> Tensor:
             return _fill(torch.empty_like(tensor, device=self._device), tensor)
 
         return [replace(each, tensors=list(map(sent, each.tensors))) for each in passes]
 
-    def _prefill(self, passes: list[Planned], tap: Tap | None) -> _Output:
+    def _prefill(self, passes: list[PrefillPass], tap: Tap | None) -> _Output:
         decoder, routes, residuals, updates = self._prefiller, [], [], []
         for each in passes:
             run = Pass(each.batches(), self.cache, self.angles, tap, each.prompt_length)
@@ -141,7 +141,9 @@ class NativeSession(Session):
             )
         return Step(logits, decoder.ops.argmax(logits)), routes
 
-    def _replay_prefill(self, graphs: GraphPool, lengths: tuple[int, ...], passes: list[Planned]) -> _Output:
+    def _replay_prefill(
+        self, graphs: GraphPool, lengths: tuple[int, ...], passes: list[PrefillPass]
+    ) -> _Output:
         if lengths not in self._prefills:
             fixed = self._upload(passes)
             output = self._prefill(fixed, None)  # this compiles what the capture will need
@@ -158,20 +160,20 @@ class NativeSession(Session):
         # The CPU path is thousands of small ops, and autograd's bookkeeping would add a fifth to a step.
         return activate(self._device) if self._graphs else torch.inference_mode()
 
-    def _load(self, slots: tuple[int, ...]) -> _Lane:
+    def _load(self, slots: tuple[int, ...]) -> _DecodeBuffers:
         rows = len(slots)
-        if rows not in self._lanes:
+        if rows not in self._buffers:
             tokens = torch.empty(rows, dtype=torch.int64, device=self._device)
             positions = tokens.new_empty(rows, dtype=torch.int32)
             tables = [positions.new_empty(rows, self.cache.width) for _ in set(self.cache.kind_of)]
-            self._lanes[rows] = _Lane([Batch(tokens, positions, table) for table in tables])
-        lane = self._lanes[rows]
+            self._buffers[rows] = _DecodeBuffers([Batch(tokens, positions, table) for table in tables])
+        buffers = self._buffers[rows]
         if slots != self._loaded:
-            _fill(lane.batches[0].positions, torch.tensor([self._lengths[slot] for slot in slots]).int())
-            for batch, table in zip(lane.batches, self.cache.tables(slots), strict=True):
+            _fill(buffers.batches[0].positions, torch.tensor([self._lengths[slot] for slot in slots]).int())
+            for batch, table in zip(buffers.batches, self.cache.tables(slots), strict=True):
                 _fill(batch.tables, table)
             self._loaded = slots
-        return lane
+        return buffers
 
     def _step(self, batches: list[Batch], tap: Tap | None) -> _Output:
         """Leaves the batches ready for the next greedy step."""

@@ -1,4 +1,4 @@
-"""A decoder that also shows the values that have no breakpoint in a mixture or in Gemma."""
+"""A decoder that also reports values without a breakpoint: inside experts, and before a layer's scalar."""
 
 from dataclasses import dataclass, replace
 from typing import ClassVar
@@ -12,20 +12,20 @@ from gates.kernels.contract import Route
 
 
 def watched(decoder: Decoder, see: See) -> Decoder:
-    """It shares every weight with `decoder`."""
+    """A copy of `decoder` that calls `see` with those values. It shares every weight."""
     layers = list(decoder.layers)
     for index, layer in enumerate(layers):
         if layer.expert_gate_up and layer.expert_down:
             gate_up, down = (
-                _Experts(each.stack, each.invariant, each.placement, each, see)
+                _WatchedExperts(each.stack, each.invariant, each.placement, each, see)
                 for each in (layer.expert_gate_up, layer.expert_down)
             )
             layers[index] = replace(layer, expert_gate_up=gate_up, expert_down=down)
-    return _Sums(**vars(replace(decoder, layers=layers)), see=see)
+    return _WatchedDecoder(**vars(replace(decoder, layers=layers)), see=see)
 
 
 @dataclass
-class _Experts(ExpertLinear):
+class _WatchedExperts(ExpertLinear):
     rounds: ClassVar[bool] = True  # so that no kernel fuses its product with the next step
     inner: ExpertLinear
     see: See
@@ -38,7 +38,7 @@ class _Experts(ExpertLinear):
 
 
 @dataclass(kw_only=True)
-class _Sums(Decoder):
+class _WatchedDecoder(Decoder):
     see: See
 
     def hidden(self, run: Pass) -> tuple[Tensor, Tensor | None]:

@@ -24,18 +24,19 @@ from gates.formats.registry import AS_STORED, find_format, is_lossless
 from gates.formats.stacking import Fp32, can_stack, quantize_each
 from gates.settings.policy import EXPERT_ROLES
 
-Key = tuple[str, int | None, str, bool]
+WeightKey = tuple[str, int | None, str, bool]
 """(role, layer, format, whether its scales are those of an export)."""
 Piece = TypeVar("Piece", Matrix, Stack)
 
 
 @dataclass(frozen=True, eq=False)
-class Held(Generic[Piece]):
-    """One role of one layer, the head or the embedding, in one format."""
+class LoadedWeights(Generic[Piece]):
+    """The weights of one role of a layer, of the head or of the embedding, in one format on a device."""
 
     pieces: list[Piece]
     format: str
     note: str | None
+    """Why they are not quite what the policy asks for."""
     dequantized: bool
     widening: int
     """The bytes by which its bf16 copies exceed what the checkpoint stores."""
@@ -53,7 +54,7 @@ def _label(weights: Sequence[Weight]) -> str:
 def _convert(
     sources: list[Weight], format: str, for_export: bool, experts: bool
 ) -> tuple[list[list[Weight]], str | None]:
-    """Each source as slabs in `format`, and why that is not quite what the policy says, if it is not."""
+    """Converts each source to slabs in `format`. Also returns the note for `LoadedWeights`."""
     stored = _label(sources)
     if for_export:
         sources = list(map(settled, sources))
@@ -84,14 +85,14 @@ class WeightStore:
 
     def __init__(self, checkpoint: Checkpoint, device: torch.device) -> None:
         self.checkpoint, self.spec, self.device = checkpoint, checkpoint.spec, device
-        self._matrices: WeakValueDictionary[Key, Held[Any]] = WeakValueDictionary()
+        self._matrices: WeakValueDictionary[WeightKey, LoadedWeights[Any]] = WeakValueDictionary()
         self._vectors: dict[str, Tensor] = {}
         self._slack: Tensor | None = None
-        self.digests: dict[Key, list[str]] | None = None
-        """Where it is set, each matrix that is loaded leaves the `codes_digest` of its parts there."""
+        self.digests: dict[WeightKey, list[str]] | None = None
+        """If set, loading a matrix stores the `codes_digest` of each of its parts here."""
 
     def vector(self, name: str) -> Tensor:
-        """As the decoder applies it."""
+        """A norm's weight or a bias, with the family's offset or factor already applied."""
         if name not in self._vectors:
             values = self.checkpoint.vector(name, self.device)
             if name.endswith(".router.scale"):
@@ -101,7 +102,7 @@ class WeightStore:
             self._vectors[name] = values
         return self._vectors[name]
 
-    def embedding(self, head_format: str) -> Held[Matrix]:
+    def embedding(self, head_format: str) -> LoadedWeights[Matrix]:
         """A tied head serves as the embedding too, in any format that keeps its values."""
         if self.spec.tied_head:
             head = self.matrix("head", None, head_format if is_lossless(head_format) else AS_STORED)
@@ -109,7 +110,9 @@ class WeightStore:
                 return head
         return self.matrix("embedding", None, AS_STORED)
 
-    def matrix(self, role: str, layer: int | None, format: str, for_export: bool = False) -> Held[Any]:
+    def matrix(
+        self, role: str, layer: int | None, format: str, for_export: bool = False
+    ) -> LoadedWeights[Any]:
         """`role` is one of a layer's, or `head` or `embedding` with no layer. Experts are one `Stack`."""
         key = self.key(role, layer, format, for_export)
         if (stored := self._matrices.get(key)) is None:
@@ -118,14 +121,14 @@ class WeightStore:
             synchronize(self.device)  # kernels read weights without waiting for the kernel before them
         return stored
 
-    def key(self, role: str, layer: int | None, format: str, for_export: bool) -> Key:
+    def key(self, role: str, layer: int | None, format: str, for_export: bool) -> WeightKey:
         """A matrix that an export leaves as it is, such as a plain one, is shared with other policies."""
         quant_config = self.checkpoint.quant_config.matrices
         modules = self.spec.modules(role, layer) if for_export and role != "embedding" else {}
         stored = [quant_config[module].format for module in modules if module in quant_config]
         return role, layer, format, for_export and depends_on_export(format, stored)
 
-    def convert(self, key: Key) -> tuple[list[list[Weight]], str | None]:
+    def convert(self, key: WeightKey) -> tuple[list[list[Weight]], str | None]:
         """Each module's weight in slabs, and a note on them."""
         role, layer, format, for_export = key
         with activate(self.device):
@@ -160,7 +163,7 @@ class WeightStore:
             fused(name, self.checkpoint.matrix(name, self.device)) for name in self.spec.modules(role, layer)
         ]
 
-    def _build(self, key: Key) -> Held[Any]:
+    def _build(self, key: WeightKey) -> LoadedWeights[Any]:
         role, layer, _, _ = key
         parts, note = self.convert(key)
         if self.digests is not None:
@@ -185,7 +188,9 @@ class WeightStore:
         else:
             pieces = [self._place([part], biases[i] if biases else None) for i, part in enumerate(parts)]
         widening = sum(each.nbytes - each.stored_bytes for each in weights if isinstance(each, Dequantized))
-        return Held(pieces, _label(weights), note, widened, widening, isinstance(weights[0], Integers))
+        return LoadedWeights(
+            pieces, _label(weights), note, widened, widening, isinstance(weights[0], Integers)
+        )
 
     def _stack(self, parts: list[list[Weight]], gated: str | None) -> Stack:
         size = 2 if gated else 1
