@@ -157,8 +157,8 @@ def test_an_engine_that_skips_the_rounding_is_refused(field, original, tmp_path,
         run_gate(original, policy__checkpoint=str(calibrated(original, tmp_path)))
 
 
-def test_tokens_of_0_1_keep_its_arithmetic(original, tmp_path):
-    """The same codes without a declaration stand for what 0.1 ran."""
+@pytest.mark.parametrize("version", [1, 2])
+def test_tokens_made_without_the_declared_rounding_are_refused(version, original, tmp_path):
     folder, file = calibrated(original, tmp_path / "declared"), tmp_path / "tokens.json"
     weights_only = write_quantized(original, tmp_path / "plain", "ct_fp8_tensor")
     run_gate(weights_only, gate__save_baseline_tokens=str(file), generation__max_new_tokens=24)
@@ -166,11 +166,6 @@ def test_tokens_of_0_1_keep_its_arithmetic(original, tmp_path):
     stored["conditions"]["checkpoint"] = tiny.open_path(folder).fingerprint()
     against = {"gate__baseline_tokens": str(file), "generation__max_new_tokens": 24}
 
-    file.write_text(json.dumps(stored))
-    with pytest.raises(InputError, match="other rounding"):
+    file.write_text(json.dumps(stored | {"version": version}))
+    with pytest.raises(InputError, match=f"other rounding.*gate.save_baseline_tokens={file}$"):
         run_gate(folder, **against)
-    file.write_text(json.dumps(stored | {"version": 1}))
-    result = run_gate(folder, **against)
-    assert result["verdict"] == "promote"
-    assert any("release 0.1" in warning for warning in result["warnings"])
-    assert run_gate(folder, **against, policy__kv_cache="fp8")["candidate"]["arithmetic"]["kv_cache"] == "fp8"

@@ -42,8 +42,8 @@ class Arithmetic:
     """By layer. Empty for a bf16 cache."""
     rescaled: list[str]
     """The modules whose weights are rounded again to a fused matrix's scale."""
-    spelled: dict[Use, str] = field(compare=False)
-    """`formats` as release 0.1 spelled them, which knew no roles but the dense ones."""
+    by_dense_role: dict[Use, str] = field(compare=False)
+    """`formats` in the form that `definition` hashes. Tokens files hold that hash, so it must not change."""
 
     @property
     def kv_cache(self) -> str:
@@ -60,7 +60,9 @@ class Arithmetic:
 
     def definition(self) -> str:
         """A hash of what is asked for, whichever code computes it. Files of tokens hold it."""
-        formats = [f"{role} {layer} {phase} {name}" for (role, layer, phase), name in self.spelled.items()]
+        formats = [
+            f"{role} {layer} {phase} {name}" for (role, layer, phase), name in self.by_dense_role.items()
+        ]
         options = [f"{name}={value}" for name, value in self.options.items() if name not in _IMPLEMENTATION]
         rounding = [f"{place} {list(map(astuple, schemes))}" for place, schemes in self.inputs.items()]
         rounding += [f"cache {layer} {astuple(cache)}" for layer, cache in self.caches.items()]

@@ -4,12 +4,10 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from gates.checkpoint import Model, require_same_model
-from gates.checkpoint.release_0_1 import keep_as_in_0_1
 from gates.engines.devices import resolve_device
 from gates.engines.registry import make_backend
 from gates.formats.registry import require_formats
@@ -20,7 +18,7 @@ from gates.settings.side import SideSettings
 from gates.sides import provenance
 from gates.sides.roles import require_roles
 from gates.sides.side import Side
-from gates.sides.tokens_file import keep_arithmetic_of_0_1, read_tokens, written_by_0_1
+from gates.sides.workload import Workload
 
 
 @dataclass(frozen=True)
@@ -36,8 +34,6 @@ class Job:
     arguments: Sequence[str]
     """Those of `python -m gates` that repeat this run, for the commands that a result prints."""
     started: float
-    tokens_file: dict[str, Any] | None = None
-    """What `gate.baseline_tokens` holds. From release 0.1, it keeps prompts and arithmetic as they were."""
 
     @property
     def sides(self) -> tuple[Side, Side]:
@@ -53,9 +49,13 @@ class Job:
         return [prompt.tokens for prompt in self.prompts]
 
     @property
+    def workload(self) -> Workload:
+        return Workload(self.prompt_tokens, self.settings.generation, self.model.end_tokens)
+
+    @property
     def stored_baseline(self) -> bool:
         """A file of tokens stands in for the baseline, so that nothing is known to be equal."""
-        return self.tokens_file is not None
+        return self.settings.mode == "gate" and self.settings.gate.baseline_tokens is not None
 
     @property
     def served(self) -> bool:
@@ -81,8 +81,6 @@ def open_job(settings: Settings, folder: Path, arguments: Sequence[str] = ()) ->
     settings.validate()
     require_formats(settings)
     provenance.code_fingerprint()  # now, while the files on disk are still those that were imported
-    tokens_file = read_tokens(settings)
-    as_0_1 = written_by_0_1(tokens_file)
     engine, policies = settings.model.engine, (settings.baseline, settings.policy)
     backend = make_backend(engine, remote=all(policy.remote for policy in policies))
     model = backend.open(settings.model)
@@ -99,10 +97,7 @@ def open_job(settings: Settings, folder: Path, arguments: Sequence[str] = ()) ->
         return Side(name, key, policy, models[policy.checkpoint], device, backend)
 
     sides = side("baseline", "baseline", settings.baseline), side("candidate", "policy", settings.policy)
-    if as_0_1:
-        keep_arithmetic_of_0_1(*(each.model for each in sides))
-    encoder = keep_as_in_0_1(model) if as_0_1 else model
     raw = settings.mode == "trace" and settings.trace.tokens is not None
     new_tokens = settings.generation.max_new_tokens
-    prompts = [] if raw else encode_prompts(settings.prompts, encoder, new_tokens, as_0_1)
-    return Job(settings, folder, model, *sides, prompts, arguments, started, tokens_file)
+    prompts = [] if raw else encode_prompts(settings.prompts, model, new_tokens)
+    return Job(settings, folder, model, *sides, prompts, arguments, started)

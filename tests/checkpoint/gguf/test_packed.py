@@ -4,14 +4,14 @@ import gguf
 import pytest
 import torch
 from support.gguf_writer import write_gguf
-from support.planted import run_gate, settings_for
+from support.planted import run_gate
 from support.tiny import edit_json, load_reference, open_path, write_variant
 
+from gates.common.errors import InputError
 from gates.engines.native.backend import NativeBackend
 from gates.engines.native.engine import NativeEngine
 from gates.engines.native.weights import WeightStore
 from gates.settings.side import SideSettings
-from gates.sides.job import open_job
 
 
 def through(kind, values):
@@ -40,20 +40,11 @@ def test_the_engine_holds_the_files_values_in_the_files_bytes(kind, variant, tmp
 
 
 @pytest.mark.parametrize("engine", ["gates", "transformers"])
-def test_with_tokens_of_release_0_1_they_stay_rounded(engine, original, tmp_path):
+def test_a_version_1_tokens_file_of_packed_weights_is_refused(engine, original, tmp_path):
     path, file = write_gguf(original, tmp_path / "a.gguf", "Q8_0"), tmp_path / "tokens.json"
     given = {"model__path": str(path), "model__engine": engine}
     run_gate(tmp_path, **given, gate__save_baseline_tokens=str(file))
-    exact = through("Q8_0", load_reference(original).lm_head.weight)
-    for version, expected in ((2, exact), (1, exact.bfloat16().float())):
-        edit_json(file, version=version)
-        model = open_job(settings_for(tmp_path, **given, gate__baseline_tokens=str(file)), tmp_path).model
-        cpu = torch.device("cpu")
-        head = (
-            model.matrix("lm_head", cpu).dequantize()
-            if engine == "gates"
-            else model.unread.lm_head.weight.read()
-        )
-        assert torch.equal(head, expected)
-        assert ("stay rounded to bf16" in " ".join(model.warnings)) == (version == 1)
-        assert ("dequantized" in " ".join(model.notes)) == (version == 1)
+    assert run_gate(tmp_path, **given, gate__baseline_tokens=str(file))["verdict"] == "promote"
+    edit_json(file, version=1)
+    with pytest.raises(InputError, match=r"rounded to bf16.*save it again"):
+        run_gate(tmp_path, **given, gate__baseline_tokens=str(file))

@@ -7,11 +7,10 @@ import numpy as np
 import pytest
 import torch
 from support.gguf_writer import write_gguf
-from support.planted import run_gate, settings_for
+from support.planted import run_gate
 from support.tiny import CHAT_TEMPLATE, edit_json, open_path, write_checkpoint
 
 from gates.common.errors import InputError
-from gates.sides.job import open_job
 
 CPU = torch.device("cpu")
 FIRST = 282
@@ -104,12 +103,15 @@ def test_a_bad_scale_is_refused_by_name(part, value, original, tmp_path):
         open_path(path)
 
 
-def test_a_tokens_file_of_release_0_1_keeps_its_end_tokens(original, tmp_path):
-    path, file = with_tokens(original, tmp_path / "a.gguf", ["<|eot_id|>"]), tmp_path / "tokens.json"
-    run_gate(path, gate__save_baseline_tokens=str(file))
-    settings = settings_for(path, gate__baseline_tokens=str(file))
-    assert open_job(settings, tmp_path).model.end_tokens == {2, FIRST}
-    edit_json(file, version=1)
-    assert open_job(settings, tmp_path).model.end_tokens == {2}
-    (warning,) = run_gate(path, gate__baseline_tokens=str(file))["warnings"]
-    assert "end tokens stay [2]" in warning
+def test_a_version_1_tokens_file_holds_only_where_the_end_tokens_are_the_same(original, tmp_path):
+    same, more = write_gguf(original, tmp_path / "a"), with_tokens(original, tmp_path / "b", ["<|eot_id|>"])
+    file = tmp_path / "tokens.json"
+
+    def against_version_1(path):
+        run_gate(path, gate__save_baseline_tokens=str(file))
+        edit_json(file, version=1)
+        return run_gate(path, gate__baseline_tokens=str(file))
+
+    assert against_version_1(same)["verdict"] == "promote"
+    with pytest.raises(InputError, match=rf"end tokens \[2\], not llama.cpp's \[2, {FIRST}\].*save it again"):
+        against_version_1(more)

@@ -16,10 +16,10 @@ from gates.modes.gate.checks.peak import measuring_peak
 from gates.modes.gate.checks.rehearsal import Rehearsal
 from gates.results.throughput import Memory
 from gates.sides import baseline_cache
-from gates.sides.baseline_tokens import StoredTokens
 from gates.sides.coverage import recording_calls
 from gates.sides.job import Job
 from gates.sides.loading import Engines
+from gates.sides.tokens_file import StoredTokens
 
 
 @dataclass

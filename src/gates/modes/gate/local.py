@@ -20,10 +20,10 @@ from gates.results.result import Gates
 from gates.results.throughput import ThroughputCheck
 from gates.settings.side import SideSettings
 from gates.sides import coverage
-from gates.sides.baseline_tokens import StoredTokens
 from gates.sides.job import Job
 from gates.sides.loading import Engines, load_engines
 from gates.sides.side import Side
+from gates.sides.tokens_file import StoredTokens
 
 
 def check_local(job: Job, stored: StoredTokens | None, differences: list[ArtifactDifference]) -> Checked:

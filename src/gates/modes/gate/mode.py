@@ -8,15 +8,16 @@ from gates.modes.gate.early import early_rejection
 from gates.modes.gate.local import check_local
 from gates.modes.gate.verdict import gate_result
 from gates.results.result import Result
-from gates.sides import baseline_tokens, coverage
+from gates.sides import coverage
 from gates.sides.job import Job
-from gates.sides.tokens_file import TOKENS_FILE
+from gates.sides.tokens_file import TOKENS_FILE, load_tokens, save_tokens
 
 
 def run_gate(job: Job) -> Result:
     gate = job.settings.gate
     require_checkable(job)
-    stored = baseline_tokens.load_tokens(job)
+    name = gate.baseline_tokens
+    stored = None if name is None else load_tokens(name, job.baseline, job.workload, job.arguments)
     differences = known_differences(job)
     if rejection := early_rejection(job, differences):
         return rejection
@@ -43,7 +44,7 @@ def run_gate(job: Job) -> Result:
     if stored:
         result["notes"].append(stored.note)
     if gate.save_baseline_tokens is not None:
-        note = baseline_tokens.save_tokens(job, gate.save_baseline_tokens, record.outputs.baseline)
+        note = save_tokens(gate.save_baseline_tokens, job.baseline, job.workload, record.outputs.baseline)
         result["notes"].append(note)
     return result
 

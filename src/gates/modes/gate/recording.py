@@ -28,10 +28,10 @@ from gates.results.result import Gates, promotes
 from gates.results.routing import Routing
 from gates.results.throughput import Memory
 from gates.sides import coverage
-from gates.sides.baseline_tokens import StoredTokens
 from gates.sides.coverage import recording_calls
 from gates.sides.job import Job
 from gates.sides.loading import Engines
+from gates.sides.tokens_file import StoredTokens
 from gates.sides.width import batch_width
 
 

@@ -33,11 +33,11 @@ from gates.results.batch import BatchCheck
 from gates.results.result import Gates
 from gates.sides import coverage
 from gates.sides.baseline_cache import baseline_generation
-from gates.sides.baseline_tokens import StoredTokens
 from gates.sides.coverage import recording_calls
 from gates.sides.job import Job
 from gates.sides.loading import require_memory
 from gates.sides.side import Side
+from gates.sides.tokens_file import StoredTokens
 
 
 def require_servable(job: Job) -> None:
