@@ -15,7 +15,7 @@ from gates.common.errors import InputError
 from gates.engines.transformers import cache as kv
 from gates.engines.transformers.backend import TransformersBackend
 from gates.engines.transformers.engine import TransformersEngine
-from gates.engines.transformers.model import Rebuilt, as_transformers, open_transformers
+from gates.engines.transformers.model import CheckpointModel, as_transformers, open_transformers
 from gates.formats.nvfp4 import Nvfp4
 from gates.settings.model import ModelSettings
 from gates.settings.policy import Policy, RoleFormats
@@ -159,7 +159,9 @@ def test_fp32_weights_are_rounded_to_bf16(tmp_path):
 )
 def test_a_checkpoint_is_rebuilt_in_transformers(tmp_path, variant):
     folder, tokens = write_variant(tmp_path, variant, **SMALL), random_tokens(20)
-    engine = TransformersEngine(Rebuilt(open_checkpoint(ModelSettings(path=str(folder)))), Policy(), CPU)
+    engine = TransformersEngine(
+        CheckpointModel(open_checkpoint(ModelSettings(path=str(folder)))), Policy(), CPU
+    )
     assert (
         relative_error(prefill_logits(engine, tokens), expected_logits(load_reference(folder), tokens)) < 1e-4
     )

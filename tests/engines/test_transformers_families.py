@@ -16,8 +16,8 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 from gates.checkpoint import require_same_model
 from gates.common.errors import InputError
 from gates.engines.transformers.engine import TransformersEngine
+from gates.engines.transformers.from_checkpoint import CheckpointModel
 from gates.engines.transformers.model import open_transformers
-from gates.engines.transformers.rebuilt import Rebuilt
 from gates.settings.model import ModelSettings
 from gates.settings.policy import Policy
 
@@ -67,7 +67,7 @@ def assert_same_operations(own, engine):
     ],
 )
 def test_a_rebuilt_model_is_the_folders_and_has_the_own_engines_breakpoints(folder_of, name):
-    model = Rebuilt(open_path(folder_of(name)))
+    model = CheckpointModel(open_path(folder_of(name)))
     assert error_of(model, load_reference(folder_of(name))) < 1e-4
     assert_same_operations(open_engine(folder_of(name), "cpu"), TransformersEngine(model, Policy(), CPU))
 

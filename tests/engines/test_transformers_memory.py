@@ -16,8 +16,7 @@ from support.tiny_quantized import LAYOUTS, write_quantized
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from gates.checkpoint.gguf.base import GgmlCheckpoint
-from gates.checkpoint.safetensors.folder import FolderCheckpoint
-from gates.checkpoint.safetensors.layouts import read_matrix
+from gates.checkpoint.safetensors.matrices import MatrixReader
 from gates.common.errors import InputError
 from gates.engines.transformers import attention, phase
 from gates.engines.transformers.backend import TransformersBackend
@@ -129,9 +128,11 @@ def test_codes_that_no_kernel_reads_are_held_as_codes_too(tmp_path, monkeypatch,
     assert backend.footprint(model, [policy], device, []).weight_bytes == pytest.approx(
         engine.bytes_held, rel=0.01
     )
-    monkeypatch.setattr("gates.engines.transformers.stored.read_encoded", read_matrix)
-    for reader in (FolderCheckpoint, GgmlCheckpoint):
-        monkeypatch.setattr(reader, "encoded", reader.matrix)
+    read = MatrixReader.read
+    monkeypatch.setattr(
+        MatrixReader, "read", lambda self, module, device, encoded: read(self, module, device)
+    )
+    monkeypatch.setattr(GgmlCheckpoint, "encoded", GgmlCheckpoint.matrix)
     widened = TransformersEngine(opened(path), policy, device)
     assert widened.bytes_held > 1.3 * engine.bytes_held
     assert torch.equal(logits_of(engine), logits_of(widened))

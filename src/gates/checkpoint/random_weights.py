@@ -16,8 +16,8 @@ from gates.checkpoint.base import Checkpoint, storage_notes
 from gates.checkpoint.noise import STD, bell, uniform_bytes
 from gates.checkpoint.quant_config import QuantConfig, StoredMatrix
 from gates.checkpoint.safetensors.layouts import Fp4, Plain
+from gates.checkpoint.safetensors.makers.base import Foreign
 from gates.checkpoint.safetensors.quantization import parse_quantization
-from gates.checkpoint.safetensors.schemes import Foreign
 from gates.checkpoint.spec import EMBEDDING, FINAL_NORM, HEAD, ModelSpec
 from gates.checkpoint.tokenizer import token_ids
 from gates.common.errors import InputError
@@ -122,9 +122,9 @@ def _quant_config(spec: ModelSpec, config: dict[str, Any]) -> QuantConfig:
         return QuantConfig()
     quantization, matrices = parse_quantization(config, _SOURCE), {}
     for module, site in spec.module_sites().items():
-        if site[0] not in EXPERT_ROLES or (layout := quantization.layouts(module)[0]) == Plain():
+        layout, inputs = quantization.schemes(module)[0]
+        if site[0] not in EXPERT_ROLES or layout == Plain():
             continue
-        inputs = quantization.inputs(module, layout)
         if not isinstance(layout, Fp4) or isinstance(inputs, Foreign):
             raise InputError(
                 f"Random experts are made in bf16 or NVFP4 only. Change {_SOURCE}.quantization_config."

@@ -19,7 +19,7 @@ def serve_command(path: Path, spec: ModelSpec) -> str:
 
 
 def gate_command(job: Job) -> str:
-    """It keeps this run's overrides of the model, the prompts, the baseline and the budget."""
+    """The command that gates the server, with this run's overrides of model, prompts, baseline and budget."""
     keys = [(each, each.partition("=")[0].lstrip("+")) for each in job.arguments]
     kept = [each for each, key in keys if any(f"{key}.".startswith(f"{name}.") for name in _KEPT)]
     if not any(key in ("model", "model.path") for _, key in keys):

@@ -1,22 +1,21 @@
 """A plan -> the export's config.json."""
 
 from collections import defaultdict
-from typing import Any
 
 import torch
 
+from gates.checkpoint.safetensors.makers.base import Config
+from gates.checkpoint.safetensors.quantization import DECLARATIONS
 from gates.export.names import ExportNames
 from gates.export.plan import Plan
 from gates.export.schemes import Scheme
 from gates.formats.base import BLOCK
 
-Keys = dict[str, Any]
-
-_FP8: Keys = {"type": "float", "num_bits": 8, "symmetric": True, "dynamic": False}
-_INT8: Keys = _FP8 | {"type": "int"}
-_FP4: Keys = _FP8 | {"num_bits": 4}
-_NVFP4: Keys = _FP4 | {"strategy": "tensor_group", "group_size": 16, "scale_dtype": torch.float8_e4m3fn}
-_MXFP4: Keys = _FP4 | {"strategy": "group", "group_size": 32, "scale_dtype": torch.uint8}
+_FP8: Config = {"type": "float", "num_bits": 8, "symmetric": True, "dynamic": False}
+_INT8: Config = _FP8 | {"type": "int"}
+_FP4: Config = _FP8 | {"num_bits": 4}
+_NVFP4: Config = _FP4 | {"strategy": "tensor_group", "group_size": 16, "scale_dtype": torch.float8_e4m3fn}
+_MXFP4: Config = _FP4 | {"strategy": "group", "group_size": 32, "scale_dtype": torch.uint8}
 
 _FLOAT_WEIGHTS = {
     "row_fp8": ("float-quantized", _FP8 | {"strategy": "channel"}),
@@ -35,7 +34,7 @@ _INPUTS = {
 }
 
 
-def export_config(source: Keys, plan: Plan, names: ExportNames) -> Keys:
+def export_config(source: Config, plan: Plan, names: ExportNames) -> Config:
     config = _as_run(source, plan.tied)
     if isinstance(text := source.get("text_config"), dict):
         config["text_config"] = _as_run(text, plan.tied)
@@ -44,16 +43,14 @@ def export_config(source: Keys, plan: Plan, names: ExportNames) -> Keys:
     return config
 
 
-def _as_run(source: Keys, tied: bool) -> Keys:
-    """It declares bf16, in which the candidate ran, whatever the source does."""
-    kept = {
-        key: each for key, each in source.items() if key not in ("quantization_config", "compression_config")
-    }
+def _as_run(source: Config, tied: bool) -> Config:
+    """The source's config, unquantized and with the dtype bf16, in which the candidate ran."""
+    kept = {key: each for key, each in source.items() if key not in DECLARATIONS}
     dtypes = [key for key in ("dtype", "torch_dtype") if key in source] or ["dtype"]
     return kept | dict.fromkeys(dtypes, "bfloat16") | {"tie_word_embeddings": tied}
 
 
-def _quantization(plan: Plan, names: ExportNames) -> Keys:
+def _quantization(plan: Plan, names: ExportNames) -> Config:
     from compressed_tensors.quantization import QuantizationConfig  # slow, and a search asks only for plans
 
     targets: dict[Scheme | None, list[str]] = defaultdict(list)
@@ -75,7 +72,7 @@ def _quantization(plan: Plan, names: ExportNames) -> Keys:
     return QuantizationConfig.model_validate(keys).model_dump(mode="json", exclude_unset=True)
 
 
-def _group(scheme: Scheme) -> Keys:
+def _group(scheme: Scheme) -> Config:
     if scheme.format in _FLOAT_WEIGHTS:
         format, weights = _FLOAT_WEIGHTS[scheme.format]
         weights = weights | {"strategy": "tensor"} if scheme.one_scale else weights

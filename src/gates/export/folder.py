@@ -45,7 +45,7 @@ def write_json(path: Path, value: object) -> None:
 
 
 def write_shards(folder: Path, tensors: Iterable[tuple[str, Tensor]]) -> int:
-    """The bytes of all tensors. Memory holds those of one shard."""
+    """Returns the bytes of all tensors. Only one shard is in memory at a time."""
     names: list[list[str]] = []
     total = 0
     for shard in _shards(tensors):

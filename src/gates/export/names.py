@@ -5,7 +5,7 @@ import re
 from gates.checkpoint.safetensors.folder import FolderCheckpoint
 from gates.checkpoint.safetensors.names import Names
 from gates.checkpoint.spec import EMBEDDING, layer_module
-from gates.export.plan import Matrix
+from gates.export.plan import PlannedMatrix
 from gates.settings.policy import EXPERT_ROLES
 
 # A wrapper's decoder is `model.language_model` to transformers, and `language_model.model` to vLLM.
@@ -14,13 +14,13 @@ _HEAD = r"re:(language_model\.)?lm_head$"
 
 
 class ExportNames(Names):
-    """Of the source's own names it keeps only a wrapper's prefix, to go with the other tensors."""
+    """The names that vLLM loads. A wrapper keeps the source's prefix, which its other tensors have too."""
 
     def __init__(self, source: FolderCheckpoint, wrapped: bool) -> None:
         super().__init__(source.spec.family, [f"{source.names.module(EMBEDDING)}.weight"], wrapped)
         self._spec = source.spec
 
-    def stack(self, matrix: Matrix) -> str | None:
+    def stack(self, matrix: PlannedMatrix) -> str | None:
         """The name of the one tensor that holds all experts of the role, or None if they are stored singly.
 
         transformers reads bf16 experts only as stacks, and vLLM reads quantized ones only singly.
@@ -29,7 +29,7 @@ class ExportNames(Names):
         return tensor and f"{self.module(next(iter(matrix.inputs))).partition('.experts.')[0]}.{tensor}"
 
     def targets(self, role: str, layer: int | None) -> list[str]:
-        """Never a class, which vLLM would match before the parts of a fused matrix."""
+        """The config's targets for a role: names or patterns that match no other module."""
         if role in EXPERT_ROLES:
             # vLLM asks for `gate_proj` where the tensor is `w1`, and puts Gemma's experts under `moe`.
             return [rf"{_LAYERS}{layer}\.(\w+\.)?experts\.\d+\.\w+$"]

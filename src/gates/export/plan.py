@@ -18,15 +18,15 @@ from gates.settings.policy import EXPERT_ROLES, Policy
 from gates.sides.side import Side
 
 
-class Matrix(NamedTuple):
-    """One role of one layer, or the head."""
+class PlannedMatrix(NamedTuple):
+    """How one role of one layer, or the head, will be stored."""
 
     role: str
     layer: int | None
     asked: str
     """The policy's format."""
     label: str
-    """The format that it comes to on the checkpoint."""
+    """The format that is written: `asked`, or the checkpoint's own where the policy keeps it."""
     scheme: Scheme | None
     inputs: dict[str, InputScheme]
     """By module, in the role's order. Only experts differ, in their scales."""
@@ -34,8 +34,8 @@ class Matrix(NamedTuple):
 
 @dataclass(frozen=True)
 class Plan:
-    matrices: list[Matrix]
-    """Without a head that stays tied."""
+    matrices: list[PlannedMatrix]
+    """A head that stays tied is not among them."""
     caches: dict[int, Fp8Cache]
     """By layer. Empty for a bf16 cache."""
     tied: bool
@@ -46,7 +46,7 @@ class Plan:
 
 
 class Planner:
-    """A unit is the sites that vLLM gives one scheme: a layer's two expert roles, or any other alone."""
+    """Plans by units. A unit is the sites with one scheme in vLLM: a layer's expert roles, or one site."""
 
     def __init__(self, side: Side) -> None:
         assert isinstance(side.model, Checkpoint)
@@ -68,7 +68,7 @@ class Planner:
             try:
                 matrices += self._matrices(unit, policy.activations)
             except Unloadable as reason:
-                reasons.append(f"{reason} ({_place(*next(iter(unit)))})")
+                reasons.append(f"{reason} ({_site_name(*next(iter(unit)))})")
         rounding = Rounding(policy, quant_config)
         caches = {layer: cache for layer in range(spec.layers) if (cache := rounding.cache(layer))}
         plan = Plan(matrices, caches, tied=False)
@@ -100,7 +100,7 @@ class Planner:
             return False
         return True
 
-    def _matrices(self, unit: Formats, activations: str) -> list[Matrix]:
+    def _matrices(self, unit: Formats, activations: str) -> list[PlannedMatrix]:
         matrices = [self._matrix(site, asked, activations) for site, asked in unit.items()]
         if matrices[0].role not in EXPERT_ROLES:
             return matrices
@@ -111,7 +111,7 @@ class Planner:
             raise Unloadable("experts with static FP8 inputs need one scale for each matrix")
         return [matrix._replace(scheme=scheme) for matrix in matrices]
 
-    def _matrix(self, site: Site, asked: str, activations: str) -> Matrix:
+    def _matrix(self, site: Site, asked: str, activations: str) -> PlannedMatrix:
         role, layer = site
         spec, stored = self._model.spec, self._model.quant_config.matrices
         modules = spec.modules(role, layer)
@@ -132,9 +132,9 @@ class Planner:
         (label,), (kind,), shapes = labels, kinds, list(modules.values())
         if role == "qkv" and layer is not None and spec.attention[layer].keys_as_values:
             shapes.append(shapes[-1])  # vLLM loads the keys' projection twice
-        return Matrix(role, layer, asked, label, scheme_of(label, kind, shapes, role), inputs)
+        return PlannedMatrix(role, layer, asked, label, scheme_of(label, kind, shapes, role), inputs)
 
-    def _has_one_scale(self, matrix: Matrix) -> bool:
+    def _has_one_scale(self, matrix: PlannedMatrix) -> bool:
         """Static inputs come only with stored codes, and a layer's experts are stored alike."""
         weight = self._model.matrix(next(iter(matrix.inputs)), torch.device("cpu"))
         return isinstance(weight, RowFp8) and len(weight.scales.unique()) == 1
@@ -145,5 +145,5 @@ def _unit(site: Site) -> tuple[Site, ...]:
     return tuple((each, layer) for each in EXPERT_ROLES) if role in EXPERT_ROLES else (site,)
 
 
-def _place(role: str, layer: int | None) -> str:
+def _site_name(role: str, layer: int | None) -> str:
     return role if layer is None else f"{'experts' if role in EXPERT_ROLES else role} of layer {layer}"

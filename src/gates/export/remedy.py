@@ -59,7 +59,7 @@ def _alternatives(asked: str) -> list[str]:
 
 
 def _overrides(policy: Policy, quant_config: QuantConfig, formats: Formats) -> list[str]:
-    """It changes `policy` as it goes, since experts follow the dense roles."""
+    """The fewest overrides that give `formats`. Applies each to `policy`, as experts follow dense roles."""
     by_role, single = [], []
     # In a layer without a dense MLP, a dense role that its experts left behind would be refused.
     followed = {

@@ -110,7 +110,7 @@ def _winner(job: Job, result: Result) -> SideSettings:
 
 
 def _write(job: Job, side: Side, weights: JudgedWeights, result: Result, draft: Path, path: Path) -> None:
-    """It adds the export to `result`."""
+    """Writes the files into `draft`, reads them back, and adds the export to `result`."""
     source, plan = cast(FolderCheckpoint, side.model), Planner(side).plan()
     keys = read_json(source.folder / "config.json")
     names = ExportNames(source, is_wrapper(keys))
@@ -149,7 +149,7 @@ def _copy(source: Path, draft: Path, *patterns: str) -> None:
 
 
 def _record(result: Result, written: FolderCheckpoint) -> dict[str, Any]:
-    """It travels with the weights, so it leaves out the prompts."""
+    """The verdict as it is stored with the weights. It may be published, so it holds no prompts."""
     record = {key: value for key, value in result.items() if key in _RECORDED}
     own = {"fingerprint": written.fingerprint(), "tokenizer_fingerprint": written.tokenizer_fingerprint()}
     return record | {"gate": result["config"]["gate"], "export": own}

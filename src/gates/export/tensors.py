@@ -13,7 +13,7 @@ from gates.checkpoint.safetensors.quantization import Quantization
 from gates.checkpoint.spec import EMBEDDING, layer_module
 from gates.engines.judged import JudgedWeights
 from gates.export.names import ExportNames
-from gates.export.plan import Matrix, Plan
+from gates.export.plan import Plan, PlannedMatrix
 from gates.formats.base import Weight
 from gates.formats.bf16 import Bf16
 from gates.formats.exportable import joined
@@ -62,14 +62,14 @@ class Tensors:
         """All the role's rows."""
         return cast(Bf16, joined(self._weights.parts(role, layer, format))).values
 
-    def _modules(self, matrix: Matrix) -> Iterator[Named]:
+    def _modules(self, matrix: PlannedMatrix) -> Iterator[Named]:
         """Parts that have one name, as Phi-3's do, are stored as one matrix."""
         parts: dict[tuple[str, InputScheme], list[Weight]] = defaultdict(list)
         weights = self._weights.parts(matrix.role, matrix.layer, matrix.asked)
         for (module, inputs), weight in zip(matrix.inputs.items(), weights, strict=True):
             parts[self._names.module(module), inputs].append(weight)
         for (module, inputs), fused in parts.items():
-            tensors = self._quantization.layouts(module)[0].write(joined(fused))
+            tensors = self._quantization.schemes(module)[0].layout.write(joined(fused))
             if "weight_scale" in tensors and matrix.label.endswith("_fp8"):
                 tensors["weight_scale"] = _narrowed(tensors["weight_scale"])
             scale = tensors.get("weight_scale")

@@ -95,7 +95,7 @@ def assert_near(weight, original):
 )
 def test_both_namings_of_transformers_hold_the_same_model(variant, source):
     old, new = (open_path(source(variant, old_names=each)) for each in (True, False))
-    assert old.names.places(old.spec) != new.names.places(new.spec)
+    assert old.names.row_ranges(old.spec) != new.names.row_ranges(new.spec)
     assert all(
         torch.equal(old.matrix(m, CPU).values, new.matrix(m, CPU).values) for m in matrix_shapes(old.spec)
     )

@@ -120,7 +120,7 @@ def test_compressed_tensors_is_read_as_its_library_reads_it(name, native, origin
         config = json.loads((tmp_path / "config.json").read_text())
         for module in weights:
             layout, stored = (
-                parse_quantization(config, name).layouts(module)[0],
+                parse_quantization(config, name).schemes(module)[0].layout,
                 stored_parts(tmp_path, module),
             )
             written = layout.write(model.matrix(module, CPU))

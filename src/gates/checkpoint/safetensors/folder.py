@@ -1,5 +1,6 @@
 """A folder of config.json and safetensors."""
 
+import hashlib
 import re
 from collections.abc import Iterator
 from dataclasses import replace
@@ -12,25 +13,31 @@ from torch import Tensor
 
 from gates.checkpoint.architecture import describe, is_wrapper, text_keys, vector_sizes
 from gates.checkpoint.base import Checkpoint, Model, storage_notes
-from gates.checkpoint.files import fingerprint_files, read_json, read_optional_json
-from gates.checkpoint.safetensors.layouts import Plain
-from gates.checkpoint.safetensors.matrices import Matrices
+from gates.checkpoint.files import fingerprint_files, read_json
+from gates.checkpoint.quant_config import QuantConfig
+from gates.checkpoint.safetensors.fused import RowRange, part_of, splits_tiles
+from gates.checkpoint.safetensors.layouts import Form, Plain
+from gates.checkpoint.safetensors.matrices import MatrixReader
 from gates.checkpoint.safetensors.names import Names
 from gates.checkpoint.safetensors.quantization import parse_quantization
-from gates.checkpoint.safetensors.scales import is_scale, zero_biases
+from gates.checkpoint.safetensors.scales import ScaleReader, is_scale, zero_biases
 from gates.checkpoint.safetensors.shards import Shards
 from gates.checkpoint.safetensors.stacks import unstacked
-from gates.checkpoint.safetensors.wrappers import NOT_TEXT, rest_fingerprint, rest_note
+from gates.checkpoint.safetensors.vllm import serving_issues
 from gates.checkpoint.serving import Serving, fingerprint_tokenizer, folder_serving
 from gates.checkpoint.spec import EMBEDDING, HEAD
 from gates.checkpoint.tensors import FLOATS, Expected, require_finite, require_tensors
 from gates.checkpoint.tokenizer import load_tokenizer, read_end_tokens, token_ids
-from gates.common.errors import InputError
+from gates.common.hashing import digest
 from gates.formats.base import Weight
+from gates.formats.bf16 import Bf16
+from gates.formats.block_fp8 import BlockFp8
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
+NOT_TEXT = re.compile(r"(^|\.)(vision\w*|visual|audio\w*|embed_(vision|audio)|\w*projector|connector)\.")
+"""The tensors of a multimodal checkpoint that lie outside its text decoder. No prompt runs them."""
 _CONFIG_FILES = ("config.json", "generation_config.json", "hf_quant_config.json")
 _ROPE_TABLE = re.compile(r"\.rotary_emb\.inv_freq$")
 _CPU = torch.device("cpu")
@@ -54,6 +61,17 @@ class FolderModel(Model):
     def tokenizer_fingerprint(self) -> str:
         return fingerprint_tokenizer(self.folder)
 
+    def rest_fingerprint(self) -> str | None:
+        """Hashes the tensors' values in bf16, and not their names, which differ by version."""
+        hashes = []
+        for name in filter(NOT_TEXT.search, self._shards.entries):
+            values = self._shards.read(name, _CPU).bfloat16().flatten()
+            hashes.append(hashlib.sha256(values.view(torch.uint8).numpy().data).hexdigest())
+        return digest(sorted(hashes)) if hashes else None
+
+    def _wrapper_note(self) -> str:
+        return f"{self.name}: only its text decoder ran. The rest, such as vision, was not judged."
+
     @cached_property
     def _fingerprint(self) -> str:
         configs = [self.folder / name for name in _CONFIG_FILES if (self.folder / name).exists()]
@@ -65,15 +83,15 @@ class FolderModel(Model):
 
 
 class FolderCheckpoint(FolderModel, Checkpoint):
+    """A folder under the decoder's names, whether it stores its matrices alone, fused or stacked."""
+
     def __init__(self, name: str, folder: Path) -> None:
         self.name, self.folder = name, folder
         config = read_json(folder / "config.json")
         declared, self.context = describe(config, name)
         self.vocab_size, self.layer_count = declared.vocab_size, declared.layers
         self.end_tokens = read_end_tokens(folder) or token_ids(text_keys(config).get("eos_token_id"), name)
-        self._quantization = parse_quantization(
-            config, name, read_optional_json(folder / "hf_quant_config.json")
-        )
+        quantization = parse_quantization(config, name, folder)
         self._shards, wrapped = Shards(folder), is_wrapper(config)
         entries = self._shards.entries
         self.rest = self._shards.showing(
@@ -84,30 +102,69 @@ class FolderCheckpoint(FolderModel, Checkpoint):
         self._text, stacks = unstacked(self._shards.showing(text))
         self.names = Names(declared.family, self._text.entries, wrapped)
         self.spec = replace(declared, tied_head=declared.tied_head and not self._has_own_head())
-        self._matrices = Matrices(name, self.spec, self.names, self._text, stacks, self._quantization)
+        self._rows = self.names.row_ranges(self.spec)
+        shapes = {rows.module: rows.shape for rows in self._rows.values()}
+        aliases: dict[str, list[str]] = {}
+        for module, rows in self._rows.items():
+            aliases.setdefault(rows.module, self.names.aliases(module))
+        routers = {rows.module for module, rows in self._rows.items() if module.endswith(".router")}
+        self._matrices = MatrixReader(name, self._text, stacks, quantization, aliases, routers, shapes)
+        self._scaled_by_row = {
+            rows.module
+            for rows in self._rows.values()
+            if splits_tiles(self._matrices.layout(rows.module), rows)
+        }
         self._check_tensors()
-        self.quant_config, self.serving_issues = self._matrices.read_scales()
-        self.stored_bits = {module: self._matrices.form(module).bits for module in self._matrices.places}
+        sites = {
+            self._rows[m].module: site for m, site in self.spec.module_sites().items() if m in self._rows
+        }
+        self.quant_config = self._read_quant_config(ScaleReader(self._matrices, sites))
+        self.serving_issues = serving_issues(self._matrices, sites)
+        self.stored_bits = {module: self._form(module).bits for module in self._rows}
         self.notes = tuple(self._notes(untied=declared.tied_head != self.spec.tied_head))
-        self.notes += (rest_note(name),) if wrapped else ()
+        self.notes += (self._wrapper_note(),) if wrapped else ()
 
     def matrix(self, module: str, device: torch.device) -> Weight:
-        return self._matrices.read(self._stored_as(module), device)
+        return self._read_matrix(module, device, encoded=False)
 
     def encoded(self, module: str, device: torch.device) -> Weight:
-        return self._matrices.read(self._stored_as(module), device, encoded=True)
+        return self._read_matrix(module, device, encoded=True)
 
     def encoded_bits(self, module: str) -> float:
-        return self._matrices.encoded_bits(self._stored_as(module))
+        return self._matrices.encoded_bits(self._rows_of(module).module)
 
     def vector(self, name: str, device: torch.device) -> Tensor:
         return self._read(self.names.vector(name), device, torch.float32)
 
-    def rest_fingerprint(self) -> str | None:
-        return rest_fingerprint(self.rest)
+    def _rows_of(self, module: str) -> RowRange:
+        return self._rows[EMBEDDING if module == HEAD and self.spec.tied_head else module]
 
-    def _stored_as(self, module: str) -> str:
-        return EMBEDDING if module == HEAD and self.spec.tied_head else module
+    def _form(self, module: str) -> Form:
+        stored = self._rows[module].module
+        return (
+            Form(BlockFp8.name, BlockFp8.bits)
+            if stored in self._scaled_by_row
+            else self._matrices.form(stored)
+        )
+
+    def _read_matrix(self, module: str, device: torch.device, encoded: bool) -> Weight:
+        rows = self._rows_of(module)
+        if self._matrices.layout(rows.module) == Plain():
+            name = f"{rows.module}.weight"
+            # Rounded first, because the largest fp32 values are infinite in bf16.
+            values = self._text.read(name, device, (rows.start, rows.stop)).bfloat16()
+            return Bf16(require_finite(values, name, self.name))
+        whole = self._matrices.read(rows.module, device, encoded and rows.is_whole)
+        return part_of(whole, rows, rows.module in self._scaled_by_row)
+
+    def _read_quant_config(self, scales: ScaleReader) -> QuantConfig:
+        stored = scales.quant_config(self.spec.heads, [each.kv_heads for each in self.spec.attention])
+        matrices = {
+            module: replace(stored.matrices[self._rows[module].module], format=self._form(module).label)
+            for module in self.spec.module_sites()
+            if module in self._rows
+        }
+        return replace(stored, matrices=matrices)
 
     def _read(self, name: str, device: torch.device, dtype: torch.dtype) -> Tensor:
         return require_finite(self._text.read(name, device).to(dtype), name, self.name)
@@ -121,27 +178,23 @@ class FolderCheckpoint(FolderModel, Checkpoint):
         return not torch.equal(*(self._read(name, _CPU, torch.bfloat16) for name in names))
 
     def _check_tensors(self) -> None:
-        expected = self._matrices.tensors()
+        expected = self._matrices.tensors(self._matrices.shapes)
         for name, size in vector_sizes(self.spec).items():
             expected[self.names.vector(name)] = Expected(FLOATS, ((size,),))
         others = [name for name in self._text.entries if is_scale(name) or _ROPE_TABLE.search(name)]
-        others += [f"{self.names.module(HEAD)}.weight", *zero_biases(self._quantization, self._text)]
+        others += [f"{self.names.module(HEAD)}.weight", *zero_biases(self._matrices)]
         require_tensors(expected, self._text.entries, others, self.name)
-        if self._quantization.maker and set(map(self._matrices.layout, self._matrices.places)) == {Plain()}:
-            raise InputError(
-                f"{self.name} declares {self._quantization.maker} quantization, but none of its weights is "
-                "quantized. Export it with compressed weights, or remove the declaration."
-            )
+        self._matrices.require_some_quantized()
 
     def _notes(self, untied: bool) -> Iterator[str]:
         rounded, kept, dequantized = [], [], []
-        for module, place in self._matrices.places.items():
-            form = self._matrices.form(module)
+        for module, rows in self._rows.items():
+            form = self._form(module)
             if form.dequantized:
                 dequantized.append(form.label)
-            elif not isinstance(self._matrices.layout(module), Plain):
+            elif self._matrices.layout(rows.module) != Plain():
                 kept.append(form.label)
-            elif (dtype := self._text.entries[f"{place.module}.weight"].dtype) != "BF16":
+            elif (dtype := self._text.entries[f"{rows.module}.weight"].dtype) != "BF16":
                 rounded.append(dtype.replace("F", "fp"))
         yield from storage_notes(self.name, rounded=rounded, kept=kept, dequantized=dequantized)
         if self.quant_config.cache_scales and not self.quant_config.fp8_cache:

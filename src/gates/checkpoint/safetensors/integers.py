@@ -85,7 +85,7 @@ class IntegerLayout:
         stored_bytes = (codes.numel() + (0 if zeros is None else zeros.numel())) * self.width // 8
         return Dequantized(values.bfloat16().contiguous(), form.label, stored_bytes + scales.nbytes)
 
-    def _held(self, weight: Weight) -> Integers:
+    def _checked(self, weight: Weight) -> Integers:
         columns = weight.shape[1]
         group = self.group if self._groups(columns) > 1 else None
         if (

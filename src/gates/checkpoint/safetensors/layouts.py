@@ -1,6 +1,5 @@
 """The ways in which safetensors files hold one matrix: its tensors on disk, both ways."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, TypeVar
@@ -8,13 +7,10 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 import torch
 from torch import Tensor
 
-from gates.checkpoint.safetensors.shards import Entry
 from gates.checkpoint.tensors import FLOATS, Expected
-from gates.common.errors import InputError
 from gates.formats.base import BLOCK, E4M3_MAX, Weight, spread
 from gates.formats.bf16 import Bf16, Dequantized
 from gates.formats.block_fp8 import BlockFp8
-from gates.formats.encoded import Encoded
 from gates.formats.mxfp4 import GROUP as MX_GROUP
 from gates.formats.mxfp4 import Mxfp4
 from gates.formats.nvfp4 import E2M1_MAX, GROUP, Nvfp4
@@ -30,7 +26,7 @@ W = TypeVar("W", bound=Weight)
 
 
 class Form(NamedTuple):
-    """How a stored matrix runs."""
+    """The format in which a stored matrix runs, and its bits per weight."""
 
     label: str
     bits: float
@@ -58,40 +54,13 @@ class BadTensor(ValueError):
     """Holds the tensor's name, less its module, and what is wrong with it."""
 
 
-def read_matrix(
-    layout: Layout, stored: Mapping[str, Tensor], shape: Shape, module: str, source: str
-) -> Weight:
-    try:
-        return layout.read(stored, shape)
-    except BadTensor as error:
-        part, fault = error.args
-        raise InputError(
-            f"{module}.{part} in {source} {fault}. Download or export the checkpoint again."
-        ) from error
-
-
-def read_encoded(layout: Layout, stored: dict[str, Tensor], shape: Shape, module: str, source: str) -> Weight:
-    """`read_matrix`, with `Encoded` in place of `Dequantized`."""
-    weight = read_matrix(layout, stored, shape, module, source)
-    if not isinstance(weight, Dequantized):
-        return weight
-    return Encoded(stored, lambda held: layout.read(held, shape).dequantize(), shape, weight.label)
-
-
-def encoded_bits(layout: Layout, entries: Mapping[str, Entry], module: str, shape: Shape) -> float:
-    """The bits a weight of `read_encoded`."""
-    if not (form := layout.form(shape[1])).dequantized:
-        return form.bits
-    return 8 * sum(entries[f"{module}.{part}"].nbytes for part in layout.tensors(shape)) / math.prod(shape)
-
-
 def check_scale(scale: Tensor, largest_code: float, name: str) -> Tensor:
     if not ((scale >= 0) & (scale * largest_code).isfinite()).all():
         raise BadTensor(name, "holds a scale that is negative or makes weights infinite")
     return scale
 
 
-def _held(weight: Weight, layout: Layout, *formats: type[W]) -> W:
+def _checked(weight: Weight, layout: Layout, *formats: type[W]) -> W:
     if not isinstance(weight, formats) or weight.label != layout.form(weight.shape[1]).label:
         raise ValueError(f"{layout} cannot hold the codes of this {weight.label} matrix.")
     return weight
@@ -112,7 +81,7 @@ class Plain:
         return Bf16(stored["weight"].bfloat16())
 
     def write(self, weight: Weight) -> dict[str, Tensor]:
-        return {"weight": _held(weight, self, Bf16).values}
+        return {"weight": _checked(weight, self, Bf16).values}
 
 
 @dataclass(frozen=True)
@@ -163,10 +132,13 @@ class Fp8:
         return Dequantized(values.bfloat16(), self.label, codes.nbytes + stored[self.scale].nbytes)
 
     def write(self, weight: Weight) -> dict[str, Tensor]:
-        held: Any = _held(weight, self, RowFp8, BlockFp8, TileFp8)
-        if self.tile_rows is None and (held.scales != held.scales[0]).any():
+        checked: Any = _checked(weight, self, RowFp8, BlockFp8, TileFp8)
+        if self.tile_rows is None and (checked.scales != checked.scales[0]).any():
             raise ValueError(f"{self} has one scale, and this matrix's rows have several.")
-        return {"weight": held.codes, self.scale: held.scales if self.tile_rows else held.scales[0, 0]}
+        return {
+            "weight": checked.codes,
+            self.scale: checked.scales if self.tile_rows else checked.scales[0, 0],
+        }
 
     def _grid(self, shape: Shape) -> Shape:
         rows, columns = shape
@@ -204,9 +176,9 @@ class Fp4:
 
     def write(self, weight: Weight) -> dict[str, Tensor]:
         """A divisor is a reciprocal, so a scale that was not read from one may move by a rounding."""
-        held = _held(weight, self, Nvfp4)
-        scale = held.tensor_scale.reciprocal().reshape(1) if self.divides else held.tensor_scale
-        return {self.codes: held.codes, "weight_scale": held.scales, self.tensor_scale: scale}
+        checked = _checked(weight, self, Nvfp4)
+        scale = checked.tensor_scale.reciprocal().reshape(1) if self.divides else checked.tensor_scale
+        return {self.codes: checked.codes, "weight_scale": checked.scales, self.tensor_scale: scale}
 
 
 @dataclass(frozen=True)
@@ -231,5 +203,5 @@ class Mx:
         return Mxfp4(stored["weight_packed"], stored["weight_scale"], shape[1])
 
     def write(self, weight: Weight) -> dict[str, Tensor]:
-        held = _held(weight, self, Mxfp4)
-        return {"weight_packed": held.codes, "weight_scale": held.exponents}
+        checked = _checked(weight, self, Mxfp4)
+        return {"weight_packed": checked.codes, "weight_scale": checked.exponents}

@@ -1,123 +1,129 @@
-"""A folder's matrices under the decoder's names, whether it stores them alone, fused or stacked."""
+"""Reads a folder's matrices for both engines, each in the layout that the quantization config declares."""
 
-from dataclasses import replace
+import math
+from collections.abc import Collection, Mapping, Sequence
 
 import torch
 
-from gates.checkpoint.quant_config import QuantConfig
-from gates.checkpoint.safetensors.fused import part_of, splits_tiles
-from gates.checkpoint.safetensors.layouts import Form, Layout, Plain, encoded_bits, read_encoded, read_matrix
-from gates.checkpoint.safetensors.makers.base import Quantization
-from gates.checkpoint.safetensors.names import Names
-from gates.checkpoint.safetensors.scales import ScaleReader
+from gates.checkpoint.safetensors.layouts import CODES, BadTensor, Form, Layout, Plain, Shape
+from gates.checkpoint.safetensors.makers.base import ModuleScheme, Quantization
 from gates.checkpoint.safetensors.shards import Shards
-from gates.checkpoint.spec import ModelSpec
 from gates.checkpoint.tensors import FLOATS, Expected, require_finite
+from gates.common.errors import InputError
 from gates.formats.base import Weight
-from gates.formats.block_fp8 import BlockFp8
-from gates.results.artifact import UNCHECKED, ArtifactDifference
+from gates.formats.bf16 import Dequantized
+from gates.formats.encoded import Encoded
+
+PLAIN_TYPES = (*FLOATS, "F64")
 
 
-class Matrices:
-    """`shards` and `stacks` are as `unstacked` gives them."""
+class MatrixReader:
+    """Chooses each module's scheme from the config and the tensors' headers. Modules go by stored names.
+
+    `shards` and `stacks` are as `unstacked` returns them. `aliases` lists every module, with the other names
+    that a config may use for it. `shapes` are those that the architecture calls for; without them, each is
+    worked out from its codes. A module in `optional` may be plain whatever the config says: a router or an
+    embedding, for one, is no "Linear" in most models. The same holds for every stack of experts.
+    """
 
     def __init__(
         self,
         source: str,
-        spec: ModelSpec,
-        names: Names,
         shards: Shards,
-        stacks: dict[str, str],
+        stacks: Mapping[str, str],
         quantization: Quantization,
+        aliases: Mapping[str, Sequence[str]],
+        optional: Collection[str],
+        shapes: Mapping[str, Shape] | None = None,
     ) -> None:
-        self._source, self._spec, self._shards = source, spec, shards
-        self.places, self._sites = names.places(spec), spec.module_sites()
-        self._shapes = {place.module: place.shape for place in self.places.values()}
-        aliases: dict[str, list[str]] = {}
-        self._passed_over: list[str] = []
-        for module, place in self.places.items():
-            stack = stacks.get(place.module)
-            own = [
-                place.module,
-                *([stack, stack.rpartition(".")[0]] if stack else []),
-                *names.aliases(module),
-            ]
-            aliases.setdefault(place.module, list(dict.fromkeys(own)))
-            # A config's "Linear" takes in a router or a stack only in a version of the model where it is one.
-            if (stack or module.endswith(".router")) and self._is_plain(place.module):
-                if stack and quantization.demands_codes(own):
-                    self._passed_over.append(stack)
-                aliases[place.module] = []
-        self._quantization = quantization.by_names(aliases, shards.entries)
-        self._layouts = {module: self._quantization.layouts(module)[0] for module in self._shapes}
-        self._by_row = {
-            each.module for each in self.places.values() if splits_tiles(self._layouts[each.module], each)
-        }
+        self.source, self.shards, self.stacks, self.quantization = source, shards, stacks, quantization
+        self.names: dict[str, list[str]] = {}
+        """By module, all its names, the stored one first."""
+        self.schemes: dict[str, ModuleScheme] = {}
+        for module, others in aliases.items():
+            stack = [stacks[module], stacks[module].rpartition(".")[0]] if module in stacks else []
+            self.names[module] = list(dict.fromkeys([module, *stack, *others]))
+            exempt = (stack or module in optional) and is_plain(shards, module)
+            self.schemes[module] = ModuleScheme() if exempt else self._scheme(module)
+        codes = matrix_codes(shards) if shapes is None else {}
+        self.shapes = shapes or {module: self.layout(module).shape_of(codes[module]) for module in aliases}
+        self.quantized = [module for module in aliases if self.layout(module) != Plain()]
 
     def layout(self, module: str) -> Layout:
-        return self._layouts[self.places[module].module]
+        return self.schemes[module].layout
 
     def form(self, module: str) -> Form:
-        if (place := self.places[module]).module in self._by_row:
-            return Form(BlockFp8.name, BlockFp8.bits)
-        return self.layout(module).form(place.shape[1])
+        return self.layout(module).form(self.shapes[module][1])
 
-    def encoded_bits(self, module: str) -> float:
-        place = self.places[module]
-        return encoded_bits(self.layout(module), self._shards.entries, place.module, place.shape)
-
-    def tensors(self) -> dict[str, Expected]:
+    def tensors(self, modules: Collection[str]) -> dict[str, Expected]:
+        """The tensors that the folder must hold for these modules."""
         return {
             f"{module}.{part}": tensor
-            for module, layout in self._layouts.items()
-            for part, tensor in layout.tensors(self._shapes[module]).items()
+            for module in modules
+            for part, tensor in self.layout(module).tensors(self.shapes[module]).items()
         }
+
+    def require_some_quantized(self) -> None:
+        if self.quantization.maker and not self.quantized:
+            raise InputError(
+                f"{self.source} declares {self.quantization.maker} quantization, but none of its weights is "
+                "quantized. Export it with compressed weights, or remove the declaration."
+            )
 
     def read(self, module: str, device: torch.device, encoded: bool = False) -> Weight:
-        """`encoded` is as `Checkpoint.encoded`, for a matrix that is not fused with others."""
-        place, layout = self.places[module], self.layout(module)
-        if isinstance(layout, Plain):
-            name = f"{place.module}.weight"
-            # Rounded first, because the largest fp32 values are infinite in bf16.
-            values = self._shards.read(name, device, (place.start, place.stop)).bfloat16()
-            return layout.read({"weight": require_finite(values, name, self._source)}, place.shape)
+        """With `encoded`, a form that has no kernel keeps its codes, and is dequantized at each use."""
+        layout, shape = self.layout(module), self.shapes[module]
+        names = {part: f"{module}.{part}" for part in layout.tensors(shape)}
         stored = {
-            part: require_finite(
-                self._shards.read(name := f"{place.module}.{part}", device), name, self._source
-            )
-            for part in layout.tensors(place.shape)
+            part: require_finite(self.shards.read(name, device), name, self.source)
+            for part, name in names.items()
         }
-        read = read_encoded if encoded and place.stop - place.start == place.shape[0] else read_matrix
-        whole = read(layout, stored, place.shape, place.module, self._source)
-        return part_of(whole, place, place.module in self._by_row)
+        try:
+            weight = layout.read(stored, shape)
+        except BadTensor as error:
+            part, fault = error.args
+            raise InputError(
+                f"{module}.{part} in {self.source} {fault}. Download or export the checkpoint again."
+            ) from error
+        if encoded and isinstance(weight, Dequantized):
+            return Encoded(stored, lambda codes: layout.read(codes, shape).dequantize(), shape, weight.label)
+        return weight
 
-    def read_scales(self) -> tuple[QuantConfig, tuple[ArtifactDifference, ...]]:
-        """And how a server would run the matrices otherwise."""
-        stored = {module: self.places[module].module for module in self._sites if module in self.places}
-        sites = {name: self._sites[module] for module, name in stored.items()}
-        reader = ScaleReader(self._quantization, self._shards, sites, self._shapes, self._source)
-        quant_config = reader.quant_config(self._spec.heads, [each.kv_heads for each in self._spec.attention])
-        matrices = {module: quant_config.matrices[name] for module, name in stored.items()}
-        matrices |= {
-            module: replace(matrices[module], format=BlockFp8.name)
-            for module in stored
-            if stored[module] in self._by_row
-        }
-        return replace(quant_config, matrices=matrices), (
-            *reader.serving_issues(),
-            *plain_stack_hazards(self._passed_over),
-        )
+    def encoded_bits(self, module: str) -> float:
+        """The bits per weight of what `read` returns with `encoded`."""
+        if not (form := self.form(module)).dequantized:
+            return form.bits
+        nbytes = sum(self.shards.entries[name].nbytes for name in self.tensors([module]))
+        return 8 * nbytes / math.prod(self.shapes[module])
 
-    def _is_plain(self, module: str) -> bool:
-        entry = self._shards.entries.get(f"{module}.weight")
-        return entry is not None and entry.dtype in FLOATS
+    def _scheme(self, module: str) -> ModuleScheme:
+        """The first declared scheme with the largest share of its tensors in the folder."""
+        names, quantization = self.names[module], self.quantization
+        if any(map(quantization.ignores, names)):
+            return ModuleScheme()
+        declared = [each for each in map(quantization.schemes, names) if each[0].layout != Plain()]
+        options = [scheme for each in declared or [quantization.schemes(module)] for scheme in each]
+        return max(options, key=lambda scheme: self._share_stored(module, scheme.layout))
+
+    def _share_stored(self, module: str, layout: Layout) -> float:
+        found = [
+            (entry := self.shards.entries.get(f"{module}.{part}")) is not None
+            and entry.dtype in (PLAIN_TYPES if layout == Plain() else expected.dtypes)
+            for part, expected in layout.tensors((1, 1)).items()
+        ]
+        return sum(found) / len(found)
 
 
-def plain_stack_hazards(passed_over: list[str]) -> tuple[ArtifactDifference, ...]:
-    if not passed_over:
-        return ()
-    summary = (
-        f"{passed_over[0]} is not quantized, and the config does not exempt it, so a server "
-        "may read it as codes. Add the experts to the modules that the config ignores."
-    )
-    return ({"name": UNCHECKED, "summary": summary},)
+def is_plain(shards: Shards, module: str) -> bool:
+    """Whether the module's weight is stored as values, and not as codes."""
+    entry = shards.entries.get(f"{module}.weight")
+    return entry is not None and entry.dtype in PLAIN_TYPES
+
+
+def matrix_codes(shards: Shards) -> dict[str, Shape]:
+    """Each module that holds a matrix, with the stored shape of its codes or values."""
+    return {
+        name.rpartition(".")[0]: (entry.shape[0], entry.shape[1])
+        for name, entry in shards.entries.items()
+        if name.rpartition(".")[2] in CODES and len(entry.shape) == 2
+    }

@@ -2,11 +2,11 @@
 
 from collections import Counter
 from collections.abc import Collection
-from typing import NamedTuple
 
 from gates.checkpoint.architecture import matrix_shapes
 from gates.checkpoint.families import FAMILIES
-from gates.checkpoint.safetensors.layouts import CODES, Shape
+from gates.checkpoint.safetensors.fused import RowRange
+from gates.checkpoint.safetensors.layouts import CODES
 from gates.checkpoint.spec import EMBEDDING, HEAD, ModelSpec
 
 _BODY = "model."
@@ -14,18 +14,8 @@ _WRAPPED_BODY = "model.language_model."
 _OLD_WRAPPER = "language_model."
 
 
-class Place(NamedTuple):
-    """A matrix's rows within a stored one."""
-
-    module: str
-    shape: Shape
-    """That of the stored matrix."""
-    start: int
-    stop: int
-
-
 class Names:
-    """`tensors` are those of a folder, unstacked. What is not among them gets the name that vLLM loads."""
+    """`tensors` are a folder's, unstacked. A module that is not among them gets the name that vLLM loads."""
 
     def __init__(self, family: str, tensors: Collection[str] = (), wrapped: bool = False) -> None:
         self._family, self._tensors, self._wrapped = FAMILIES[family], tensors, wrapped
@@ -39,29 +29,31 @@ class Names:
     def vector(self, name: str) -> str:
         return self._on_disk(self._family.spellings(name)[0])
 
-    def places(self, spec: ModelSpec) -> dict[str, Place]:
-        """By the decoder's name of each matrix."""
+    def row_ranges(self, spec: ModelSpec) -> dict[str, RowRange]:
+        """Where each of the decoder's matrices is stored."""
         shapes, rows, found = matrix_shapes(spec), Counter[str](), {}
         for module, (count, _) in shapes.items():
             stored = self.module(module)
             found[module] = stored, rows[stored]
             rows[stored] += count
         return {
-            module: Place(stored, (rows[stored], shapes[module][1]), start, start + shapes[module][0])
+            module: RowRange(stored, (rows[stored], shapes[module][1]), start, start + shapes[module][0])
             for module, (stored, start) in found.items()
         }
 
     def aliases(self, module: str) -> list[str]:
-        """What transformers and vLLM may call the module, and so a quantizer's config."""
+        """The names that transformers and vLLM may give the module. A quantization config may use any."""
         leaves = {name.rpartition(".")[2] for name in (module, self.module(module))}
         return [
-            self._held(name) for name in self._family.spellings(module) if name.rpartition(".")[2] in leaves
+            self._in_wrapper(name)
+            for name in self._family.spellings(module)
+            if name.rpartition(".")[2] in leaves
         ]
 
     def _on_disk(self, name: str) -> str:
-        return _OLD_WRAPPER + name if self._wrapped and self._old else self._held(name)
+        return _OLD_WRAPPER + name if self._wrapped and self._old else self._in_wrapper(name)
 
-    def _held(self, name: str) -> str:
+    def _in_wrapper(self, name: str) -> str:
         return (
             _WRAPPED_BODY + name.removeprefix(_BODY) if self._wrapped and not name.startswith(HEAD) else name
         )

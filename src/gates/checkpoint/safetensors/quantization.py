@@ -1,12 +1,12 @@
 """What a folder's config files say about its quantization."""
 
 import re
+from pathlib import Path
 from typing import Any
 
-from gates.checkpoint.files import first_line
+from gates.checkpoint.files import first_line, read_optional_json
 from gates.checkpoint.safetensors.makers import awq, compressed_tensors, gpt_oss, gptq, hugging_face, modelopt
-from gates.checkpoint.safetensors.makers.base import Quantization, Unsupported
-from gates.checkpoint.safetensors.schemes import Keys
+from gates.checkpoint.safetensors.makers.base import Config, Quantization, Unsupported
 from gates.common.errors import InputError
 
 DECLARATIONS = ("quantization_config", "compression_config")
@@ -20,8 +20,9 @@ _METHODS = {
 }
 
 
-def parse_quantization(config: Keys, source: str, modelopt_file: Keys | None = None) -> Quantization:
-    """A wrapper may declare it in the config of one of its parts."""
+def parse_quantization(config: Config, source: str, folder: Path | None = None) -> Quantization:
+    """A wrapper may declare it in the config of one of its parts, and ModelOpt in a file of `folder`."""
+    modelopt_file = None if folder is None else read_optional_json(folder / "hf_quant_config.json")
     parts = (config, *(value for value in config.values() if isinstance(value, dict)))
     keys: Any = next((part[key] for part in parts for key in DECLARATIONS if part.get(key)), {})
     try:

@@ -8,21 +8,19 @@ from dataclasses import replace
 import torch
 
 from gates.checkpoint.quant_config import QuantConfig, Refusal, StoredMatrix
-from gates.checkpoint.safetensors.layouts import Fp4, Fp8, Plain, Shape
-from gates.checkpoint.safetensors.makers.base import Quantization
-from gates.checkpoint.safetensors.makers.gptq import Gptq
-from gates.checkpoint.safetensors.schemes import Cache, Foreign
+from gates.checkpoint.safetensors.layouts import Fp4, Fp8
+from gates.checkpoint.safetensors.makers.base import Cache, Foreign
+from gates.checkpoint.safetensors.matrices import MatrixReader
 from gates.checkpoint.safetensors.shards import Shards
 from gates.checkpoint.spec import Site
 from gates.common.errors import InputError
 from gates.formats.fp8_cache import Fp8Cache
 from gates.formats.inputs import UNROUNDED, InputScheme
-from gates.results.artifact import UNCHECKED, ArtifactDifference
 
 _SCALE = re.compile(r"\.(input|output|activation|q|k|v|kv|prob|prob_output)_(global_)?scale$")
 _OFFSET = re.compile(r"\.(input_zero_point|(q|k|v|kv)_zero_point|(k|v|kv)_bias)$")
 _CACHE_SCALE = re.compile(r"\.(\d+)\.(?:.*\.)?(?:(q|k|v|kv)_scale|([qkv])_proj\.output_scale)$")
-_EXPERT = re.compile(r"\.experts\.\d+\.")
+EXPERT = re.compile(r"\.experts\.(\d+)\.")
 _FUSED = {
     **dict.fromkeys(("q_proj", "k_proj", "v_proj"), "qkv"),
     **dict.fromkeys(("gate_proj", "up_proj", "w1", "w3"), "gate_up"),
@@ -38,109 +36,54 @@ def is_scale(tensor: str) -> bool:
     return bool(_SCALE.search(tensor) or _OFFSET.search(tensor))
 
 
-def zero_biases(quantization: Quantization, shards: Shards) -> list[str]:
-    """The biases that change nothing, where the maker writes such."""
-    names = [name for name in shards.entries if quantization.zero_biases and name.endswith(".bias")]
-    return [name for name in names if not shards.read(name, _CPU).any()]
+def zero_biases(matrices: MatrixReader) -> list[str]:
+    """The biases that are all zero, where the maker writes such for a matrix that has none."""
+    names = [name for name in matrices.shards.entries if name.endswith(".bias")]
+    return [n for n in names if matrices.quantization.zero_biases and not matrices.shards.read(n, _CPU).any()]
+
+
+def weight_scale(shards: Shards, name: str) -> float:
+    """The tensor's largest value. One that is missing or bad is refused where the weight is read."""
+    return max(_numbers(shards, name), default=0.0) if name in shards.entries else 0.0
+
+
+def _numbers(shards: Shards, name: str) -> list[float]:
+    """Plain numbers are quicker to check than tensors, and a mixture of experts has 40,000 single ones."""
+    return shards.read(name, _CPU).float().view(-1).tolist()
 
 
 class ScaleReader:
     """Building one refuses any scale that is not a positive number, whether or not a scheme uses it.
 
-    `sites` has each module that plays a role, under its name in the files.
+    `sites` has the role and layer of each of the text decoder's matrices, by its stored name.
     """
 
-    def __init__(
-        self,
-        quantization: Quantization,
-        shards: Shards,
-        sites: Mapping[str, Site],
-        shapes: Mapping[str, Shape],
-        source: str,
-    ) -> None:
-        self._quantization, self._shards, self._sites, self._source = quantization, shards, sites, source
-        self._layouts = {module: quantization.layout_of(module, shards.entries) for module in sites}
-        self._labels = {m: layout.form(shapes[m][1]).label for m, layout in self._layouts.items()}
-        self._scales = {name: self._positive(name) for name in shards.entries if _SCALE.search(name)}
+    def __init__(self, matrices: MatrixReader, sites: Mapping[str, Site]) -> None:
+        self._matrices, self._shards, self._sites = matrices, matrices.shards, sites
+        self._source = matrices.source
+        self._scales = {name: self._positive(name) for name in self._shards.entries if _SCALE.search(name)}
 
-    def quant_config(self, heads: int, kv_heads: int | Sequence[int]) -> QuantConfig:
-        """`kv_heads` is that of all layers, or of each."""
+    def quant_config(self, heads: int, kv_heads: Sequence[int]) -> QuantConfig:
+        """`kv_heads` has the number of KV heads in each layer."""
         matrices = {
-            module: StoredMatrix(site, self._labels[module], self._inputs(module))
+            module: StoredMatrix(site, self._matrices.form(module).label, self._inputs(module))
             for module, site in self._sites.items()
         }
-        for modules in _fused_parts(matrices):
+        for modules in fused_parts(matrices):
             matrices |= self._with_one_weight_scale({module: matrices[module] for module in modules})
         static = [
             m for m, each in matrices.items() if isinstance(each.inputs, InputScheme) and each.inputs.scale
         ]
-        pooled = {module for module in static if not isinstance(self._layouts[module], Fp4)}
+        pooled = {module for module in static if not isinstance(self._matrices.layout(module), Fp4)}
         # An FP8 layer's experts all share one input scale.
-        for modules in [*_fused_parts(set(static) - pooled), *_fused_parts(pooled, across_experts=True)]:
+        for modules in [*fused_parts(set(static) - pooled), *fused_parts(pooled, across_experts=True)]:
             matrices |= self._with_one_input_scale({module: matrices[module] for module in modules})
         return QuantConfig(
-            matrices, self._quantization.cache is not None, self._cache_scales(heads, kv_heads)
+            matrices, self._matrices.quantization.cache is not None, self._cache_scales(heads, kv_heads)
         )
-
-    def serving_issues(self) -> tuple[ArtifactDifference, ...]:
-        return (*self._unequal_scales(), *self._unequal_schemes(), *self._ambiguous_zeros())
-
-    def _ambiguous_zeros(self) -> tuple[ArtifactDifference, ...]:
-        for module, layout in self._layouts.items():
-            if isinstance(layout, Gptq) and not layout.symmetric:
-                qzeros = self._shards.read(f"{module}.qzeros", _CPU)
-                if layout.is_ambiguous(qzeros):
-                    summary = (
-                        f"{module}.qzeros holds a zero point of 0, which loaders of GPTQ v1 read in "
-                        "different ways, so a server may run other weights. Export it as gptq_v2."
-                    )
-                    return ({"name": UNCHECKED, "summary": summary},)
-        return ()
-
-    def _unequal_schemes(self) -> tuple[ArtifactDifference, ...]:
-        """Quantized parts that a server would read by another part's scheme. A layer's experts share one."""
-        schemes = {
-            module: (layout, self._quantization.inputs(module, layout))
-            for module, layout in self._layouts.items()
-            if layout != Plain()
-        }
-        experts = defaultdict(list)
-        for module in filter(_EXPERT.search, schemes):
-            experts[_EXPERT.split(module)[0]].append(module)
-        fused = [*_fused_parts(m for m in schemes if not _EXPERT.search(m)), *experts.values()]
-        found = [{schemes[module]: module for module in parts} for parts in fused]
-        if not (unequal := [parts for parts in found if len(parts) > 1]):
-            return ()
-        values = ", ".join(
-            f"{module} is {self._labels[module]} with {inputs[0]} inputs"
-            for (_, inputs), module in unequal[0].items()
-        )
-        summary = (
-            f"The parts of {len(unequal)} of its fused matrices have unequal schemes ({values}), "
-            "and vLLM reads all parts by one."
-        )
-        return ({"name": "fused_schemes", "summary": summary},)
-
-    def _unequal_scales(self) -> tuple[ArtifactDifference, ...]:
-        """NVFP4 parts that a server would read with another part's global scale."""
-        names = {m: f"{m}.{each.tensor_scale}" for m, each in self._layouts.items() if isinstance(each, Fp4)}
-        found = [{names[m]: self._weight_scale(names[m]) for m in parts} for parts in _fused_parts(names)]
-        if not (unequal := [scales for scales in found if len(set(scales.values())) > 1]):
-            return ()
-        values = ", ".join(f"{name} is {scale:.9g}" for name, scale in unequal[0].items())
-        kept = "the gate's" if _EXPERT.search(values) else "the largest"
-        summary = (
-            f"The parts of {len(unequal)} of its fused NVFP4 matrices have unequal global scales ({values}), "
-            f"and vLLM reads all parts with {kept}."
-        )
-        return ({"name": "fused_scales", "summary": summary},)
-
-    def _read(self, name: str) -> list[float]:
-        """As plain numbers, which are quicker to check than tensors: a mixture has 40,000 single ones."""
-        return self._shards.read(name, _CPU).float().view(-1).tolist()
 
     def _positive(self, name: str) -> list[float]:
-        scales = self._read(name)
+        scales = _numbers(self._shards, name)
         bad = [f"{scale:g}" for scale in scales if not 1 / _LARGEST <= scale <= _LARGEST]
         if bad or not scales:
             found = bad[0] if bad else "no value"
@@ -150,10 +93,6 @@ class ScaleReader:
             )
         return scales
 
-    def _weight_scale(self, name: str) -> float:
-        """One that is missing or bad is refused where the weight is read."""
-        return max(self._read(name), default=0.0) if name in self._shards.entries else 0.0
-
     def _foreign(self, setting: str) -> Refusal:
         return Refusal(f"{self._source} declares {setting}, a scheme that cannot be reproduced here.")
 
@@ -161,13 +100,12 @@ class ScaleReader:
         return Refusal(f"{self._source} lacks the tensor {name}, which its {scheme}. {_RECALIBRATE}")
 
     def _inputs(self, module: str) -> InputScheme | Refusal:
-        scheme = self._quantization.inputs(module, self._layouts[module])
+        layout, scheme = self._matrices.schemes[module]
         if isinstance(scheme, Foreign):
             return self._foreign(f"{scheme.setting} for {module}")
-        layout = self._layouts[module]
         if (
             scheme.name == "fp8_token"
-            and _EXPERT.search(module)
+            and EXPERT.search(module)
             and isinstance(layout, Fp8)
             and not layout.tile_rows
         ):
@@ -182,7 +120,9 @@ class ScaleReader:
             return self._lacks(names[0], f"{scheme.name} activations need")
         if len(self._scales[name]) != 1:
             return self._foreign(f"{len(self._scales[name])} values in {name}")
-        if (offset := f"{module}.input_zero_point") in self._shards.entries and any(self._read(offset)):
+        if (offset := f"{module}.input_zero_point") in self._shards.entries and any(
+            _numbers(self._shards, offset)
+        ):
             return self._foreign(f"an offset in {offset}")
         scale = self._scales[name][0]
         return InputScheme(scheme.name, 1 / scale if scheme.divides else scale)
@@ -195,34 +135,34 @@ class ScaleReader:
         smallest = {scheme.name: scheme for scheme in reversed(ordered)}
         united = {}
         for module, own in schemes.items():
-            divides = getattr(self._layouts[module], "divides", False) and not _EXPERT.search(module)
+            divides = getattr(self._matrices.layout(module), "divides", False) and not EXPERT.search(module)
             united[module] = replace(parts[module], inputs=(smallest if divides else largest)[own.name])
         return united
 
     def _with_one_weight_scale(self, parts: dict[str, StoredMatrix]) -> dict[str, StoredMatrix]:
         """Parts with one FP8 scale each must share it, unless the product is weight-only."""
         scales = {
-            module: self._weight_scale(f"{module}.{layout.scale}")
+            module: weight_scale(self._shards, f"{module}.{layout.scale}")
             for module, part in parts.items()
-            if isinstance(layout := self._layouts[module], Fp8)
+            if isinstance(layout := self._matrices.layout(module), Fp8)
             and layout.tile_rows is None
             and part.inputs != UNROUNDED
         }
         largest = max(scales.values(), default=0)
         return {m: replace(parts[m], fused_scale=largest) for m, own in scales.items() if own < largest}
 
-    def _cache_scales(self, heads: int, by_layer: int | Sequence[int]) -> dict[int, Fp8Cache] | Refusal:
-        scheme = self._quantization.cache
+    def _cache_scales(self, heads: int, by_layer: Sequence[int]) -> dict[int, Fp8Cache] | Refusal:
+        scheme = self._matrices.quantization.cache
         if isinstance(scheme, Foreign):
             return self._foreign(scheme.setting)
         for name in filter(_OFFSET.search, self._shards.entries):
-            if not name.endswith("input_zero_point") and any(self._read(name)):
+            if not name.endswith("input_zero_point") and any(_numbers(self._shards, name)):
                 return self._foreign(f"an offset in {name}")
         found: dict[int, dict[str, tuple[float, ...]]] = defaultdict(dict)
         for name, scales in self._scales.items():
             if match := _CACHE_SCALE.search(name):
                 layer, parts = int(match[1]), match[2] or match[3]
-                kv_heads = by_layer if isinstance(by_layer, int) else by_layer[min(layer, len(by_layer) - 1)]
+                kv_heads = by_layer[min(layer, len(by_layer) - 1)]
                 if parts == "q" and len(scales) == heads:
                     scales = torch.tensor(scales).view(kv_heads, -1).amax(1).tolist()
                 if len(scales) not in (1, kv_heads):
@@ -238,7 +178,7 @@ class ScaleReader:
         return {layer: Fp8Cache(**parts) for layer, parts in found.items() if parts}
 
 
-def _fused_parts(modules: Iterable[str], across_experts: bool = False) -> list[list[str]]:
+def fused_parts(modules: Iterable[str], across_experts: bool = False) -> list[list[str]]:
     """The modules that a server multiplies as one matrix."""
     groups: dict[tuple[str, str], list[str]] = defaultdict(list)
     for module in sorted(modules):

@@ -31,7 +31,9 @@ _TYPES = {
 }
 
 
-class Entry(NamedTuple):
+class TensorInfo(NamedTuple):
+    """A tensor's type and shape, and where its bytes lie."""
+
     file: Path
     dtype: str
     """As safetensors spells it, such as `BF16` or `F8_E4M3`."""
@@ -41,7 +43,7 @@ class Entry(NamedTuple):
     nbytes: int = 0
 
     def rows(self, start: int, stop: int) -> Self:
-        """A part along its first axis."""
+        """A slice along the first axis."""
         row, shape = self.nbytes // self.shape[0], (stop - start, *self.shape[1:])
         return self._replace(shape=shape, start=self.start + start * row, nbytes=shape[0] * row)
 
@@ -66,7 +68,7 @@ class Shards:
         # As in transformers, a single file wins over an index.
         index = indexed_files(folder) if (folder / INDEX).exists() and not (folder / SINGLE).exists() else {}
         self.files = [folder / name for name in sorted(set(index.values()))] or [_single_file(folder)]
-        self.entries: dict[str, Entry] = {}
+        self.entries: dict[str, TensorInfo] = {}
         for file in self.files:
             for name, entry in _read_header(file).items():
                 if name in self.entries:
@@ -81,14 +83,14 @@ class Shards:
                 "Download the checkpoint again."
             )
 
-    def showing(self, entries: dict[str, Entry]) -> Self:
+    def showing(self, entries: dict[str, TensorInfo]) -> Self:
         """The same files with only these tensors, which may be parts of the stored ones."""
         view = copy.copy(self)
         view.entries = entries
         return view
 
     def read(self, name: str, device: torch.device, rows: tuple[int, int] | None = None) -> Tensor:
-        """By its offset, since the library would parse the header each time, or keep the file mapped."""
+        """Reads by offset, since the library would parse the header each time, or keep the file mapped."""
         entry = self.entries[name].rows(*rows) if rows else self.entries[name]
         if entry.dtype not in _TYPES:
             raise InputError(
@@ -105,8 +107,8 @@ class Shards:
             ) from error
 
 
-def _read(file: BinaryIO, entry: Entry, device: torch.device) -> Tensor:
-    """A copy on the CPU too: the file may change while a run holds the tensor."""
+def _read(file: BinaryIO, entry: TensorInfo, device: torch.device) -> Tensor:
+    """Copies even on the CPU: the file may change while a run holds the tensor."""
     dtype = _TYPES[entry.dtype]
     if entry.nbytes < _SMALLEST_MAPPED:
         file.seek(entry.start)
@@ -131,7 +133,7 @@ def _single_file(folder: Path) -> Path:
     )
 
 
-def _read_header(path: Path) -> dict[str, Entry]:
+def _read_header(path: Path) -> dict[str, TensorInfo]:
     if not path.is_file():
         raise InputError(f"The shard {path} is missing. Download it again.")
     try:
@@ -146,7 +148,7 @@ def _read_header(path: Path) -> dict[str, Entry]:
     entries = {}
     for name in sorted(header.keys() - {"__metadata__"}):
         start, stop = header[name]["data_offsets"]
-        entries[name] = Entry(
+        entries[name] = TensorInfo(
             path, header[name]["dtype"], tuple(header[name]["shape"]), data + start, stop - start
         )
     return entries

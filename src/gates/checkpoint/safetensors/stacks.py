@@ -4,13 +4,13 @@ import re
 from collections.abc import Callable
 
 from gates.checkpoint.safetensors.layouts import CODES
-from gates.checkpoint.safetensors.shards import Entry, Shards
+from gates.checkpoint.safetensors.shards import Shards, TensorInfo
 
 _STACKED = re.compile(
     r"(?P<stack>(?P<block>.+?)\.(?:experts\.(?P<leaf>(?:gate_up|gate|up|down)_proj)"
     r"|(?P<linear>(?:input|output)_linear)))(?:(?P<joint>[._])(?P<part>\w+))?"
 )
-_OWN_WORD = ("weight", "input", "activation", "bias")
+_OWN_WORD = ("weight", "input", "activation")
 _ONE_FOR_ALL = ("weight_shape", "weight_g_idx", "g_idx")
 
 
@@ -20,8 +20,10 @@ def unstacked(
     """The same files with a module for each expert, and the stack that each such module is a part of.
 
     `mlp.experts.gate_up_proj_scale_inv` becomes `mlp.experts.0.gate_up_proj.weight_scale_inv` and so on.
+    Biases stay stacked, and so does each stack that `only` rejects.
     """
     found = {name: match for name in shards.entries if (match := _STACKED.fullmatch(name))}
+    found = {name: match for name, match in found.items() if not name.endswith("_bias")}
     counts = {
         match["stack"]: shape[0]
         for name, match in found.items()
@@ -46,14 +48,14 @@ def unstacked(
 
 
 def _part(match: re.Match[str]) -> str:
-    """A stack that is a parameter has the place of a module's `weight`, also in the names of its scales."""
+    """The tensor's name within an expert's module: `gate_up_proj_scale_inv` gives `weight_scale_inv`."""
     part = match["part"]
     if part is None:
         return "weight"
     return part if match["joint"] == "." or part.startswith(_OWN_WORD) else f"weight_{part}"
 
 
-def _share(entry: Entry, part: str, expert: int, count: int) -> Entry:
+def _share(entry: TensorInfo, part: str, expert: int, count: int) -> TensorInfo:
     if part in _ONE_FOR_ALL and len(entry.shape) == 1:
         return entry.rows(1, 3) if (part, entry.shape) == ("weight_shape", (3,)) else entry
     if entry.shape[:1] != (count,):

@@ -28,10 +28,10 @@ class TransformersBackend:
     def footprint(
         self, model: Model, policies: Sequence[Policy], device: torch.device, lengths: Sequence[int]
     ) -> Footprint:
-        """The matrix that is being widened counts with the caches."""
+        """The matrix that is being upcast counts with the caches."""
         sizes = weight_sizes(self._opened(model), policies)
         caches = min(len(policies), 2) * _cache_bytes(self._opened(model), lengths)
-        return Footprint(sizes.by_layer.total(), caches + sizes.widening)
+        return Footprint(sizes.by_layer.total(), caches + sizes.upcasting)
 
     def spread(
         self, loads: Mapping[Model, Sequence[Policy]], device: torch.device, rooms: Counter[torch.device]

@@ -12,13 +12,12 @@ import torch
 
 from gates.checkpoint.architecture import is_plain_decoder, text_keys, unsupported
 from gates.checkpoint.base import Model
-from gates.checkpoint.quant_config import QuantConfig
 from gates.checkpoint.same_model import spec_differences
 from gates.checkpoint.spec import Site
 from gates.engines.transformers.configs import config_differences, context_of
-from gates.engines.transformers.held import Held, Recipe, hold
+from gates.engines.transformers.lazy import LazyTensor
+from gates.engines.transformers.loaded import LoadedWeight, LoadPlan, load_weight
 from gates.engines.transformers.roles import find_roles
-from gates.engines.transformers.unread import Unread
 
 # Given outright, since a config.json may name a kernel on the hub. Eager is also the one form that computes
 # every model's attention in full, soft caps and sinks included.
@@ -31,8 +30,8 @@ EAGER: dict[str, Any] = {
 
 
 class TransformersModel(Model):
-    quantized_without_role = QuantConfig()
-    """For the layers' quantized matrices that play no role."""
+    keys: dict[str, Any] | None = None
+    """The keys of its config.json. None where its files hold none."""
     stored_weights: dict[str, str]
     """A module in `quant_config` -> the parameter that holds its matrix here. Experts share one."""
 
@@ -43,46 +42,41 @@ class TransformersModel(Model):
         self.skeleton = self._empty()
         """The modules, with no memory behind their weights."""
         self.roles = find_roles(self.skeleton, self.layer_count)
-        self._held: WeakValueDictionary[object, Held] = WeakValueDictionary()
+        self._loaded: WeakValueDictionary[object, LoadedWeight] = WeakValueDictionary()
 
     @property
     def sites(self) -> list[Site]:
         return [(role, layer) for role, layer in self.roles.by_site if layer is not None]
 
     @cached_property
-    def unread(self) -> Any:
-        """The modules with their vectors on the CPU, and an `Unread` for each matrix."""
+    def lazy_module(self) -> Any:
+        """The modules with their vectors on the CPU, and a `LazyTensor` for each matrix."""
         with quiet():
             return self._place().eval().requires_grad_(False)
 
-    def hold(self, weight: Unread, recipe: Recipe, device: torch.device, home: torch.device) -> Held:
-        """One copy, for as long as an engine has it."""
-        key = id(weight), recipe, device, home
-        if (held := self._held.get(key)) is None:
-            held = self._held[key] = hold(weight, recipe, device, home)
-        return held
+    def load_weight(
+        self, weight: LazyTensor, plan: LoadPlan, device: torch.device, home: torch.device
+    ) -> LoadedWeight:
+        """Engines that load a weight alike share one copy, which lives as long as one of them."""
+        key = id(weight), plan, device, home
+        if (loaded := self._loaded.get(key)) is None:
+            loaded = self._loaded[key] = load_weight(weight, plan, device, home)
+        return loaded
 
     def config_differences(self, other: Model) -> Iterator[str]:
         if not isinstance(other, TransformersModel):
             return
-        ours, theirs = self.own_keys(), other.own_keys()
+        ours, theirs = self.keys, other.keys
         if ours and theirs and not all(is_plain_decoder(text_keys(keys)) for keys in (ours, theirs)):
-            yield from config_differences(self.own_config(), other.own_config())
+            yield from config_differences(self.text_config, other.text_config)
         elif self.spec and other.spec:
             yield from spec_differences(self.spec, other.spec)
         else:
             yield f"only one has {unsupported((theirs if self.spec else ours) or {}) or 'such a config'}"
 
     @abstractmethod
-    def own_keys(self) -> dict[str, Any] | None:
-        """Those of its config.json. None where its files hold none."""
-
-    @abstractmethod
-    def own_config(self) -> Any:
-        """What transformers makes of `own_keys` for the text decoder."""
-
-    @abstractmethod
-    def _place(self) -> Any: ...
+    def _place(self) -> Any:
+        """Builds `lazy_module`."""
 
     def _empty(self) -> Any:
         from transformers import (

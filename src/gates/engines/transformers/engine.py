@@ -14,18 +14,17 @@ from gates.engines.engine import Engine, Routed
 from gates.engines.protocols import Description, Experts, Placement, Session
 from gates.engines.rounding import Rounding, scheme_label
 from gates.engines.transformers import cache as kv
-from gates.engines.transformers.checks import check_policy
+from gates.engines.transformers.base import TransformersModel
 from gates.engines.transformers.configs import short_context
 from gates.engines.transformers.experts import find_experts
-from gates.engines.transformers.held import Held, bytes_held, excess_bytes
+from gates.engines.transformers.loaded import LoadedWeight, bytes_held, excess_bytes
 from gates.engines.transformers.model import as_transformers
 from gates.engines.transformers.phase import Phase
-from gates.engines.transformers.rounded import round_cache, round_inputs
-from gates.engines.transformers.schemes import input_schemes
+from gates.engines.transformers.rounding import input_schemes, round_cache, round_inputs
 from gates.engines.transformers.session import CachedSession, RecomputingSession, SeparateRows
 from gates.engines.transformers.spread import Spread
-from gates.engines.transformers.weights import Weighted, build_module
-from gates.engines.transformers.widened import Widened
+from gates.engines.transformers.upcast import UpcastTensor
+from gates.engines.transformers.weights import LoadedModule, build_module
 from gates.formats.inputs import UNROUNDED
 from gates.formats.registry import AS_STORED
 from gates.settings.policy import EXPERT_ROLES, Policy
@@ -37,15 +36,15 @@ class TransformersEngine(Engine):
     ) -> None:
         self.device, self._model, self._spread = device, as_transformers(model), spread or Spread(device)
         self._roles = self._model.roles
-        check_policy(policy, self._model)
+        _check_policy(policy, self._model)
         self._rounding = Rounding(policy, self._model.quant_config)
         self._schemes = {phase: input_schemes(self._model, policy, phase) for phase in ("prefill", "decode")}
         schemes = {scheme for each in self._schemes["decode"].values() for scheme in each}
         self._rounds = self._rounding.kv_cache == "fp8" or bool(schemes - {UNROUNDED})
 
         first = Policy() if policy.prefill == "bf16" else policy
-        decode = self._weighted("decode", policy)
-        prefill = decode if first is policy else self._weighted("prefill", first)
+        decode = self._load("decode", policy)
+        prefill = decode if first is policy else self._load("prefill", first)
         self.decoder, self.prefiller = (Phase(each.module, self._roles, device) for each in (decode, prefill))
         self.breakpoints = frozenset({*self.decoder.breakpoints, ("logits", None)})
         self._cache_argument, self._sample_cache = kv.probe(decode.module, device)
@@ -57,20 +56,20 @@ class TransformersEngine(Engine):
         one_token = torch.ones((1, 1), dtype=torch.int64, device=device)
         if self._roles.experts and (routes := self.decoder.run(one_token, None, use_cache=False).routes):
             self.routed = Routed(list(self._roles.experts), routes[0].shape[2])
-        self.decoder.placements = list(self._placements("decode", policy, decode.held))
-        self.prefiller.placements = list(self._placements("prefill", first, prefill.held))
+        self.decoder.placements = list(self._placements("decode", policy, decode.weights))
+        self.prefiller.placements = list(self._placements("prefill", first, prefill.weights))
         self.placements = self.decoder.placements + self.prefiller.placements
         self.bytes_read = sum(placement.bytes_read for placement in self.decoder.placements)
 
-        # Held here, so that the other side's engine finds them loaded.
-        self._held = {*decode.held.values(), *prefill.held.values()}
+        # Kept here, so that the other side's engine finds them loaded.
+        self._loaded = {*decode.weights.values(), *prefill.weights.values()}
         vectors = [
             each
             for side in (decode, prefill)
             for each in side.module.parameters()
-            if not isinstance(each, Widened)
+            if not isinstance(each, UpcastTensor)
         ]
-        self._parts = [*vectors, *(part for held in self._held for part in held.parts)]
+        self._parts = [*vectors, *(part for each in self._loaded for part in each.parts)]
         self.bytes_held = bytes_held(self._parts)
         self.notes = tuple(self._notes())
 
@@ -104,27 +103,29 @@ class TransformersEngine(Engine):
             return RecomputingSession(self.prefiller, self.decoder, self.device)
         return CachedSession(self.prefiller, self.decoder, self.device, self._cache_argument)
 
-    def _weighted(self, phase: str, policy: Policy) -> Weighted:
-        weighted = build_module(self._model, policy, self._spread)
-        self._spread.connect(weighted.module, self._roles)
-        round_inputs(weighted.module, self._schemes[phase])
+    def _load(self, phase: str, policy: Policy) -> LoadedModule:
+        loaded = build_module(self._model, policy, self._spread)
+        self._spread.connect(loaded.module, self._roles)
+        round_inputs(loaded.module, self._schemes[phase])
         layers = range(self._model.layer_count)
         if caches := {layer: cache for layer in layers if (cache := self._rounding.cache(layer))}:
-            round_cache(weighted.module, self._roles, caches, self._model.name)
-        return weighted
+            round_cache(loaded.module, self._roles, caches, self._model.name)
+        return loaded
 
-    def _placements(self, phase: str, policy: Policy, held: dict[str, Held]) -> Iterator[Placement]:
+    def _placements(
+        self, phase: str, policy: Policy, weights: dict[str, LoadedWeight]
+    ) -> Iterator[Placement]:
         for (role, layer), matrices in self._roles.by_site.items():
             requested = format = self._model.quant_config.format_of(policy, role, layer)
             note = None
             if stored := "+".join(
-                sorted({name for each in matrices for name in held[each.name].stored_formats})
+                sorted({name for each in matrices for name in weights[each.name].stored_formats})
             ):
                 if requested == AS_STORED:
                     format, note = stored, "The checkpoint's own codes are kept."
                 else:
                     note = f"Quantized again from the checkpoint's {stored}."
-            size = bytes_held(part for each in matrices for part in held[each.name].parts)
+            size = bytes_held(part for each in matrices for part in weights[each.name].parts)
             if role in EXPERT_ROLES and self.routed and layer in self._roles.experts:
                 size = size * self.routed.chosen // self._roles.experts[layer]
             placement = Placement(
@@ -156,3 +157,22 @@ class TransformersEngine(Engine):
                 "This architecture has no cache that can be batched, so each step computes its whole "
                 "sequences again."
             )
+
+
+def _check_policy(policy: Policy, model: TransformersModel) -> None:
+    """Refuses the settings that this engine cannot run."""
+    if policy.kernels != "invariant":
+        raise InputError(
+            f"kernels={policy.kernels} would change nothing: with model.engine=transformers, torch "
+            "multiplies on both sides. Remove it, or use model.engine=gates."
+        )
+    if policy.head == "certified_fp8":
+        raise InputError(
+            "head=certified_fp8 vouches for the argmax of the project's own bf16 head, which "
+            "model.engine=transformers does not run. Use model.engine=gates, or head=refined_fp8."
+        )
+    if policy.head != AS_STORED and not model.roles.of("head", None):
+        raise InputError(
+            f"head={policy.head} would change nothing: no weight of {model.name} has the role head. "
+            "Set it to bf16."
+        )

@@ -8,23 +8,23 @@ import torch
 from torch import Tensor, nn
 
 from gates.engines.protocols import ByExpert, Experts
-from gates.engines.transformers.held import Matrix
+from gates.engines.transformers.loaded import CompactMatrix
 from gates.engines.transformers.roles import NUMBERED, Roles, is_stack
-from gates.engines.transformers.widened import Widened
+from gates.engines.transformers.upcast import UpcastTensor
 
 
 @dataclass(frozen=True)
 class _Matrices:
-    """Each is widened when it is asked for. Two are equal where they read the same weights."""
+    """Each is upcast when it is asked for. Two are equal where they read the same weights."""
 
-    matrices: tuple[Matrix, ...]
+    matrices: tuple[CompactMatrix, ...]
     device: torch.device = field(compare=False)
 
     def __len__(self) -> int:
         return len(self.matrices)
 
     def __getitem__(self, index: int) -> Tensor:
-        return self.matrices[index].widen(self.device)
+        return self.matrices[index].upcast(self.device)
 
 
 def find_experts(model: Any, roles: Roles) -> dict[int, Experts]:
@@ -45,10 +45,10 @@ def find_experts(model: Any, roles: Roles) -> dict[int, Experts]:
 
 def _by_expert(values: list[Any]) -> ByExpert:
     first = values[0]
-    if not isinstance(first, Widened):
+    if not isinstance(first, UpcastTensor):
         return values if len(values) > 1 else first
     if len(values) == 1 and not first.use.stacked:  # Biases, or a router.
-        return first.widen()
+        return first.upcast()
     return _Matrices(tuple(matrix for each in values for matrix in each.use.matrices), first.device)
 
 

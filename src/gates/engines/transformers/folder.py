@@ -7,54 +7,46 @@ from typing import Any
 
 from gates.checkpoint.architecture import describe
 from gates.checkpoint.base import storage_notes
-from gates.checkpoint.files import first_line, read_json, read_optional_json
+from gates.checkpoint.files import first_line, read_json
 from gates.checkpoint.safetensors.folder import FolderModel
-from gates.checkpoint.safetensors.makers.base import Quantization
 from gates.checkpoint.safetensors.quantization import DECLARATIONS, parse_quantization
 from gates.checkpoint.safetensors.shards import Shards
-from gates.checkpoint.safetensors.wrappers import rest_fingerprint, rest_note
 from gates.checkpoint.spec import ModelSpec
 from gates.checkpoint.tensors import require_finite
 from gates.checkpoint.tokenizer import read_end_tokens, token_ids
 from gates.common.errors import InputError
 from gates.engines.transformers.base import EAGER, TransformersModel, quiet
+from gates.engines.transformers.lazy import LazyTensor
 from gates.engines.transformers.stored import StoredTensors
-from gates.engines.transformers.unread import Unread
 
 
 class Folder(FolderModel, TransformersModel):
+    keys: dict[str, Any]
+
     def __init__(self, name: str, folder: Path) -> None:
         self.folder, self._shards = folder, Shards(folder)
-        keys = read_json(folder / "config.json")
+        self.keys = keys = read_json(folder / "config.json")
         try:
-            super().__init__(name, read_config(folder))
+            super().__init__(name, _read_config(folder))
         except Exception as error:  # transformers' validation raises types of many kinds.
             raise InputError(f"transformers cannot build {name} ({first_line(error)}).") from error
         text_end = getattr(self.text_config, "eos_token_id", None)
         self.end_tokens = read_end_tokens(folder) or token_ids(text_end, name)
-        quantization = quantization_of(keys, name, folder)
+        quantization = parse_quantization(keys, name, folder)
         self._stored = stored = StoredTensors(name, self._shards, quantization, self.skeleton, self.roles)
-        self.quant_config, self.quantized_without_role = stored.quant_config, stored.quantized_without_role
+        self.quant_config = stored.quant_config
         self.serving_issues, self.stored_weights = stored.serving_issues, stored.weights
-        kept = [form.label for form in stored.forms if not form.dequantized]
-        dequantized = [form.label for form in stored.forms if form.dequantized]
+        forms = [stored.matrices.form(module) for module in stored.matrices.quantized]
+        kept = [form.label for form in forms if not form.dequantized]
+        dequantized = [form.label for form in forms if form.dequantized]
         self.notes = tuple(storage_notes(name, kept=kept, dequantized=dequantized))
         if self.text_config is not self.config:
-            self.notes += (rest_note(name),)
-
-    def rest_fingerprint(self) -> str | None:
-        return rest_fingerprint(self._shards)
-
-    def own_keys(self) -> dict[str, Any]:
-        return read_json(self.folder / "config.json")
-
-    def own_config(self) -> Any:
-        return self.text_config
+            self.notes += (self._wrapper_note(),)
 
     @cached_property
     def spec(self) -> ModelSpec | None:  # type: ignore[override]
         try:
-            return describe(self.own_keys(), self.name)[0]
+            return describe(self.keys, self.name)[0]
         except InputError:  # Our decoder does not run it.
             return None
 
@@ -63,7 +55,7 @@ class Folder(FolderModel, TransformersModel):
             module, report = type(self.skeleton).from_pretrained(
                 None,
                 config=copy.deepcopy(self.skeleton.config),
-                state_dict=self._stored.tensors(lambda: self.quant_config),
+                state_dict=self._stored.tensors(),
                 ignore_mismatched_sizes=True,  # So that they are listed, and refused by name below.
                 output_loading_info=True,
                 **EAGER,
@@ -85,18 +77,13 @@ class Folder(FolderModel, TransformersModel):
             )
         self._stored.require_placed(report["unexpected_keys"])
         for tensor, parameter in module.named_parameters():
-            if parameter.numel() and not isinstance(parameter, Unread):
+            if parameter.numel() and not isinstance(parameter, LazyTensor):
                 require_finite(parameter.data, tensor, self.name)
         return module
 
 
-def quantization_of(keys: dict[str, Any], source: str, folder: Path | None = None) -> Quantization:
-    modelopt_file = None if folder is None else read_optional_json(folder / "hf_quant_config.json")
-    return parse_quantization(keys, source, modelopt_file)
-
-
-def read_config(folder: Path) -> Any:
-    """Without its quantization, or transformers would bring in its own kernels."""
+def _read_config(folder: Path) -> Any:
+    """The config without its quantization, for which transformers would bring in its own kernels."""
     from transformers import AutoConfig
 
     with quiet():

@@ -1,6 +1,5 @@
 """A tensor's name on disk -> the weight that it belongs to in transformers."""
 
-import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -8,9 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gates.checkpoint.safetensors.scales import EXPERT
 from gates.common.errors import InputError
-
-EXPERT = re.compile(r"\.experts\.(\d+)\.")
 
 _STACKS = {
     **dict.fromkeys(("gate_proj", "up_proj", "gate_up_proj", "w1", "w3"), "gate_up_proj"),
@@ -19,7 +17,7 @@ _STACKS = {
 
 
 def find_targets(skeleton: Any, names: Iterable[str]) -> dict[str, str]:
-    """By transformers' own rules, for the tensors that have a place."""
+    """The parameter or buffer that transformers loads each tensor into. Tensors without one are left out."""
     from transformers.conversion_mapping import get_model_conversion_mapping
     from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 
@@ -35,14 +33,14 @@ def find_targets(skeleton: Any, names: Iterable[str]) -> dict[str, str]:
 
 
 def stack_names(module: str, stacks: Mapping[str, str]) -> list[str]:
-    """Those under which transformers may take all experts' matrices of this kind, as one tensor."""
+    """The names under which transformers may take this matrix of all experts, as one tensor."""
     block, _, leaf = EXPERT.split(module)[:3]
     own = [stacks[module], f"{stacks[module]}.weight"] if module in stacks else []
     return own + ([f"{block}.experts.{_STACKS[leaf]}"] if leaf in _STACKS else [])
 
 
 def stacked(matrices: Mapping[str, Tensor], source: str) -> Tensor:
-    """From the modules of single experts, each with its gate above its up."""
+    """Stacks the matrices of single experts, each with its gate above its up."""
     experts: dict[int, list[Tensor]] = defaultdict(list)
     for module in sorted(matrices):
         experts[int(EXPERT.split(module)[1])].append(matrices[module])

@@ -6,16 +6,22 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from gates.checkpoint.safetensors.integers import IntegerLayout, from_words
-from gates.checkpoint.safetensors.layouts import Plain, Shape
-from gates.checkpoint.safetensors.makers.base import Quantization, Unsupported, code_width, group_size
-from gates.checkpoint.safetensors.schemes import Keys
+from gates.checkpoint.safetensors.layouts import Shape
+from gates.checkpoint.safetensors.makers.base import (
+    Config,
+    ModuleScheme,
+    Quantization,
+    Unsupported,
+    code_width,
+    group_size,
+)
 from gates.checkpoint.tensors import FLOATS, Expected
 from gates.formats.base import Weight
 
 
 @dataclass(frozen=True)
 class Awq(IntegerLayout):
-    """All is transposed. Codes and zero points are in words along `out`."""
+    """All tensors are transposed. Codes and zero points are in words along `out`."""
 
     def shape_of(self, codes: Shape) -> Shape:
         return codes[1] * 32 // self.width, codes[0]
@@ -38,7 +44,7 @@ def _by_row(words: Tensor) -> Tensor:
     return from_words(words, 4, 8 * words.shape[1]).unflatten(1, (-1, 2, 4)).transpose(2, 3).flatten(1).T
 
 
-def parse(keys: Keys) -> Quantization:
+def parse(keys: Config) -> Quantization:
     for key in ("version", "format", "checkpoint_format"):
         if str(keys.get(key) or "gemm").lower() != "gemm":
             raise Unsupported(f"quant_method=awq and {key}={keys[key]}")
@@ -46,4 +52,4 @@ def parse(keys: Keys) -> Quantization:
         raise Unsupported("quant_method=awq and zero_point=false")
     width = code_width(keys.get("bits", keys.get("w_bit")), "awq", (4,))
     layout = Awq(width, group_size(keys.get("group_size", keys.get("q_group_size"))), symmetric=False)
-    return Quantization("AWQ", lambda module: (layout, Plain()))
+    return Quantization("AWQ", lambda module: (ModuleScheme(layout), ModuleScheme()))

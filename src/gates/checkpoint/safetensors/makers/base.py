@@ -1,63 +1,69 @@
 """What every maker's config is parsed into."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, Self
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 from gates.checkpoint.safetensors.layouts import Layout, Plain
-from gates.checkpoint.safetensors.schemes import Cache, Foreign, Inputs
-from gates.checkpoint.tensors import TensorHeader
+from gates.formats.base import BLOCK
+
+Config = dict[str, Any]
+"""A JSON object from a checkpoint's config files."""
+
+
+class Inputs(NamedTuple):
+    """The declared scheme of a matrix's activations. Its scale is read later."""
+
+    name: str = "bf16"
+    scale_names: tuple[str, ...] = ()
+    """The tensors within the module, one of which holds its static scale."""
+    divides: bool = False
+    group: int = BLOCK
+
+
+class Cache(NamedTuple):
+    """An fp8 cache."""
+
+    calibrated: bool
+    """It must come with scales."""
+
+
+class Foreign(NamedTuple):
+    """A declared scheme that cannot be reproduced here."""
+
+    setting: str
+
+
+FP8_STATIC = Inputs("fp8_static", ("input_scale", "activation_scale"))
+
+
+class ModuleScheme(NamedTuple):
+    """How a module's weight is stored, and how its input is rounded. The default is no quantization."""
+
+    layout: Layout = Plain()
+    inputs: Inputs | Foreign = Inputs()
 
 
 @dataclass(frozen=True)
 class Quantization:
     maker: str | None = None
     """None where no weight is declared quantized."""
-    layouts: Callable[[str], tuple[Layout, ...]] = lambda module: (Plain(),)
-    """The layouts that a module may have. The first whose tensors are all there is taken."""
-    inputs: Callable[[str, Layout], Inputs | Foreign] = lambda module, layout: Inputs()
+    schemes: Callable[[str], tuple[ModuleScheme, ...]] = lambda module: (ModuleScheme(),)
+    """The schemes that a module of this name may have. Its tensors decide among them."""
     cache: Cache | Foreign | None = None
     zero_biases: bool = False
-    """Its maker may store a bias of zeros for a matrix that has none."""
+    """The maker may store a bias of zeros for a matrix that has none."""
     ignores: Callable[[str], bool] = lambda module: False
     """Whether the config says outright that a module is left plain."""
 
-    def layout_of(self, module: str, stored: Mapping[str, TensorHeader]) -> Layout:
-        """Where none fits, the one to name in the refusal."""
-        layouts = self.layouts(module)
-        return next((layout for layout in layouts if _fits(layout, module, stored)), layouts[0])
-
     def demands_codes(self, names: Sequence[str]) -> bool:
         """Whether the config leaves a module of these names no way to be plain."""
-        return not any(map(self.ignores, names)) and any(Plain() not in self.layouts(name) for name in names)
-
-    def by_names(self, names: Mapping[str, Sequence[str]], stored: Mapping[str, TensorHeader]) -> Self:
-        """For the modules in `names`, of which a config may use any. A module without a name is plain."""
-        schemes = {module: self._scheme(module, each, stored) for module, each in names.items()}
-        return replace(
-            self, layouts=lambda module: schemes[module][:1], inputs=lambda module, layout: schemes[module][1]
-        )
-
-    def _scheme(
-        self, module: str, names: Sequence[str], stored: Mapping[str, TensorHeader]
-    ) -> tuple[Layout, Inputs | Foreign]:
-        if not names or any(map(self.ignores, names)):
-            return Plain(), Inputs()
-        declaring = [name for name in names if self.layouts(name)[0] != Plain()] or names[:1]
-        options = [(layout, name) for name in declaring for layout in self.layouts(name)]
-        layout, name = next((each for each in options if _fits(each[0], module, stored)), options[0])
-        return layout, self.inputs(name, layout)
-
-
-def _fits(layout: Layout, module: str, stored: Mapping[str, TensorHeader]) -> bool:
-    return all(
-        (entry := stored.get(f"{module}.{part}")) and entry.dtype in expected.dtypes
-        for part, expected in layout.tensors((1, 1)).items()
-    )
+        plain = [any(each.layout == Plain() for each in self.schemes(name)) for name in names]
+        return not any(map(self.ignores, names)) and not all(plain)
 
 
 class Unsupported(Exception):
-    """Holds the setting, as `key=value`."""
+    """A layout that cannot be read here. The message is the setting, as `key=value`."""
 
 
 def tile_size(value: Any, key: str) -> tuple[int, int]:
@@ -78,3 +84,21 @@ def code_width(value: Any, method: str, widths: tuple[int, ...] = (4, 8)) -> int
     if value not in widths:
         raise Unsupported(f"quant_method={method} and bits={value}")
     return int(value)
+
+
+def cache_scheme(keys: Any, calibrated: bool) -> Cache | Foreign | None:
+    """From a `kv_cache_scheme` or a `kv_cache_quant_algo`."""
+    if not keys:
+        return None
+    if isinstance(keys, str):
+        return Cache(calibrated) if keys.lower() in ("fp8", "static") else Foreign(f"a KV cache in {keys}")
+    strategy, dynamic, symmetric = keys.get("strategy"), keys.get("dynamic"), keys.get("symmetric", True)
+    if kind_of(keys) == "float8" and strategy in (None, "tensor", "attn_head") and symmetric and not dynamic:
+        return Cache(calibrated)
+    return Foreign(
+        f"a KV cache in {kind_of(keys)} of strategy={strategy}, symmetric={symmetric} and dynamic={dynamic}"
+    )
+
+
+def kind_of(keys: Config) -> str:
+    return f"{keys.get('type', 'int')}{keys.get('num_bits', 8)}"

@@ -10,14 +10,17 @@ from torch import Tensor
 
 from gates.checkpoint.safetensors.integers import IntegerLayout, from_words, to_words
 from gates.checkpoint.safetensors.layouts import ONE_VALUE, BadTensor, Fp4, Fp8, Layout, Mx, Plain, Shape
-from gates.checkpoint.safetensors.makers.base import Quantization, Unsupported, group_size, tile_size
-from gates.checkpoint.safetensors.schemes import (
+from gates.checkpoint.safetensors.makers.base import (
+    Config,
     Foreign,
     Inputs,
-    Keys,
+    ModuleScheme,
+    Quantization,
+    Unsupported,
     cache_scheme,
-    compressed_tensors_inputs,
+    group_size,
     kind_of,
+    tile_size,
 )
 from gates.checkpoint.tensors import FLOATS, Expected
 from gates.formats import mxfp4, nvfp4
@@ -72,14 +75,14 @@ class PackQuantized(_Integers):
         return self._read(stored, from_words(stored["weight_packed"], self.width, shape[1]), zeros)
 
     def write(self, weight: Weight) -> dict[str, Tensor]:
-        held = self._held(weight)
+        checked = self._checked(weight)
         tensors = {
-            "weight_packed": to_words(held.unsigned(), self.width),
-            "weight_shape": torch.tensor(held.shape),
-            "weight_scale": self._written(held.scales),
+            "weight_packed": to_words(checked.unsigned(), self.width),
+            "weight_shape": torch.tensor(checked.shape),
+            "weight_scale": self._written(checked.scales),
         }
-        if held.zeros is not None:
-            tensors["weight_zero_point"] = to_words(held.zeros.T, self.width).T.contiguous()
+        if checked.zeros is not None:
+            tensors["weight_zero_point"] = to_words(checked.zeros.T, self.width).T.contiguous()
         return tensors
 
 
@@ -99,10 +102,10 @@ class IntQuantized(_Integers):
         return self._read(stored, self._unsigned(stored, "weight"), zeros)
 
     def write(self, weight: Weight) -> dict[str, Tensor]:
-        held = self._held(weight)
-        tensors = {"weight": self._signed(held.unsigned()), "weight_scale": self._written(held.scales)}
-        if held.zeros is not None:
-            tensors["weight_zero_point"] = self._signed(self._written(held.zeros))
+        checked = self._checked(weight)
+        tensors = {"weight": self._signed(checked.unsigned()), "weight_scale": self._written(checked.scales)}
+        if checked.zeros is not None:
+            tensors["weight_zero_point"] = self._signed(self._written(checked.zeros))
         return tensors
 
     def _unsigned(self, stored: Mapping[str, Tensor], name: str) -> Tensor:
@@ -115,7 +118,7 @@ class IntQuantized(_Integers):
         return (values - self._middle).view(torch.int8)
 
 
-def parse(keys: Keys) -> Quantization:
+def parse(keys: Config) -> Quantization:
     if keys.get("transform_config"):
         raise Unsupported("a transform_config")
     if (sparse := (keys.get("sparsity_config") or {}).get("format", "dense")) != "dense":
@@ -123,7 +126,9 @@ def parse(keys: Keys) -> Quantization:
     cache = cache_scheme(keys.get("kv_cache_scheme"), calibrated=True)
     groups = list(((keys.get("config_groups") or {}) if cache else keys["config_groups"]).values())
     targets = {
-        target: (_group_layouts(group, keys.get("format")), compressed_tensors_inputs(group))
+        target: tuple(
+            ModuleScheme(each, _inputs(group)) for each in _group_layouts(group, keys.get("format"))
+        )
         for group in groups
         if any(group.get(key) for key in ("weights", "input_activations", "output_activations"))
         for target in group["targets"]
@@ -136,18 +141,12 @@ def parse(keys: Keys) -> Quantization:
         return ignored.match(module) is not None
 
     @functools.cache
-    def scheme(module: str) -> tuple[tuple[Layout, ...], Inputs | Foreign]:
+    def schemes(module: str) -> tuple[ModuleScheme, ...]:
         target = None if ignores(module) else chosen.match(module)
-        return ((Plain(),), Inputs()) if target is None else targets[target]
+        return (ModuleScheme(),) if target is None else targets[target]
 
     cache_only = cache is not None and not any(group.get("weights") for group in groups)
-    return Quantization(
-        None if cache_only else "compressed-tensors",
-        lambda module: scheme(module)[0],
-        lambda module, layout: scheme(module)[1],
-        cache,
-        ignores=ignores,
-    )
+    return Quantization(None if cache_only else "compressed-tensors", schemes, cache, ignores=ignores)
 
 
 class _Targets:
@@ -165,7 +164,7 @@ class _Targets:
         return next(matching, kind if kind in self._all else None)
 
 
-def _group_layouts(group: Keys, format: str | None) -> tuple[Layout, ...]:
+def _group_layouts(group: Config, format: str | None) -> tuple[Layout, ...]:
     if not (weights := group.get("weights")):
         return (Plain(),)
     if kind_of(weights) in ("int4", "int8"):
@@ -173,7 +172,7 @@ def _group_layouts(group: Keys, format: str | None) -> tuple[Layout, ...]:
     return (_float_layout(weights),)
 
 
-def _integer_layouts(weights: Keys, format: str | None) -> tuple[Layout, ...]:
+def _integer_layouts(weights: Config, format: str | None) -> tuple[Layout, ...]:
     size, symmetric = weights.get("group_size"), bool(weights.get("symmetric", True))
     strategy = weights.get("strategy") or {None: "tensor", -1: "channel"}.get(size, "group")
     if strategy not in ("tensor", "channel", "group"):
@@ -191,7 +190,7 @@ def _integer_layouts(weights: Keys, format: str | None) -> tuple[Layout, ...]:
     return (PackQuantized(*fields),) + (() if format == "pack-quantized" else (IntQuantized(*fields),))
 
 
-def _float_layout(weights: Keys) -> Layout:
+def _float_layout(weights: Config) -> Layout:
     kind = kind_of(weights)
     strategy, group = weights.get("strategy"), weights.get("group_size")
     if not weights.get("symmetric", True):
@@ -210,3 +209,27 @@ def _float_layout(weights: Keys) -> Layout:
         if strategy == "group":
             return Fp8("weight_scale", *tile_size([1, group], "group_size"))
     raise Unsupported(f"{kind} weights of strategy={strategy} and group_size={group}")
+
+
+def _inputs(group: Config) -> Inputs | Foreign:
+    if group.get("output_activations"):
+        return Foreign("output_activations")
+    if not (keys := group.get("input_activations")):
+        return Inputs()
+    kind, dynamic, size = kind_of(keys), keys.get("dynamic", False), keys.get("group_size")
+    strategy = keys.get("strategy") or ("group" if size else "tensor")
+    prefix = {"float8": "fp8", "int8": "int8"}.get(kind)
+    if not group.get("weights"):
+        return Foreign(f"{kind} activations without quantized weights")
+    if not keys.get("symmetric", True):
+        return Foreign(f"asymmetric {kind} activations")
+    if kind == "float4" and size == nvfp4.GROUP and dynamic == "local":
+        return Inputs("nvfp4", ("input_global_scale",), divides=True)
+    if prefix and strategy == "tensor" and not dynamic:
+        return Inputs(f"{prefix}_static", ("input_scale",))
+    # vLLM scales by the token for a dynamic `tensor` too.
+    if dynamic is True and (prefix, strategy) in (("fp8", "token"), ("fp8", "tensor"), ("int8", "token")):
+        return Inputs(f"{prefix}_token")
+    if (prefix, strategy) == ("fp8", "group") and dynamic is True and isinstance(size, int) and size > 0:
+        return Inputs("fp8_group", group=size)
+    return Foreign(f"{kind} activations of strategy={strategy}, group_size={size} and dynamic={dynamic}")

@@ -2,16 +2,19 @@
 
 import re
 
-from gates.checkpoint.safetensors.layouts import Mx, Plain
-from gates.checkpoint.safetensors.makers.base import Quantization
-from gates.checkpoint.safetensors.schemes import Keys
+from gates.checkpoint.safetensors.layouts import Mx
+from gates.checkpoint.safetensors.makers.base import (
+    Config,
+    ModuleScheme,
+    Quantization,
+)
 from gates.checkpoint.safetensors.shards import Shards
 
 _STACK = re.compile(r"(.+\.experts\.\w+_proj)_(blocks|scales)")
 
 
-def parse(keys: Keys) -> Quantization:
-    return Quantization("MXFP4", lambda module: (Mx(), Plain()))
+def parse(keys: Config) -> Quantization:
+    return Quantization("MXFP4", lambda module: (ModuleScheme(Mx()), ModuleScheme()))
 
 
 def with_usual_names(shards: Shards) -> Shards:

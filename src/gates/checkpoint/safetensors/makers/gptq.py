@@ -7,9 +7,15 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from gates.checkpoint.safetensors.integers import IntegerLayout, from_words
-from gates.checkpoint.safetensors.layouts import BadTensor, Layout, Plain, Shape
-from gates.checkpoint.safetensors.makers.base import Quantization, Unsupported, code_width, group_size
-from gates.checkpoint.safetensors.schemes import Keys
+from gates.checkpoint.safetensors.layouts import BadTensor, Shape
+from gates.checkpoint.safetensors.makers.base import (
+    Config,
+    ModuleScheme,
+    Quantization,
+    Unsupported,
+    code_width,
+    group_size,
+)
 from gates.checkpoint.tensors import FLOATS, Expected
 from gates.formats.base import Weight
 
@@ -18,7 +24,7 @@ _ONE_IN_EACH_FIELD = {4: 0x11111111, 8: 0x01010101}
 
 @dataclass(frozen=True)
 class Gptq(IntegerLayout):
-    """All is transposed. Codes are in words along `in`, and zero points in words along `out`."""
+    """All tensors are transposed. Codes are in words along `in`, and zero points in words along `out`."""
 
     version: int = 1
     """The first stores each zero point less one."""
@@ -58,7 +64,7 @@ class Gptq(IntegerLayout):
         )
 
 
-def parse(keys: Keys) -> Quantization:
+def parse(keys: Config) -> Quantization:
     for key in ("is_marlin_format", "adapter"):
         if keys.get(key):
             raise Unsupported(f"quant_method=gptq and {key}={keys[key]}")
@@ -66,25 +72,26 @@ def parse(keys: Keys) -> Quantization:
     rules = [
         (
             re.compile(re.sub(r"^[+-]:", "", rule)),
-            (Plain(),) if rule[:2] == "-:" else _layouts(keys | changes),
+            (ModuleScheme(),) if rule[:2] == "-:" else _schemes(keys | changes),
         )
         for rule, changes in (keys.get("dynamic") or {}).items()
     ]
-    usual = _layouts(keys)
+    usual = _schemes(keys)
 
-    def layouts(module: str) -> tuple[Layout, ...]:
+    def schemes(module: str) -> tuple[ModuleScheme, ...]:
         return next((each for pattern, each in rules if pattern.match(module)), usual)
 
     return Quantization(
-        "GPTQ", layouts, zero_biases=True, ignores=lambda module: layouts(module) == (Plain(),)
+        "GPTQ", schemes, zero_biases=True, ignores=lambda module: schemes(module) == (ModuleScheme(),)
     )
 
 
-def _layouts(keys: Keys) -> tuple[Layout, ...]:
+def _schemes(keys: Config) -> tuple[ModuleScheme, ...]:
     format = str(keys.get("checkpoint_format") or keys.get("format") or "gptq").lower()
     if format not in ("gptq", "gptq_v2"):
         raise Unsupported(f"quant_method=gptq and checkpoint_format={format}")
     width, group = code_width(keys.get("bits"), "gptq"), group_size(keys["group_size"])
     reordered = bool(keys.get("desc_act"))
     fields = width, group, bool(keys.get("sym", True)), reordered, 2 if format == "gptq_v2" else 1
-    return Gptq(*fields), *(() if reordered else (Gptq(*fields, has_order=False),)), Plain()
+    layouts = [Gptq(*fields)] if reordered else [Gptq(*fields), Gptq(*fields, has_order=False)]
+    return *map(ModuleScheme, layouts), ModuleScheme()

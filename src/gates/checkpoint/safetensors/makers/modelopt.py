@@ -3,15 +3,22 @@
 import re
 from collections.abc import Iterator
 
-from gates.checkpoint.safetensors.layouts import Fp4, Fp8, Layout, Plain
-from gates.checkpoint.safetensors.makers.base import Quantization, Unsupported
-from gates.checkpoint.safetensors.schemes import FP8_STATIC, Inputs, Keys, cache_scheme
+from gates.checkpoint.safetensors.layouts import Fp4, Fp8
+from gates.checkpoint.safetensors.makers.base import (
+    FP8_STATIC,
+    Config,
+    Inputs,
+    ModuleScheme,
+    Quantization,
+    Unsupported,
+    cache_scheme,
+)
 from gates.formats.nvfp4 import GROUP
 
 _WHOLE_MODEL = ""
 
 
-def parse(in_config: Keys, in_file: Keys) -> Quantization:
+def parse(in_config: Config, in_file: Config) -> Quantization:
     keys = {key: value for part in (in_file, in_config) for key, value in part.items() if value is not None}
     algorithm = keys.get("quant_algo")
     if in_file.get("quant_algo") not in (None, algorithm):
@@ -21,34 +28,29 @@ def parse(in_config: Keys, in_file: Keys) -> Quantization:
     if algorithm is None and cache is not None:
         return Quantization(cache=cache)
     declared = keys.get("quantized_layers", {}) if algorithm == "MIXED_PRECISION" else {_WHOLE_MODEL: keys}
-    schemes = {name: _scheme(each) for name, each in declared.items()}
+    by_name = {name: _scheme(each) for name, each in declared.items()}
 
-    def scheme(module: str) -> tuple[Layout, Inputs]:
-        return next((schemes[name] for name in _names(module) if name in schemes), (Plain(), Inputs()))
+    def schemes(module: str) -> tuple[ModuleScheme, ...]:
+        return *[by_name[name] for name in _names(module) if name in by_name][:1], ModuleScheme()
 
-    return Quantization(
-        "ModelOpt",
-        lambda module: (scheme(module)[0], Plain()),
-        lambda module, layout: Inputs() if layout == Plain() else scheme(module)[1],
-        cache,
-    )
+    return Quantization("ModelOpt", schemes, cache)
 
 
 def _names(module: str) -> Iterator[str]:
-    """Those by which a config may name the module, the closest first."""
+    """The names by which a config may name the module, the closest first."""
     yield module
     yield re.sub(r"\.(gate|up)_proj$", ".gate_up_proj", re.sub(r"\.[qkv]_proj$", ".qkv_proj", module))
     yield re.sub(r"(?<=\.experts)\..*", "", module)
     yield _WHOLE_MODEL
 
 
-def _scheme(keys: Keys) -> tuple[Layout, Inputs]:
+def _scheme(keys: Config) -> ModuleScheme:
     algorithm = keys.get("quant_algo")
     if algorithm == "FP8":
-        return Fp8("weight_scale"), FP8_STATIC
+        return ModuleScheme(Fp8("weight_scale"), FP8_STATIC)
     if algorithm not in ("NVFP4", "W4A16_NVFP4"):
         raise Unsupported(f"ModelOpt's quant_algo={algorithm}")
     if keys.get("group_size", GROUP) != GROUP:
         raise Unsupported(f"NVFP4 and group_size={keys['group_size']}")
     inputs = Inputs("nvfp4", ("input_scale",)) if algorithm == "NVFP4" else Inputs()
-    return Fp4("weight", "weight_scale_2", divides=False), inputs
+    return ModuleScheme(Fp4("weight", "weight_scale_2", divides=False), inputs)

@@ -1,4 +1,4 @@
-"""A `Checkpoint`'s tensors in transformers' modules: those of GGUF, APR, random and quantized checkpoints."""
+"""A `Checkpoint`'s tensors in transformers' modules: those of GGUF and APR files, and random weights."""
 
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -8,14 +8,11 @@ from torch import Tensor, nn
 
 from gates.checkpoint.architecture import vector_sizes
 from gates.checkpoint.base import Checkpoint
-from gates.checkpoint.files import read_json
-from gates.checkpoint.safetensors.folder import FolderModel
 from gates.checkpoint.serving import Serving
 from gates.checkpoint.spec import EMBEDDING, HEAD, ModelSpec
 from gates.engines.transformers.base import TransformersModel
-from gates.engines.transformers.folder import read_config
 from gates.engines.transformers.from_spec import Rotation, config_for
-from gates.engines.transformers.unread import Source, Unread
+from gates.engines.transformers.lazy import LazyTensor, Source
 from gates.formats.base import Weight
 
 if TYPE_CHECKING:
@@ -24,7 +21,7 @@ if TYPE_CHECKING:
 _CPU = torch.device("cpu")
 
 
-class Rebuilt(TransformersModel):
+class CheckpointModel(TransformersModel):
     spec: ModelSpec
 
     def __init__(self, checkpoint: Checkpoint) -> None:
@@ -77,22 +74,14 @@ class Rebuilt(TransformersModel):
         matrices = [torch.cat(group) if count > 1 else group[0] for group in groups]
         return torch.stack(matrices) if len(shape) == 3 else matrices[0]
 
-    def _unread(self, module: str, shape: tuple[int, int]) -> Unread:
+    def _unread(self, module: str, shape: tuple[int, int]) -> LazyTensor:
         bits = self._checkpoint.encoded_bits(module)
-        return Unread(
+        return LazyTensor(
             Source(partial(self._read, module), round(shape[0] * shape[1] * bits / 8), bits < 16), shape
         )
 
     def _read(self, module: str, device: torch.device) -> Weight:
         return self.quant_config.fused(module, self._checkpoint.encoded(module, device))
-
-    def own_keys(self) -> dict[str, Any] | None:
-        folder = self._checkpoint.folder if isinstance(self._checkpoint, FolderModel) else None
-        return read_json(folder / "config.json") if folder else None
-
-    def own_config(self) -> Any:
-        assert isinstance(self._checkpoint, FolderModel)
-        return read_config(self._checkpoint.folder).get_text_config(decoder=True)
 
     def fingerprint(self) -> str:
         return self._checkpoint.fingerprint()

@@ -1,4 +1,4 @@
-"""Weights at their own size: as they are stored, or in a policy's format."""
+"""Loads a parameter into memory without upcasting it: as it is stored, or in a policy's format."""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, fields, replace
@@ -9,7 +9,7 @@ from typing import NamedTuple, Self, TypeVar
 import torch
 from torch import Tensor
 
-from gates.engines.transformers.unread import Part, Source, Unread, in_fp32
+from gates.engines.transformers.lazy import LazyTensor, Part, Source, in_fp32
 from gates.formats.base import Weight
 from gates.formats.bf16 import Bf16, Dequantized
 from gates.formats.encoded import Encoded
@@ -22,8 +22,8 @@ _ALONE = itemgetter(0)
 
 
 @dataclass(frozen=True, eq=False)
-class Matrix:
-    """Or any other tensor that is widened at once."""
+class CompactMatrix:
+    """A matrix, or another tensor that is upcast to fp32 in one piece, held as codes or 16-bit values."""
 
     parts: tuple[Part, ...]
     join: Join = _ALONE
@@ -31,11 +31,11 @@ class Matrix:
 
     @property
     def plain(self) -> Tensor | None:
-        """Its values, where it is no more than that."""
+        """The stored tensor, if the matrix is just that tensor, with no codes and nothing to join."""
         return self.parts[0] if self.join is _ALONE and isinstance(self.parts[0], Tensor) else None
 
-    def widen(self, device: torch.device) -> Tensor:
-        """In fp32. It travels to the device at its own size."""
+    def upcast(self, device: torch.device) -> Tensor:
+        """The values in fp32. The parts are moved to the device first, while they are small."""
         return self.join([in_fp32(moved(part, device)) for part in self.parts])
 
     def then(self, change: Callable[[Tensor], Tensor]) -> Self:
@@ -45,8 +45,8 @@ class Matrix:
         return replace(self, parts=tuple(moved(part, device) for part in self.parts))
 
 
-class Recipe(NamedTuple):
-    """All that decides how a parameter is held."""
+class LoadPlan(NamedTuple):
+    """How to load a parameter. Engines with the same plan share it."""
 
     stacked: bool
     rounded: bool
@@ -55,43 +55,41 @@ class Recipe(NamedTuple):
     transposed: bool = False
     """Stored as [in, out]. A format's blocks run along the input."""
 
-    def estimate(self, unread: Unread) -> int:
-        """Its bytes, known before it is read."""
+    def estimate(self, lazy: LazyTensor) -> int:
+        """The bytes that the parameter will take, known before it is read."""
         if self.format != AS_STORED:
             format = find_format(self.format)
-            return round(unread.numel() * (format.bits if format.has_kernel else 32) / 8)
-        sources = unread.sources()
+            return round(lazy.numel() * (format.bits if format.has_kernel else 32) / 8)
+        sources = lazy.sources()
         if self.rounded and not any(source.coded for source in sources):
-            return torch.bfloat16.itemsize * unread.numel()
+            return torch.bfloat16.itemsize * lazy.numel()
         return sum(source.nbytes for source in sources)
 
 
 @dataclass(eq=False)
-class Held:
+class LoadedWeight:
     """A parameter: one matrix, or one for each expert."""
 
-    matrices: list[Matrix]
+    matrices: list[CompactMatrix]
     stored_formats: set[str]
-    """Those of the checkpoint's codes that it holds, or was made from."""
+    """The formats of the checkpoint's codes that it holds, or was quantized from."""
 
     @property
     def parts(self) -> Iterator[Part]:
         return (part for matrix in self.matrices for part in matrix.parts)
 
 
-def hold(unread: Unread, recipe: Recipe, device: torch.device, home: torch.device) -> Held:
+def load_weight(lazy: LazyTensor, plan: LoadPlan, device: torch.device, home: torch.device) -> LoadedWeight:
     """Each matrix is read and quantized on `device`, and is then kept on `home`."""
-    held = Held([], set())
-    for matrix in _stored(unread, recipe, device):
-        held.stored_formats.update(part.label for part in matrix.parts if isinstance(part, Weight))
-        if recipe.format != AS_STORED:
-            values = matrix.widen(device)
-            weight = find_format(recipe.format).quantize(
-                (values.T if recipe.transposed else values).contiguous()
-            )
-            matrix = Matrix((weight,), _transposed) if recipe.transposed else Matrix((weight,))
-        held.matrices.append(matrix.to(home))
-    return held
+    loaded = LoadedWeight([], set())
+    for matrix in _stored(lazy, plan, device):
+        loaded.stored_formats.update(part.label for part in matrix.parts if isinstance(part, Weight))
+        if plan.format != AS_STORED:
+            values = matrix.upcast(device)
+            weight = find_format(plan.format).quantize((values.T if plan.transposed else values).contiguous())
+            matrix = CompactMatrix((weight,), _transposed) if plan.transposed else CompactMatrix((weight,))
+        loaded.matrices.append(matrix.to(home))
+    return loaded
 
 
 def moved(part: P, device: torch.device) -> P:
@@ -103,13 +101,13 @@ def moved(part: P, device: torch.device) -> P:
 
 
 def bytes_held(parts: Iterable[Part]) -> int:
-    """The memory behind them. What several share counts once."""
+    """The memory that the parts take. Storage that several share counts once."""
     storages = (tensor.untyped_storage() for part in parts for tensor in _tensors(part))
     return sum({(each.device, each.data_ptr()): each.nbytes() for each in storages}.values())
 
 
 def excess_bytes(part: Part) -> int:
-    """What is held beyond its format's size: of a user's format, and of codes that are decoded when read."""
+    """The bytes held beyond the format's size, by a user's format or by codes that were dequantized."""
     return part.values.nbytes - part.stored_bytes if isinstance(part, Dequantized | Plugged) else 0
 
 
@@ -130,25 +128,27 @@ def _transposed(values: list[Tensor]) -> Tensor:
     return values[0].T.contiguous()
 
 
-def _stored(unread: Unread, recipe: Recipe, device: torch.device) -> Iterable[Matrix]:
-    if experts := unread.experts() if recipe.stacked else [unread]:
-        return (_read(each, recipe.rounded, device) for each in experts)
-    whole = _read(unread, recipe.rounded, device)
+def _stored(lazy: LazyTensor, plan: LoadPlan, device: torch.device) -> Iterable[CompactMatrix]:
+    if experts := lazy.experts() if plan.stacked else [lazy]:
+        return (_read(each, plan.rounded, device) for each in experts)
+    whole = _read(lazy, plan.rounded, device)
     if whole.plain is not None:
-        return (Matrix((values.clone(),)) for values in whole.plain)
-    return (whole.then(itemgetter(index)) for index in range(len(unread)))
+        return (CompactMatrix((values.clone(),)) for values in whole.plain)
+    return (whole.then(itemgetter(index)) for index in range(len(lazy)))
 
 
-def _read(unread: Unread, rounded: bool, device: torch.device) -> Matrix:
-    sources = unread.sources()
+def _read(lazy: LazyTensor, rounded: bool, device: torch.device) -> CompactMatrix:
+    sources = lazy.sources()
     read = (source.read(device) for source in sources)
     parts = [part.values if type(part) is Bf16 else part for part in read]
-    matrix = Matrix(tuple(parts), lambda values: unread.computed(dict(zip(sources, values, strict=True))))
+    matrix = CompactMatrix(
+        tuple(parts), lambda values: lazy.computed(dict(zip(sources, values, strict=True)))
+    )
     plain = [part for part in parts if isinstance(part, Tensor)]
     if len(plain) < len(parts):
         return matrix
-    values = plain[0] if isinstance(unread.origin, Source) else matrix.widen(device)
+    values = plain[0] if isinstance(lazy.origin, Source) else matrix.upcast(device)
     if rounded:
-        return Matrix((values.bfloat16(),))
+        return CompactMatrix((values.bfloat16(),))
     narrow = values.to(reduce(torch.promote_types, (part.dtype for part in plain)))
-    return Matrix((narrow if narrow is values or torch.equal(narrow, values) else values,))
+    return CompactMatrix((narrow if narrow is values or torch.equal(narrow, values) else values,))

@@ -1,4 +1,4 @@
-"""A parameter that transformers takes for fp32, and that is widened only while it is used."""
+"""A parameter that transformers takes for fp32, and that is upcast only while it is used."""
 
 import operator
 from collections.abc import Callable, Sequence
@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from gates.common.errors import InputError
-from gates.engines.transformers.held import Matrix
+from gates.engines.transformers.loaded import CompactMatrix
 from gates.formats.inputs import UNROUNDED, InputScheme
 
 # Each takes its input and then the weight, which is the argument with this index.
@@ -22,41 +22,41 @@ _PRODUCTS = {
 
 
 @dataclass
-class Use:
-    """A weight in one module."""
+class WeightUse:
+    """A weight as one module uses it."""
 
     place: str
-    """For messages."""
-    matrices: Sequence[Matrix]
+    """The module and the model, for messages."""
+    matrices: Sequence[CompactMatrix]
     stacked: bool = False
     schemes: Sequence[InputScheme] = (UNROUNDED,)
     """How its products' inputs are rounded: one for all of it, or one for each expert."""
     visit: Callable[[Tensor], Tensor] | None = None
     """A breakpoint after its product."""
 
-    def of_expert(self, index: int) -> "Use":
+    def of_expert(self, index: int) -> "WeightUse":
         scheme = self.schemes[index if len(self.schemes) > 1 else 0]
         return replace(self, matrices=[self.matrices[index]], stacked=False, schemes=[scheme])
 
 
-class Widened(Tensor):
+class UpcastTensor(Tensor):
     """Each operation gets the very fp32 values that an fp32 model would hold, and so gives the same bits.
 
-    Of a stack, only the expert that is multiplied is widened, and of an embedding only the rows asked for.
+    Of a stack, only the expert that is multiplied is upcast, and of an embedding only the rows asked for.
     """
 
-    use: Use
+    use: WeightUse
 
-    def __new__(cls, use: Use, shape: Sequence[int], device: torch.device) -> "Widened":
+    def __new__(cls, use: WeightUse, shape: Sequence[int], device: torch.device) -> "UpcastTensor":
         weight = Tensor._make_wrapper_subclass(cls, shape, dtype=torch.float32, device=device)
         weight.use = use
         return weight
 
     def __repr__(self) -> str:  # type: ignore[override]
-        return f"Widened({self.use.place})"
+        return f"UpcastTensor({self.use.place})"
 
-    def widen(self) -> Tensor:
-        values = [matrix.widen(self.device) for matrix in self.use.matrices]
+    def upcast(self) -> Tensor:
+        values = [matrix.upcast(self.device) for matrix in self.use.matrices]
         return torch.stack(values) if self.use.stacked else values[0]
 
     @classmethod
@@ -89,16 +89,16 @@ class Widened(Tensor):
         single = isinstance(index, Tensor) and index.ndim == 0 and index.dtype != torch.bool
         return self.use.stacked and (single or type(index) is int)
 
-    def _expert(self, index: int) -> "Widened":
-        return Widened(self.use.of_expert(index), self.shape[1:], self.device)
+    def _expert(self, index: int) -> "UpcastTensor":
+        return UpcastTensor(self.use.of_expert(index), self.shape[1:], self.device)
 
     def _product(self, func: Any, before: Any, x: Tensor, after: Any, kwargs: Any) -> Tensor:
         if self.use.stacked:  # Llama 4 multiplies by all experts at once.
             rows = x.expand(len(self), -1, -1).split(1)
             experts = map(self._expert, range(len(self)))
             pairs = zip(rows, experts, strict=True)
-            return torch.cat([func(each.use.schemes[0].round(x), each.widen()[None]) for x, each in pairs])
-        product = func(*before, self.use.schemes[0].round(x), self.widen(), *after, **kwargs)
+            return torch.cat([func(each.use.schemes[0].round(x), each.upcast()[None]) for x, each in pairs])
+        product = func(*before, self.use.schemes[0].round(x), self.upcast(), *after, **kwargs)
         return self.use.visit(product) if self.use.visit else product
 
     def _unrounded(self) -> Tensor:
@@ -107,4 +107,4 @@ class Widened(Tensor):
                 f"The inputs of {self.use.place} cannot be rounded, the way transformers multiplies them. "
                 "To judge the weights alone, set activations=bf16 on that side."
             )
-        return self.widen()
+        return self.upcast()

@@ -1,7 +1,7 @@
-"""Stand-ins for a checkpoint's matrices, which transformers places without reading them.
+"""Lazy tensors for a checkpoint's matrices, which transformers places without reading them.
 
-While it loads, it renames, joins, stacks and transposes tensors, by rules of each family. A stand-in notes
-those steps, so that they can be done later for one matrix at a time.
+While it loads, it renames, joins, stacks and transposes tensors, by rules of each family. A lazy tensor
+records those steps, so that they can be done later for one matrix at a time.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -23,6 +23,8 @@ Part = Weight | Tensor
 
 @dataclass(frozen=True, eq=False)
 class Source:
+    """Reads one stored tensor or quantized matrix."""
+
     read: Callable[[torch.device], Part]
     nbytes: int
     """About what `read` gives."""
@@ -37,18 +39,18 @@ class _Step(NamedTuple):
     """Which one, where `func` gives several."""
 
 
-class Unread(Tensor):
+class LazyTensor(Tensor):
     """It passes for an fp32 tensor on the CPU, and has no memory."""
 
     origin: Source | _Step
 
-    def __new__(cls, origin: Source | _Step, shape: Sequence[int]) -> "Unread":
-        unread = Tensor._make_wrapper_subclass(cls, shape, dtype=torch.float32, device=torch.device("cpu"))
-        unread.origin = origin
-        return unread
+    def __new__(cls, origin: Source | _Step, shape: Sequence[int]) -> "LazyTensor":
+        lazy = Tensor._make_wrapper_subclass(cls, shape, dtype=torch.float32, device=torch.device("cpu"))
+        lazy.origin = origin
+        return lazy
 
     def __repr__(self) -> str:  # type: ignore[override]
-        return f"Unread({list(self.shape)})"
+        return f"LazyTensor({list(self.shape)})"
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -69,23 +71,23 @@ class Unread(Tensor):
     def sources(self) -> list[Source]:
         if isinstance(self.origin, Source):
             return [self.origin]
-        inputs = (each for each in tree_leaves(self.origin.args) if isinstance(each, Unread))
+        inputs = (each for each in tree_leaves(self.origin.args) if isinstance(each, LazyTensor))
         return list(dict.fromkeys(source for each in inputs for source in each.sources()))
 
     def computed(self, values: Mapping[Source, Tensor]) -> Tensor:
-        """From the values of its sources."""
+        """Replays the recorded steps on the values of the sources."""
         if isinstance(self.origin, Source):
             return values[self.origin]
         func, args, kwargs, index = self.origin
-        result = func(*tree_map_only(Unread, lambda each: each.computed(values), args), **kwargs)
+        result = func(*tree_map_only(LazyTensor, lambda each: each.computed(values), args), **kwargs)
         return (result if index is None else result[index]).contiguous()
 
     def read(self) -> Tensor:
         """All of it, in fp32 on the CPU."""
         return self.computed({source: in_fp32(source.read(self.device)) for source in self.sources()})
 
-    def experts(self) -> list["Unread"] | None:
-        """The matrices of a stack. None where its steps do not treat each by itself."""
+    def experts(self) -> list["LazyTensor"] | None:
+        """A stack's matrices, one for each expert. None where the recorded steps mix the experts."""
         if isinstance(self.origin, Source):
             return None
         func, (inputs, *rest), _, _ = self.origin
@@ -100,7 +102,7 @@ class Unread(Tensor):
         by_expert = [
             list(each) if func is _aten.cat.default else each[0] for each in zip(*stacks, strict=True)
         ]
-        return [Unread(_Step(func, (each, *axes), {}), self.shape[1:]) for each in by_expert]
+        return [LazyTensor(_Step(func, (each, *axes), {}), self.shape[1:]) for each in by_expert]
 
 
 def in_fp32(part: Part) -> Tensor:

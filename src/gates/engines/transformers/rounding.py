@@ -1,5 +1,6 @@
 """Makes a transformers model round its matrices' inputs and its cache. What cannot be reached is refused."""
 
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -10,17 +11,47 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from transformers.pytorch_utils import Conv1D
 
+from gates.checkpoint.safetensors.scales import EXPERT
 from gates.common.errors import InputError
+from gates.engines.rounding import Rounding
 from gates.engines.transformers.attention import OURS, attending_with, eager_of
+from gates.engines.transformers.base import TransformersModel
 from gates.engines.transformers.roles import Roles
+from gates.engines.transformers.stored import NO_ROLE
 from gates.formats.fp8_cache import Fp8Cache, cache_codes, fp8_softmax
 from gates.formats.inputs import UNROUNDED, InputScheme
+from gates.settings.policy import Policy
 
 _SOFTMAXES = (F.softmax, torch.softmax, Tensor.softmax)
 
 
+def input_schemes(model: TransformersModel, policy: Policy, phase: str) -> dict[str, list[InputScheme]]:
+    """How each weight's input is rounded, by its name: one scheme for all of it, or one for each expert."""
+    rounding, modules = Rounding(policy, model.quant_config), defaultdict(list)
+    for module, weight in model.stored_weights.items():
+        modules[weight].append(module)
+    schemes = {}
+    for matrix in model.roles.matrices:
+        by_expert: dict[int, InputScheme] = {}
+        for module in modules[matrix.name] or [matrix.name]:
+            scheme = rounding.inputs(module, matrix.role, matrix.layer, phase)
+            expert = int(found[1]) if (found := EXPERT.search(module)) else 0
+            if by_expert.setdefault(expert, scheme) != scheme:
+                raise InputError(
+                    f"{module} in {model.name} has its input rounded otherwise than the rest of its fused "
+                    "matrix. Export it with one scheme for all parts."
+                )
+        schemes[matrix.name] = [by_expert[expert] for expert in sorted(by_expert)]
+    # No policy changes a matrix without a role, so it keeps the declared scheme unless all are switched off.
+    as_stored = Rounding(Policy(activations=policy.activations), model.quant_config)
+    for module, stored in model.quant_config.matrices.items():
+        if stored.site == NO_ROLE:
+            schemes[model.stored_weights[module]] = [as_stored.inputs(module, *NO_ROLE, phase)]
+    return schemes
+
+
 def round_inputs(model: Any, schemes: Mapping[str, Sequence[InputScheme]]) -> None:
-    """`schemes` has, by a weight's name, one for all of it or one for each expert."""
+    """Applies the result of `input_schemes` to the modules."""
     for name, each in schemes.items():
         if set(each) == {UNROUNDED}:
             continue
