@@ -1,9 +1,9 @@
-"""What a checkpoint declares of its arithmetic, beside its weights' codes."""
+"""How a checkpoint is quantized: each matrix's stored format, the scheme of its input, and the KV cache."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 from gates.checkpoint.spec import Site
 from gates.formats.base import Weight
@@ -14,7 +14,7 @@ from gates.settings.policy import Policy
 
 
 class Refusal(NamedTuple):
-    """In place of a scheme that cannot run. It stops only a run that needs the scheme."""
+    """Stands in for a declared scheme that cannot run. Only a run that needs the scheme is refused."""
 
     message: str
 
@@ -37,7 +37,7 @@ class QuantConfig:
     """By layer. A checkpoint may hold them without declaring an fp8 cache."""
 
     def format_of(self, policy: Policy, role: str, layer: int | None) -> str:
-        """What the policy asks for on this checkpoint."""
+        """The format that the policy gives this role and layer on this checkpoint."""
         return policy.format_of(role, layer, (role, layer) in self._quantized_sites)
 
     @cached_property
@@ -50,8 +50,3 @@ class QuantConfig:
             return weight
         assert isinstance(weight, RowFp8)
         return weight.rescaled(scale)
-
-    def weights_only(self) -> Self:
-        """As release 0.1 read the checkpoint."""
-        matrices = {module: StoredMatrix(each.site, each.format) for module, each in self.matrices.items()}
-        return replace(self, matrices=matrices, fp8_cache=False)

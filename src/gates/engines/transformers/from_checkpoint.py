@@ -97,8 +97,3 @@ class CheckpointModel(TransformersModel):
 
     def serving(self) -> Serving | None:
         return self._checkpoint.serving()
-
-    def round_codes(self) -> bool:
-        if rounded := self._checkpoint.round_codes():
-            self.notes = self._checkpoint.notes
-        return rounded
