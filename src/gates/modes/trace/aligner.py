@@ -7,18 +7,26 @@ from dataclasses import dataclass, field
 import torch
 
 from gates.checkpoint.spec import ModelSpec
+from gates.formats.registry import BF16_ERROR, expected_error
 from gates.modes.trace import metrics
 from gates.modes.trace.columns import Columns
-from gates.modes.trace.routes import Routed
 from gates.modes.trace.sides import Script, Traceable
 from gates.modes.trace.stepper import Output, Stepper
-from gates.results.trace import Breakpoint, Difference, Failure, FailureKind, place_name
+from gates.results.trace import Breakpoint, Difference, Failure, FailureKind, OpLocation, place_name
 
 PRODUCTS = ("embedding", "qkv", "attn_out", "gate_up", "down", "router", "experts", "logits")
+"""The ops that read a weight matrix."""
+ROUNDING = BF16_ERROR
+"""The relative L2 that 16-bit operands can give one op."""
+_UNKNOWN_FORMAT_ERROR = 0.15
+_EXPERT_FACTOR = 2
+"""The factor on a format's error where it passes through gate, up and down."""
 
 
 @dataclass(frozen=True)
 class Pairing:
+    """Two sides, the tokens that they read, and how they are run against each other."""
+
     reference: Traceable
     candidate: Traceable
     script: Script
@@ -28,13 +36,13 @@ class Pairing:
 
     @property
     def spec(self) -> ModelSpec | None:
-        """Where a side is an engine with a model that the project's decoder could run."""
+        """The architecture, where a side is an engine with a model of a known family."""
         models = self.reference.model, self.candidate.model
         return next((model.spec for model in models if model and model.spec), None)
 
     @property
     def chosen(self) -> int | None:
-        """The experts that a token takes, where they are known to be those with the best scores."""
+        """The number of experts for each token, where the family is known to take the best scores."""
         return self.spec.mixture.chosen if self.spec and self.spec.mixture else None
 
     @property
@@ -43,7 +51,7 @@ class Pairing:
 
     @property
     def chunk(self) -> int | None:
-        """Both sides must cut prefill alike: as the candidate does, if the reference can."""
+        """The chunk size of both sides' prefill: the candidate's, if the reference can run in chunks."""
         return self.candidate.chunk if self.reference.chunk else None
 
     @property
@@ -51,6 +59,19 @@ class Pairing:
         """The number of ids that both sides have, where one pads its vocabulary with further rows."""
         ours, theirs = self.reference.vocab_size, self.candidate.vocab_size
         return min(ours, theirs) if ours and theirs and ours != theirs else None
+
+    def formats_at(self, place: OpLocation) -> list[str | None]:
+        """The reference's and the candidate's format at an op. None where it is not known."""
+        key = place["op"], place["layer"], "decode" if place["step"] else "prefill"
+        return [side.formats.get(key) for side in (self.reference, self.candidate)]
+
+    def allowed_error(self, place: OpLocation) -> float:
+        """The relative L2 that rounding and the sides' formats explain at one op."""
+        formats = self.formats_at(place)
+        if place["op"] not in PRODUCTS and not any(formats):
+            return ROUNDING
+        error = max(_UNKNOWN_FORMAT_ERROR if name is None else expected_error(name) for name in formats)
+        return error * _EXPERT_FACTOR if place["op"] == "experts" and error > ROUNDING else error
 
     @contextmanager
     def steppers(self) -> Iterator[tuple[Stepper, Stepper]]:
@@ -63,7 +84,7 @@ class Pairing:
     def outputs(
         self, reference: Stepper, candidate: Stepper, on_step: Callable[[], object]
     ) -> Iterator[tuple[Output | None, Output | None]]:
-        """None stands for a side that has ended its step before the other."""
+        """Both sides' outputs at each breakpoint. None stands for a side whose step has already ended."""
         for _ in range(self.script.last_step + 1):
             ours, theirs = reference.advance(), candidate.advance()
             while ours or theirs:
@@ -80,7 +101,21 @@ class Pairing:
 
 
 @dataclass
+class Routed:
+    """Both sides' scores at one `router` breakpoint."""
+
+    index: int
+    """The breakpoint's index in the run."""
+    reference: Output
+    candidate: Output
+    errors: torch.Tensor | None = None
+    """Each row's relative L2 at the `experts` that follows."""
+
+
+@dataclass
 class Alignment:
+    """What one run of both sides found."""
+
     breakpoints: list[Breakpoint] = field(default_factory=list)
     first_difference: Difference | None = None
     first_failure: Failure | None = None
@@ -92,7 +127,7 @@ class Alignment:
 
     @property
     def layers(self) -> int:
-        """How many it has seen."""
+        """The number of layers that the comparison reached."""
         return 1 + max((each["layer"] for each in self.breakpoints if each["layer"] is not None), default=-1)
 
 

@@ -1,18 +1,110 @@
-"""Faults of attention, found by computing it again from each side's own queries, keys and values."""
+"""Tests for faults of rope and attention.
+
+Attention is computed again from each side's own queries, keys and values. Where the size of a head is not
+known, each size that the tensors allow is tried.
+"""
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from gates.modes.trace.evidence import Pair
-from gates.modes.trace.finding import EXPLAINS, Finding, minimize
-from gates.modes.trace.heads import Heads, guessed_heads
+from gates.checkpoint.spec import ModelSpec
+from gates.modes.trace.patterns import EXPLAINS, Finding, Pair, minimize
 
 _SAMPLED_ROWS = 6
 _REPRODUCED = 0.02
 """The relative L2 within which 16-bit arithmetic leaves an attention that is computed rightly."""
+# With fewer heads to share it, an angle fitted to each pair would explain much of any error.
+_LEAST_HEADS = 2
+
+
+class Heads(NamedTuple):
+    """The shape of a layer's attention heads."""
+
+    size: int
+    rotated: int
+    """Rope turns this many of a head's first columns."""
+    scale: float
+    value_eps: float | None = None
+    """Where each head's values are normed, that norm's epsilon."""
+
+
+def heads_of(spec: ModelSpec | None, layer: int | None) -> Heads | None:
+    if spec is None or layer is None or layer >= spec.layers:
+        return None
+    attention, eps = spec.attention[layer], spec.norm_eps if spec.value_norm else None
+    return Heads(attention.head_dim, 2 * len(attention.rope.frequencies), attention.scale, eps)
+
+
+def guessed_heads(width: int) -> list[Heads]:
+    """The standard heads that queries and keys of this total width could have, the smallest first."""
+    sizes = range(4, width // _LEAST_HEADS + 1, 2)
+    return [Heads(size, size, size**-0.5) for size in sizes if width % size == 0]
+
+
+def rope_fault(pair: Pair, known: Heads | None) -> Finding | None:
+    width = pair.reference.shape[1]
+    shapes = [known] if known and width % known.size == 0 else guessed_heads(width)
+    for heads in shapes:
+        for adjacent in (False, True):
+            if finding := _other_angles(pair, heads, adjacent):
+                return finding
+    error = float(pair.errors.mean())
+    for size in (heads.size for heads in shapes):
+        ours, theirs = (side.unflatten(1, (-1, size)).norm(dim=2) for side in pair[:2])
+        # Noise changes a head's length by about error / √size, which is never this little.
+        if (theirs - ours).norm() / ours.norm() < 0.02 * error:
+            return Finding(
+                "rope_pairing",
+                f"each head of {size} keeps its length, but its pairs do not: rope rotates other pairs, "
+                "such as (2i, 2i + 1) in place of (i, i + half)",
+            )
+    return None
+
+
+def _other_angles(pair: Pair, heads: Heads, adjacent: bool) -> Finding | None:
+    ours, theirs = (_as_complex(side, heads, adjacent) for side in pair[:2])
+    turns = (theirs * ours.conj()).sum(1, keepdim=True)  # [rows, 1, pairs]
+    gain = float(theirs.norm() / ours.norm())
+    error = (pair.candidate - pair.reference).square().sum()
+
+    def explained(turn: Tensor) -> float:
+        left = (theirs - gain * ours * turn.sgn()).abs().square().sum()
+        return float(((theirs - ours).abs().square().sum() - left) / error)
+
+    if not explained(turns) >= EXPLAINS:
+        return None
+    if explained(torch.ones_like(turns)) >= EXPLAINS:
+        return Finding(
+            "scale", f"the rotated part of each head is scaled by {gain:.3g}: rope's factor differs"
+        )
+    pairs = "every pair " + (
+        "keeps its length but" if abs(gain - 1) < 0.01 else f"is scaled by {gain:.3g}, and"
+    )
+    common = turns.sum(0, keepdim=True)
+    # The fastest pair turns by one radian a position, whatever the base.
+    fastest = float(common[0, 0, 0].angle())
+    if explained(common) >= EXPLAINS and abs(fastest) > 0.1:
+        return Finding(
+            "rope_position",
+            f"{pairs} is turned by a fixed angle, the fastest by {fastest:+.2f} rad: "
+            "rope is given a position that is off by a constant",
+        )
+    return Finding(
+        "rope_base",
+        f"{pairs} is turned by an angle that depends on the position: rope's "
+        "frequencies differ (its base, or its scaling)",
+    )
+
+
+def _as_complex(rows: Tensor, heads: Heads, adjacent: bool) -> Tensor:
+    """[rows, heads, pairs]"""
+    part = rows.unflatten(1, (-1, heads.size))[:, :, : heads.rotated]
+    real, imaginary = (part[..., 0::2], part[..., 1::2]) if adjacent else part.chunk(2, dim=2)
+    return torch.complex(real, imaginary)
 
 
 @dataclass(frozen=True)
@@ -62,9 +154,10 @@ class _Attention:
 def attention_fault(
     wrong: Pair, qkv: Pair, rope: Pair, attention: Pair, rounding: float, known: Heads | None
 ) -> Finding | None:
-    """`wrong` holds the rows in error, and the others every position. `noise` means an inherited error.
+    """Finds why attention's output differs. The kind `noise` means that the error came with its inputs.
 
-    `rounding` is the relative L2 that the candidate's cache may add. `known` is what the model declares.
+    `wrong` holds the rows in error, and the other pairs hold every position. `rounding` is the relative L2
+    that the candidate's cache may add, and `known` is what the model declares.
     """
     rows = wrong.positions[wrong.errors.topk(min(_SAMPLED_ROWS, len(wrong.positions))).indices].tolist()
     shape = _reference_shape(qkv, rope, attention, rows, known)
@@ -121,11 +214,8 @@ def _reference_shape(
     )
     if not complete or key_width <= 0 or width % key_width or qkv.reference.shape[1] != width + 2 * key_width:
         return None
-    for heads in (
-        each
-        for each in [known, *reversed(guessed_heads(width + key_width))]
-        if each and key_width % each.size == 0
-    ):
+    possible = [known, *reversed(guessed_heads(width + key_width))]
+    for heads in (each for each in possible if each and key_width % each.size == 0):
         reference = _Attention.of(qkv.reference, rope.reference, attention.reference, heads)
         window = reference.best_window(max(rows))
         if reference.misfit(rows, window) < _REPRODUCED**2:

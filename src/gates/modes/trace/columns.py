@@ -1,9 +1,12 @@
-"""A few wrong rows of a matrix, which a norm over all columns of its product loses in the noise."""
+"""Finds a few wrong rows of a weight matrix, by the columns of its product.
+
+A norm over all columns would lose them in the noise.
+"""
 
 import torch
 from torch import Tensor
 
-from gates.modes.trace.finding import EXPLAINS, Finding
+from gates.modes.trace.patterns import EXPLAINS, Finding
 
 # SmolLM2-135M in Q4_K_M has single columns that stray as far, so most of a run of neighbours must.
 _STRAY, _RUN = 6, 32

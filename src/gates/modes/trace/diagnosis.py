@@ -11,15 +11,12 @@ from torch import Tensor
 from gates.checkpoint.spec import ModelSpec
 from gates.formats.registry import expected_error
 from gates.modes.trace import patterns
-from gates.modes.trace.aligner import PRODUCTS, Alignment, Pairing
-from gates.modes.trace.allowance import ROUNDING, allowed_error, formats_at
-from gates.modes.trace.attention_patterns import attention_fault
-from gates.modes.trace.evidence import Evidence, Key, NotFinite, Pair
+from gates.modes.trace.aligner import PRODUCTS, ROUNDING, Alignment, Pairing
+from gates.modes.trace.attention_patterns import attention_fault, heads_of, rope_fault
+from gates.modes.trace.evidence import Evidence, Key, NotFinite
 from gates.modes.trace.expert_patterns import experts_fault, stray_in_run
-from gates.modes.trace.finding import Finding, cause_at
-from gates.modes.trace.heads import heads_of
 from gates.modes.trace.metrics import WORST_ROW_FACTOR, first_true
-from gates.modes.trace.rope_patterns import rope_fault
+from gates.modes.trace.patterns import Finding, Pair, cause_at
 from gates.modes.trace.sides import FP8_CACHE
 from gates.modes.trace.unseen import inherits, with_unseen
 from gates.results.trace import Breakpoint, Cause, OpLocation, place_name
@@ -33,7 +30,7 @@ _FP16_MAX = 65504
 
 
 def _error(point: Breakpoint) -> float:
-    """What is held against the limit on relative L2."""
+    """A breakpoint's relative L2, or the worst row's share if that is nearer to the limit."""
     if point["relative_l2"] is None or point["worst_row_relative_l2"] is None:
         return math.inf
     return max(point["relative_l2"], point["worst_row_relative_l2"] / WORST_ROW_FACTOR)
@@ -66,7 +63,7 @@ def _outliers(pairing: Pairing, alignment: Alignment) -> list[Breakpoint]:
 
 
 def _beyond_formats(pairing: Pairing, alignment: Alignment) -> dict[Key, tuple[float, Breakpoint]]:
-    """Each such op of an isolated trace: by what factor, and where first."""
+    """The ops of an isolated trace whose error exceeds their formats': the factor, and the first place."""
     phases: dict[tuple[str, int | None, bool], list[Breakpoint]] = defaultdict(list)
     for point in alignment.breakpoints if pairing.isolate else ():
         if point["relative_l2"] is not None:
@@ -74,7 +71,7 @@ def _beyond_formats(pairing: Pairing, alignment: Alignment) -> dict[Key, tuple[f
     found: dict[Key, tuple[float, Breakpoint]] = {}
     for (op, layer, decode), points in phases.items():
         # A decode step has a single row, whose noise scatters more.
-        allowed = allowed_error(pairing, points[0]) * (2 if decode else 1)
+        allowed = pairing.allowed_error(points[0]) * (2 if decode else 1)
         if (excess := statistics.median(point["relative_l2"] or 0 for point in points) / allowed) > 1:
             found.setdefault((op, layer), (excess, next(each for each in points if _error(each) > allowed)))
     return found
@@ -129,7 +126,7 @@ def _numeric_causes(pairing: Pairing, alignment: Alignment, evidence: Evidence) 
 def _with_own_faults(
     causes: list[Cause], pairing: Pairing, alignment: Alignment, evidence: Evidence
 ) -> list[Cause]:
-    """An isolated op inherits nothing, so each can be judged, also past the first failure."""
+    """Adds the faults of an isolated trace, in which each op is judged alone, also past the first failure."""
     found = {(cause["op"], cause["layer"]): cause for cause in causes}
     for point in _outliers(pairing, alignment):
         finding = _examine(pairing, point, 0.0, evidence)
@@ -144,14 +141,14 @@ def _with_own_faults(
         if not vague or inherits(pairing, *key, beyond):
             continue
         point = last[key]
-        if finding := stray_in_run(pairing, alignment, point) or columns.fault(allowed_error(pairing, point)):
+        if finding := stray_in_run(pairing, alignment, point) or columns.fault(pairing.allowed_error(point)):
             place: OpLocation = found.get(key) or {"op": key[0], "layer": key[1], "step": 0}
             found[key] = cause_at(place, with_unseen(pairing, place, finding))
     return list(found.values())
 
 
 def _examine(pairing: Pairing, suspect: Breakpoint, inherited: float, evidence: Evidence) -> Finding | None:
-    """None where the op adds nothing but noise to the error that it inherited."""
+    """The fault at a suspect op. None where the op only adds noise to the error that it inherited."""
     error, script = _error(suspect), pairing.script
     whole = evidence.pairs.get((suspect["op"], suspect["layer"]))
     again = [] if whole is None else whole.errors[whole.positions == suspect["position"]].tolist()
@@ -192,7 +189,7 @@ def _pattern(pairing: Pairing, suspect: Breakpoint, wrong: Pair, evidence: Evide
         or (rope_fault(wrong, heads) if op == "rope" else None)
     )
     if finding is None and op == "attention" and qkv and rope and attention:
-        rounding = expected_error(FP8_CACHE) if formats_at(pairing, suspect)[1] == FP8_CACHE else 0.0
+        rounding = expected_error(FP8_CACHE) if pairing.formats_at(suspect)[1] == FP8_CACHE else 0.0
         return attention_fault(wrong, qkv, rope, attention, rounding, heads)
     if finding is None and (op in PRODUCTS or op.endswith("norm")):
         return patterns.scaled_columns(wrong, op) or patterns.shifted_columns(wrong)
@@ -216,11 +213,11 @@ def _norm_input(
 
 
 def _by_size(pairing: Pairing, suspect: Breakpoint, wrong: Pair, whole: Pair) -> Finding | None:
-    """For an op that stands out with an error of no known shape. None where rounding can explain it."""
+    """Names a large error that fits no pattern by its size and place. None where rounding explains it."""
     op, size = suspect["op"], float(wrong.errors.median())
-    formats = formats_at(pairing, suspect)
+    formats = pairing.formats_at(suspect)
     product = op in PRODUCTS or bool(set(formats) - {None, FP8_CACHE})
-    explained = (product or any(formats)) and size <= allowed_error(pairing, suspect)
+    explained = (product or any(formats)) and size <= pairing.allowed_error(suspect)
     if explained or _error(suspect) <= ROUNDING:
         return None
     first = int(wrong.positions[0])
@@ -254,13 +251,13 @@ def _rounds_otherwise(formats: Sequence[str | None]) -> bool:
 
 def _noise(pairing: Pairing, breakpoints: Sequence[Breakpoint]) -> Cause:
     differing = [point for point in breakpoints if _error(point) > 0]
-    quantized = [point for point in differing if _rounds_otherwise(formats_at(pairing, point))]
+    quantized = [point for point in differing if _rounds_otherwise(pairing.formats_at(point))]
     large = [point for point in _jumps(breakpoints) if point["op"] in PRODUCTS and _error(point) > ROUNDING]
     origin, largest = (quantized or large or differing)[0], max(breakpoints, key=_error)
     text, source = f"an error of {_error(origin):.2g} enters with no pattern", "rounding"
     if quantized:
         source = "quantization"
-        text += " ({1} against {0})".format(*(name or "none" for name in formats_at(pairing, origin)))
+        text += " ({1} against {0})".format(*(name or "none" for name in pairing.formats_at(origin)))
     elif large:
         source = "quantization or rounding"
     if (largest["op"], largest["layer"]) != (origin["op"], origin["layer"]):

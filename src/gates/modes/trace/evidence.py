@@ -12,35 +12,11 @@ import torch
 from torch import Tensor
 
 from gates.modes.trace.aligner import Pairing
-from gates.modes.trace.metrics import row_errors
+from gates.modes.trace.patterns import Pair
 from gates.modes.trace.stepper import Output
 from gates.results.trace import OpLocation, TracedSide
 
 Key = tuple[str, int | None]
-
-
-class Pair(NamedTuple):
-    """One op's outputs in float64, with a row for each position."""
-
-    reference: Tensor
-    candidate: Tensor
-    positions: Tensor
-
-    @property
-    def errors(self) -> Tensor:
-        return row_errors(self.reference, self.candidate)
-
-    def rows(self, chosen: Tensor) -> "Pair":
-        return Pair(*(tensor[chosen] for tensor in self))
-
-    def at(self, positions: Tensor) -> "Pair":
-        return self.rows(torch.isin(self.positions, positions))
-
-    def explained(self, prediction: Tensor) -> float:
-        """The share of the squared error that is gone if the candidate is held against `prediction`."""
-        sizes = self.reference.norm(dim=1, keepdim=True).clamp(min=1e-30)
-        left = ((self.candidate - prediction) / sizes).square().sum()
-        return float(1 - left / ((self.candidate - self.reference) / sizes).square().sum())
 
 
 class NotFinite(NamedTuple):

@@ -1,4 +1,4 @@
-"""Faults at `experts`, where both sides followed the same scores. The reference runs each expert alone."""
+"""Tests for faults at `experts`, in a run where both sides followed the same router scores."""
 
 from collections.abc import Mapping
 
@@ -6,21 +6,23 @@ import torch
 from torch import Tensor
 
 from gates.modes.trace import patterns
-from gates.modes.trace.aligner import Alignment, Pairing
-from gates.modes.trace.allowance import ROUNDING, allowed_error
-from gates.modes.trace.evidence import Evidence, Pair
-from gates.modes.trace.finding import EXPLAINS, Finding
-from gates.modes.trace.routes import best_experts, stray_expert
+from gates.modes.trace.aligner import ROUNDING, Alignment, Pairing
+from gates.modes.trace.evidence import Evidence
+from gates.modes.trace.patterns import EXPLAINS, Finding, Pair
+from gates.modes.trace.routing import best_experts, taken_experts
 from gates.modes.trace.sides import Script
 from gates.modes.trace.stepper import Stepper
 from gates.results.trace import OpLocation
 
 _LEAD = 100.0
-"""By this much, a score takes all the weight."""
+"""A score that leads by this much gives its expert all the weight."""
 _REPRODUCED = 0.02
 _TIED = 1e-6
 _MOSTLY_KEPT = 0.7
 """Quantization leaves an expert far more of its output than this."""
+# With fewer tokens on either hand, an expert's error must be beyond its formats' to count.
+_LEAST_ROWS = 4
+_STANDS_OUT = 2
 
 
 def experts_fault(pairing: Pairing, suspect: OpLocation, wrong: Pair, evidence: Evidence) -> Finding | None:
@@ -38,7 +40,7 @@ def experts_fault(pairing: Pairing, suspect: OpLocation, wrong: Pair, evidence: 
         _exact_tie(followed[layer][wrong.positions], wrong.positions, chosen)
         or _weighted_otherwise(pairing, suspect, wrong, followed)
         or patterns.few_elements(wrong)
-        or stray_expert(followed[layer], whole.errors, chosen, ROUNDING, allowed_error(pairing, suspect))
+        or _stray_expert(followed[layer], whole.errors, chosen, pairing.allowed_error(suspect))
     )
 
 
@@ -52,11 +54,37 @@ def stray_in_run(pairing: Pairing, alignment: Alignment, place: OpLocation) -> F
     if place["op"] != "experts" or not rows or pairing.chosen is None:
         return None
     scores, errors = (torch.cat(each) for each in zip(*rows, strict=True))
-    return stray_expert(scores, errors, pairing.chosen, ROUNDING, allowed_error(pairing, place))
+    return _stray_expert(scores, errors, pairing.chosen, pairing.allowed_error(place))
+
+
+def _stray_expert(scores: Tensor, errors: Tensor, chosen: int, allowed: float) -> Finding | None:
+    """Finds an expert whose tokens alone are wrong.
+
+    Both sides followed `scores`. `errors` has each row's relative L2, and the formats explain `allowed`.
+    """
+    taken = taken_experts(scores, chosen)[errors.isfinite()]
+    errors = errors[errors.isfinite()].double()
+    inside, outside = taken.sum(0), (~taken).sum(0)
+    # The variance that lies between an expert's tokens and the others.
+    lift = (errors - errors.mean()) @ taken.double()
+    contrast = (lift.clamp(min=0).square() / (inside * outside)).nan_to_num(0, 0, 0)
+    if not contrast.any():
+        return None
+    rows = taken[:, contrast.argmax()]
+    own, others = float(errors[rows].median()), float(errors[~rows].square().mean().sqrt())
+    enough = min(rows.sum(), (~rows).sum()) >= _LEAST_ROWS
+    if own <= max(_STANDS_OUT * others, ROUNDING if enough else allowed):
+        return None
+    experts = (taken == rows[:, None]).all(0).nonzero().flatten().tolist()
+    return Finding(
+        "expert",
+        f"the {int(rows.sum())} of {len(rows)} tokens that go to expert {' or '.join(map(str, experts))} are "
+        f"off by {own:.2g}, and the others by {others:.2g}: that expert's weights or scales are wrong",
+    )
 
 
 def _exact_tie(scores: Tensor, positions: Tensor, chosen: int) -> Finding | None:
-    """`scores` are those of the rows in error."""
+    """Finds that every row in error has a tie for its last expert. `scores` holds only those rows."""
     if scores.shape[1] == chosen:
         return None
     last, following = scores.topk(chosen + 1).values[:, -2:].T
@@ -118,7 +146,7 @@ def _weighted_otherwise(
 
 
 def _odd_expert(experts: Tensor, ours: Tensor, theirs: Tensor) -> tuple[int, float] | None:
-    """The only one whose share of the sum differs, and its factor. Each argument is [rows, chosen]."""
+    """The only expert whose share of the sum differs, and its factor. Each argument is [rows, chosen]."""
     gaps = (theirs - ours).square()
     expert = int(torch.bincount(experts.flatten(), gaps.flatten()).argmax())
     own = experts == expert

@@ -1,11 +1,17 @@
-"""Shapes that an op's error can have. Each test fits a fault, and speaks only if that explains the error."""
+"""Tests for the faults that any op can have. Each fits one fault to the two sides' outputs, and gives a
+finding only if that fault explains the error."""
+
+from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from gates.modes.trace.evidence import Pair
-from gates.modes.trace.finding import EXPLAINS, Finding, minimize
+from gates.modes.trace.metrics import row_errors
+from gates.results.trace import Cause, CauseKind, OpLocation, place_name
 
+EXPLAINS = 0.9
+"""The share of the squared error that a fitted fault must account for."""
 # A fit for each column needs more: where the rows' inputs are alike, so is their quantization error.
 _EXPLAINS_BY_COLUMN = 0.97
 _LEAST_ROWS_BY_COLUMN = 4
@@ -14,8 +20,59 @@ _BF16_STEP = 2.0**-7
 _FP32_NOISE = 1e-5
 
 
+class Finding(NamedTuple):
+    """A fault that a test has found."""
+
+    kind: CauseKind
+    text: str
+    """Continues a sentence that has named the place."""
+
+
+def cause_at(place: OpLocation, finding: Finding) -> Cause:
+    sentence = f"At {place_name(place['op'], place['layer'])}, {finding.text}."
+    return {
+        "kind": finding.kind,
+        "op": place["op"],
+        "layer": place["layer"],
+        "step": place["step"],
+        "sentence": sentence,
+    }
+
+
+def minimize(misfit: Callable[[float], float]) -> float:
+    """The factor from 1/64 to 64 with the smallest misfit, searched on ever finer grids."""
+    centre = 0.0
+    for step in (1.0, 1 / 6, 1 / 36, 1 / 216):
+        centre = min((centre + step * offset for offset in range(-6, 7)), key=lambda power: misfit(2**power))
+    return 2**centre
+
+
+class Pair(NamedTuple):
+    """One op's outputs in float64, with a row for each position."""
+
+    reference: Tensor
+    candidate: Tensor
+    positions: Tensor
+
+    @property
+    def errors(self) -> Tensor:
+        return row_errors(self.reference, self.candidate)
+
+    def rows(self, chosen: Tensor) -> "Pair":
+        return Pair(*(tensor[chosen] for tensor in self))
+
+    def at(self, positions: Tensor) -> "Pair":
+        return self.rows(torch.isin(self.positions, positions))
+
+    def explained(self, prediction: Tensor) -> float:
+        """The share of the squared error that is gone if `prediction` takes the reference's place."""
+        sizes = self.reference.norm(dim=1, keepdim=True).clamp(min=1e-30)
+        left = ((self.candidate - prediction) / sizes).square().sum()
+        return float(1 - left / ((self.candidate - self.reference) / sizes).square().sum())
+
+
 def few_elements(pair: Pair) -> Finding | None:
-    """Nearly all the error lies in one column or a few elements, and is more than a rounding."""
+    """Finds an error that is larger than rounding and lies almost wholly in one column or a few elements."""
     sizes = pair.reference.square().mean(1, keepdim=True).sqrt().clamp(min=1e-30)
     reference, gaps = pair.reference / sizes, (pair.candidate - pair.reference) / sizes
     in_bf16 = any(torch.equal(side.bfloat16().double(), side) for side in pair[:2])
@@ -95,7 +152,7 @@ def _epsilon_change(slopes: Tensor, mean_squares: Tensor) -> float | None:
 
 
 def unscaled(pair: Pair) -> Pair:
-    """Without the factor that a row's columns share, such as another activation gives."""
+    """The pair with each row's common factor removed, such as a different activation function gives."""
     return pair._replace(reference=pair.reference * _slopes(pair.reference, pair.candidate, dim=1))
 
 
@@ -155,6 +212,6 @@ def _column_slopes(pair: Pair) -> Tensor:
 
 
 def _slopes(reference: Tensor, candidate: Tensor, dim: int) -> Tensor:
-    """Of the least-squares lines through zero."""
+    """The slopes of the least-squares lines through zero."""
     fitted = (reference * candidate).sum(dim, keepdim=True) / reference.square().sum(dim, keepdim=True)
     return fitted.nan_to_num(1.0)

@@ -8,8 +8,8 @@ from gates.modes.trace.aligner import Alignment, Pairing, run_aligner
 from gates.modes.trace.diagnosis import diagnose, find_suspects
 from gates.modes.trace.evidence import gather
 from gates.modes.trace.metrics import diagnose_logits
+from gates.modes.trace.routing import flips_note, may_have_flipped, near_tie
 from gates.modes.trace.sides import Script, Traceable
-from gates.modes.trace.ties import flips_note, may_have_flipped, near_tie
 from gates.results.trace import ALL_OPS, ROUTED_OPS, Breakpoint, Cause, LayerError, Trace, place_name
 from gates.settings.trace import TraceSettings
 
@@ -98,7 +98,7 @@ def _summary(alignment: Alignment) -> str:
 
 
 def _pointer(alignment: Alignment, causes: Sequence[Cause], isolated: bool) -> str:
-    """A format's noise may pass the limit before a fault does, and a fault in a few columns may never."""
+    """A sentence on the cause, where that is not a fault at the first failure."""
     if not causes:
         return ""
     if causes[0]["kind"] == "noise":

@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 from gates.modes.trace.aligner import Pairing
 from gates.modes.trace.evidence import Key
-from gates.modes.trace.finding import Finding
+from gates.modes.trace.patterns import Finding
 from gates.results.trace import OpLocation
 
 _AFTER_RESIDUAL = ("router", "experts", "layer_output")
@@ -20,7 +20,7 @@ def with_unseen(pairing: Pairing, place: OpLocation, finding: Finding) -> Findin
 
 
 def inherits(pairing: Pairing, op: str, layer: int | None, wrong: Collection[Key]) -> bool:
-    """Whether even isolated, it may have read a wrong residual."""
+    """Whether an op may have read a wrong residual even in an isolated trace, given the ops in `wrong`."""
     return op in _AFTER_RESIDUAL and ("mlp_norm", layer) in wrong and bool(_steps(pairing, "mlp_norm", layer))
 
 
