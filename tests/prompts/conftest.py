@@ -23,13 +23,13 @@ def tokenizer(tokenizer_folder):
 def prompts_of(tokenizer, tmp_path):
     """Encodes records, a file's content, or with None a suite."""
 
-    def prompts_of(content, name="a.jsonl", context=4096, as_0_1=False, new_tokens=4, **settings):
+    def prompts_of(content, name="a.jsonl", context=4096, new_tokens=4, **settings):
         if isinstance(content, list):
             content = "".join(json.dumps(record) + "\n" for record in content)
         if content is not None:
             (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
             settings["file"] = str(tmp_path / name)
         model = SimpleNamespace(name="tiny", vocab_size=301, context=context, tokenizer=lambda: tokenizer)
-        return encode_prompts(PromptSettings(**settings), model, new_tokens, as_0_1)
+        return encode_prompts(PromptSettings(**settings), model, new_tokens)
 
     return prompts_of

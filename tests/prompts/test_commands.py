@@ -31,12 +31,3 @@ def test_an_option_reaches_the_template_with_its_type(gates):
         for option in ([], ["prompts.template_options.enable_thinking=false"])
     )
     assert len(quick) == 1 < len(thinking)
-
-
-def test_tokens_that_release_0_1_wrote_keep_their_prompts(gates):
-    """Release 0.1 wrote the file with these arguments, and left the input out."""
-    Path("a.jsonl").write_text('{"instruction": "Translate.", "input": "Hello"}')
-    stored = f"gate.baseline_tokens={HERE.parent / 'stored/0.1/instruction.tokens.json'}"
-    result = gates("prompts.file=a.jsonl", "prompts.column=instruction", stored)
-    assert result["prompts"][0]["text"] == "Translate."
-    assert any("1 of the prompts keep the ids" in warning for warning in result["warnings"])

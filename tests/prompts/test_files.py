@@ -35,8 +35,8 @@ def read(tmp_path):
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
         settings = PromptSettings(file=str(path), **options)
         settings.validate()
-        entries, read.notes = read_file(str(path), settings)
-        return [entry.text or entry.messages or entry.tokens for entry in entries]
+        requests, read.notes = read_file(str(path), settings)
+        return [each.text or each.messages or each.tokens for each in requests]
 
     return read
 
@@ -92,7 +92,7 @@ FORMS = {
 
 @pytest.mark.parametrize("name", FORMS)
 def test_each_form_in_each_encoding_gives_the_clean_prompts(read, name):
-    for encoding in ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"):
+    for encoding in ("utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"):
         for line_end in ("\n", "\r\n", "\r", "\r\r\n"):
             content = FORMS[name].replace("\n", line_end).encode(encoding)
             assert read(name, content) == CLEAN, (encoding, line_end)
@@ -182,10 +182,45 @@ def test_an_ambiguity_names_the_override_that_settles_it(read, name, content, me
         ("mac_roman", "I don’t know"),
     ],
 )
-def test_another_encoding_is_not_taken_for_windows_1252(read, encoding, text):
-    with pytest.raises(InputError, match=r"prompts\.encoding="):
+def test_another_encoding_is_never_read_in_silence(read, encoding, text):
+    try:
         read("a.txt", text.encode(encoding))
+        said = read.notes[0]
+    except InputError as error:
+        said = str(error)
+    assert "windows-1252" in said.lower()
+    assert "prompts.encoding=" in said
     assert read("a.txt", text.encode(encoding), encoding=encoding) == [text]
+
+
+@pytest.mark.parametrize("text", ["a", "Hi", "café", "It’s 5 €.", "\x1b[32mWhy?\x1b[0m", "GIF89a?"])
+@pytest.mark.parametrize(
+    ("encoding", "named"),
+    [
+        ("utf-8", ""),
+        ("utf-8-sig", ""),
+        ("utf-16", "utf-16"),
+        ("utf-32", "utf-32"),
+        ("cp1252", "windows-1252"),
+    ],
+)
+def test_a_short_file_is_read_and_any_encoding_but_utf_8_is_named(read, text, encoding, named):
+    assert read("a.txt", text.encode(encoding)) == [text]
+    is_utf_8 = not named or text.encode(encoding) == text.encode()
+    assert [named in note for note in read.notes] == ([] if is_utf_8 else [True])
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+def test_utf_16_without_its_mark_must_be_named(read, encoding):
+    with pytest.raises(InputError, match=r"NUL bytes.*prompts\.encoding="):
+        read("a.txt", "café".encode(encoding))
+    assert read("a.txt", "café".encode(encoding), encoding=encoding) == ["café"]
+
+
+def test_no_installed_detector_is_asked(read, monkeypatch):
+    monkeypatch.setattr("bs4.dammit._chardet_dammit", lambda data: pytest.fail("a detector was asked"))
+    with pytest.raises(InputError, match="neither UTF-8 nor Windows-1252"):
+        read("a.txt", b"a\x81b")
 
 
 def test_western_text_is_taken_for_windows_1252(read):
@@ -224,8 +259,7 @@ def test_western_text_is_taken_for_windows_1252(read):
         ("a.yaml", "- !!python/object/apply:os.getcwd []\n", "tag"),
         ("a.yaml", "[1, 2]", "only numbers"),
         ("a.yaml", "&a [*a]", "alias"),
-        ("a.txt", "café\n".encode() + "café".encode("cp1252"), "not UTF-8"),
-        ("a.txt", "Hello".encode("utf-16")[:-1], "not valid utf-16"),
+        ("a.txt", "Hello".encode("utf-16")[:-1], "NUL bytes"),
         ("a.csv", b"PK\x03\x04\x14", "Excel"),
         ("a.txt", "{\\rtf1 Hi}", "rich text"),
         ("a.parquet", "version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
@@ -239,7 +273,8 @@ def test_a_broken_file_is_refused_with_its_cause(read, name, content, message):
 @pytest.mark.parametrize(
     ("name", "content", "note"),
     [
-        ("a.txt", "café".encode("cp1252"), "Windows-1252"),
+        ("a.txt", "café".encode("cp1252"), "windows-1252"),
+        ("a.txt", "café\n".encode() + "café".encode("cp1252"), "windows-1252"),
         ("a.csv", "Hi\ntext\nBye\n", "as a title ('Hi')"),
         ("a.json", json.dumps([SHAREGPT]), "closing answer"),
         ("a.txt", "a\xa0b", "no-break"),

@@ -211,12 +211,16 @@ def test_a_prompt_can_be_encoded_again_or_sent(prompts_of, ids, tokenizer):
         ({"tools": TOOLS, "body": {"prompt": "Hi"}}, "outside the request is left out: 'tools'"),
         ({"prompt": "Hi", "chat_template_kwargs": {"mood": 1}}, "lack their option mood"),
         ({"input_ids": [1], "tools": TOOLS}, "lack their tools"),
-        ({"prompt": "Hi", "tools": "a hammer"}, "only the plain text runs"),
-        ({"prompt": "Hi", "tools": TOOLS * 200}, "past the model's context"),
     ],
 )
 def test_what_is_left_out_is_noted(prompts_of, ids, record, note):
     assert [note in each for each in prompts_of([record])[0].notes] == [True]
+
+
+@pytest.mark.parametrize(("tools", "cause"), [("a hammer", "as its tools"), (TOOLS * 200, "model's context")])
+def test_a_prompt_never_runs_without_its_tools(prompts_of, ids, tools, cause):
+    with pytest.raises(InputError, match=cause):
+        prompts_of([{"prompt": "Hi", "tools": tools}])
 
 
 def test_what_a_template_ignores_is_noted(prompts_of, tokenizer):
@@ -276,7 +280,7 @@ def test_a_limit_stops_before_any_cut(prompts_of, name):
 
 
 @pytest.mark.parametrize("name", CUTTABLE)
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be", "utf-32", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-32", "cp1252"])
 def test_a_limit_gives_the_first_prompts_whole(prompts_of, name, encoding):
     for content in (CUTTABLE[name], CUTTABLE[name].rstrip(), f"```\n{CUTTABLE[name]}\n```"):
         for limit in range(1, 8):
@@ -309,26 +313,3 @@ def test_a_limit_opens_a_file_that_is_too_large(prompts_of, name, start, piece):
 def test_a_limit_leaves_later_groups_of_rows_packed(prompts_of):
     content = as_parquet([{"prompt": "Hi"}, {"prompt": "a" * (MAX_BYTES + 1)}], row_group_size=1)
     assert [each.text for each in prompts_of(content, "a.parquet", limit=1)] == ["Hi"]
-
-
-@pytest.mark.parametrize(
-    ("record", "column", "earlier"),
-    [
-        ({"messages": [USER], "tools": TOOLS}, None, [USER]),
-        ({"messages": [USER | {"name": "Jo"}]}, None, [USER]),
-        ({"messages": [USER, says("developer", "A")]}, None, [USER, says("system", "A")]),
-        ({"messages": [USER, says("assistant", "We")], "continue_final_message": True}, None, [USER]),
-        ({"prompt": "Hi", "chat_template_kwargs": QUICK}, None, "Hi"),
-        ({"url": "/v1/completions", "body": {"prompt": "Hi"}}, None, "Hi"),
-        ({"instruction": "Sort.", "input": "b a"}, "instruction", "Sort."),
-    ],
-)
-def test_the_ids_of_release_0_1(prompts_of, ids, record, column, earlier):
-    (today,), (kept,) = (prompts_of([record], column=column, as_0_1=flag) for flag in (False, True))
-    assert kept.tokens == ids(earlier) != today.tokens
-    assert (today.warnings, ["release 0.1" in each for each in kept.warnings]) == ((), [True])
-
-
-def test_no_warning_where_release_0_1_gave_the_same_ids(prompts_of, ids):
-    (prompt,) = prompts_of([{"messages": [says("user", PARTS)]}], as_0_1=True)
-    assert (prompt.tokens, prompt.warnings) == (ids("One\nTwo"), ())

@@ -164,6 +164,15 @@ def test_stored_tokens_hold_for_their_own_arithmetic_and_no_other(name, other_ar
     assert "gate.save_baseline_tokens" in read("run/result.json")["error"]["message"]
 
 
+def test_tokens_of_prompts_that_have_other_ids_today_must_be_saved_again():
+    Path("a.jsonl").write_text(json.dumps(COMMANDS["0.1"]["instruction"]))
+    stored = f"gate.baseline_tokens={HERE / '0.1/instruction.tokens.json'}"
+    assert gates("prompts.file=a.jsonl", "prompts.column=instruction", stored, *QUICK) == 2
+    assert "gate.save_baseline_tokens" in read("run/result.json")["error"]["message"]
+    Path("a.jsonl").write_text(json.dumps(COMMANDS["0.1"]["instruction"] | {"input": ""}))
+    assert gates("prompts.file=a.jsonl", "prompts.column=instruction", stored, *QUICK) == 0
+
+
 def test_the_stored_export_computes_what_was_judged():
     export = HERE / "0.2/export"
     judged = ("baseline=fp8_dynamic", "baseline.for_export=true")

@@ -1,11 +1,11 @@
-"""Chat messages, in OpenAI's or ShareGPT's form -> one form."""
+"""Turns chat messages, tools and tool calls, as logs and datasets hold them, into OpenAI's form."""
 
 from typing import Any
 
 from gates.common.errors import InputError
 from gates.prompts.request import Message, text_of
 from gates.prompts.source import NoPrompt, Source, excerpt
-from gates.prompts.tools import read_calls
+from gates.prompts.values import data_of, is_blank
 
 SPEAKERS = {
     "system": "system",
@@ -26,7 +26,7 @@ CALL_KEYS = ("tool_calls", "function_call")
 
 
 def role_of(message: object) -> str | None:
-    """None for what is no message with a content, or not by one of `SPEAKERS`."""
+    """The role of a message by one of `SPEAKERS` that has a content. None for any other value."""
     if not isinstance(message, dict) or _field(message, CONTENT_KEYS) is None:
         return None
     return SPEAKERS.get(_role(message))
@@ -35,7 +35,7 @@ def role_of(message: object) -> str | None:
 def read_conversation(
     turns: list[dict[str, Any]], where: str, source: Source, open_end: bool
 ) -> list[Message]:
-    """Up to the closing answer, which the model is to write. With `open_end` it is to go on from there."""
+    """The messages without the closing answer, which the model is to write. `open_end` keeps that answer."""
     end = len(turns)
     while end and not open_end and ROLES.get(_role(turns[end - 1])) == "assistant":
         end -= 1
@@ -77,7 +77,7 @@ def _message(turn: dict[str, Any], where: str, source: Source) -> Message:
         raise InputError(f"{where} has no content. Give it some text, or remove it.")
     message: Message = {"role": role, "content": "" if content is None else read_content(content, where)}
     if calls:
-        message["tool_calls"] = read_calls(calls, where, source)
+        message["tool_calls"] = _calls(calls, where, source)
     if role == "assistant" and isinstance(thought := _field(turn, ("reasoning", "reasoning_content")), str):
         message |= {"reasoning": str(thought), "reasoning_content": str(thought)}  # Templates read either.
     if _field(turn, ("tools",)):
@@ -94,3 +94,41 @@ def _role(message: dict[str, Any]) -> str:
 def _field(message: dict[str, Any], keys: tuple[str, ...]) -> Any:
     present = {key.strip().casefold(): value for key, value in message.items() if value is not None}
     return next((present[key] for key in keys if key in present), None)
+
+
+def read_tools(value: Any, where: str) -> list[dict[str, Any]] | None:
+    tools = data_of(value)
+    if is_blank(tools):
+        return None
+    if not isinstance(tools, list):
+        raise NoPrompt(f"{where} has {excerpt(str(value))} as its tools. Give a list of functions, in JSON.")
+    return [_function(tool, "tool", where) for tool in tools]
+
+
+def _calls(value: Any, where: str, source: Source) -> list[dict[str, Any]]:
+    """One call or a list of them. Templates want the arguments parsed, which requests give as text."""
+    given = data_of(value)
+    calls = []
+    for each in given if isinstance(given, list) else [given]:
+        call = _function(each, "tool call", where)
+        written = call["function"].get("arguments")
+        arguments = data_of(written)
+        if is_blank(arguments):
+            arguments = {}
+        elif not isinstance(arguments, dict | list):
+            source.note("tool calls whose arguments are no JSON object go to the template as text.")
+            arguments = str(written)
+        calls.append(call | {"function": call["function"] | {"arguments": arguments}})
+    return calls
+
+
+def _function(value: Any, what: str, where: str) -> dict[str, Any]:
+    """Older requests and ShareGPT give the function without the wrapper that says it is one."""
+    if isinstance(value, dict):
+        wrapped = value if "function" in value else {"type": "function", "function": value}
+        if isinstance(wrapped["function"], dict) and isinstance(wrapped["function"].get("name"), str):
+            return wrapped
+    raise NoPrompt(
+        f"{where} has the {what} {excerpt(str(value))}, which is no function with a name. Give it as "
+        '{"type": "function", "function": {"name": ...}}.'
+    )

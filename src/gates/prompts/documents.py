@@ -1,6 +1,5 @@
-"""The values in a JSON or YAML file -> its records."""
+"""Finds the records in the values of a JSON or YAML file."""
 
-from collections.abc import Iterator
 from typing import Any
 
 from gates.common.errors import InputError
@@ -17,11 +16,8 @@ from gates.prompts.keys import (
     wanted_keys,
 )
 from gates.prompts.logs import batch_body, nested_requests
-from gates.prompts.source import MAX_PROMPTS, Source
+from gates.prompts.source import MAX_PROMPTS, Records, Source
 from gates.prompts.values import Bare, is_token_id
-
-Records = Iterator[tuple[str, Any]]
-"""Each with the words that say where it is."""
 
 
 def records_of(values: list[tuple[int, Any]], source: Source) -> Records:
@@ -37,6 +33,7 @@ def records_of(values: list[tuple[int, Any]], source: Source) -> Records:
 
 
 def is_one_prompt(items: list[Any], source: Source) -> bool:
+    """Whether a list is one prompt's token ids or messages, and not a list of records."""
     if items and all(map(is_token_id, items)):
         if isinstance(items[0], Bare) and len(items) > 1:
             raise InputError(
@@ -75,7 +72,7 @@ def _items_of_mapping(mapping: dict[str, Any], source: Source) -> list[Any]:
     shared = [key for key in mapping if key != name and key_of(key) in beside]
 
     def cell(key: str, row: Any) -> Any:
-        """What stands beside the prompts is a column like theirs, or the same for all."""
+        """A key beside the prompts is either a column with a value for each, or one value for all."""
         other = mapping[key]
         if isinstance(other, dict) and isinstance(value, dict) and other.keys() == value.keys():
             return other[row]

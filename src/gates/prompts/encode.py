@@ -11,7 +11,6 @@ from gates.common.errors import InputError
 from gates.prompts.files import read_file
 from gates.prompts.long_suite import long_prompt
 from gates.prompts.request import Request, text_of
-from gates.prompts.source import only_text_note
 from gates.prompts.template import require_whole_characters, tokens_of, unread_options, unread_tool_use
 from gates.settings.prompts import PromptSettings
 
@@ -32,56 +31,33 @@ class Prompt:
     notes: tuple[str, ...] = ()
     """Sentences on what was guessed or left out in any of the prompts, to stand beside the verdict."""
     warnings: tuple[str, ...] = ()
-    """Likewise, on prompts that are kept as release 0.1 had them."""
 
 
-def encode_prompts(
-    settings: PromptSettings, model: Model, max_new_tokens: int, as_0_1: bool = False
-) -> list[Prompt]:
-    """The prompts in their input's order, each checked against the model's vocabulary and context.
-
-    `as_0_1` gives the ids that release 0.1 gave, on which its files of baseline tokens rest.
-    """
+def encode_prompts(settings: PromptSettings, model: Model, max_new_tokens: int) -> list[Prompt]:
+    """The prompts in their input's order, each checked against the model's vocabulary and context."""
     notes: list[str] = []
     if settings.file is not None:
-        entries, notes = read_file(settings.file, settings)
+        requests, notes = read_file(settings.file, settings)
     elif settings.generated and not settings.texts:
-        entries = _long_suite(settings, model, max_new_tokens)
+        requests = _long_suite(settings, model, max_new_tokens)
     else:
-        entries = _suite(settings)
-
-    def encode(entry: Request) -> Prompt:
-        prompt = _encode(_with_settings(entry, settings), model)
-        _require_runnable(prompt.tokens, entry.where, model, max_new_tokens)
-        return prompt
-
-    prompts, outdated, errors = [], [], []
-    for entry in entries:
-        try:
-            prompt = encode(entry)
-        except InputError as error:
-            if entry.in_0_1 is None:
-                raise
-            prompt = encode(entry.in_0_1)
-            errors.append(error)
-        if as_0_1 and entry.in_0_1 and (earlier := encode(entry.in_0_1)).tokens != prompt.tokens:
-            prompt = earlier
-            outdated.append(entry.where)
-        prompts.append(prompt)
-    notes += [only_text_note(errors)] if errors else []
+        requests = _suite(settings)
+    prompts = []
+    for request in requests:
+        prompts.append(_encode(_with_settings(request, settings), model))
+        _require_runnable(prompts[-1].tokens, request.where, model, max_new_tokens)
     notes += _unread([prompt.entry for prompt in prompts], settings, model)
-    warnings = (_outdated_warning(outdated),) if outdated else ()
-    return [replace(prompt, notes=tuple(notes), warnings=warnings) for prompt in prompts]
+    return [replace(prompt, notes=tuple(notes)) for prompt in prompts]
 
 
 def _suite(settings: PromptSettings) -> list[Request]:
     if not settings.texts:
         raise InputError("There are no prompts. Choose a suite with prompts=NAME, or set prompts.file=PATH.")
-    entries = [Request(f"prompts.texts[{index}]", text=text) for index, text in enumerate(settings.texts)]
-    for entry in entries:
-        if not (entry.text or "").strip():
-            raise InputError(f"{entry.where} is empty. Give it some text, or remove it.")
-    return entries[: settings.limit]
+    requests = [Request(f"prompts.texts[{index}]", text=text) for index, text in enumerate(settings.texts)]
+    for request in requests:
+        if not (request.text or "").strip():
+            raise InputError(f"{request.where} is empty. Give it some text, or remove it.")
+    return requests[: settings.limit]
 
 
 def _long_suite(settings: PromptSettings, model: Model, max_new_tokens: int) -> list[Request]:
@@ -102,32 +78,32 @@ def _long_suite(settings: PromptSettings, model: Model, max_new_tokens: int) -> 
     return [Request(f"prompt {index} of the long suite", text=text) for index, text in enumerate(texts)]
 
 
-def _with_settings(entry: Request, settings: PromptSettings) -> Request:
+def _with_settings(request: Request, settings: PromptSettings) -> Request:
     """A record's options win, as a request's do over a server's defaults."""
-    options = settings.template_options | entry.options
-    return replace(entry, chat=entry.chat and settings.chat, options=options)
+    options = settings.template_options | request.options
+    return replace(request, chat=request.chat and settings.chat, options=options)
 
 
-def _encode(entry: Request, model: Model) -> Prompt:
+def _encode(request: Request, model: Model) -> Prompt:
     tokenizer = model.tokenizer()
-    if entry.tokens is not None:
-        _require_in_vocabulary(entry.tokens, entry.where, model)
-        shown = " ".join(map(str, entry.tokens)) if tokenizer is None else tokenizer.decode(entry.tokens)
-        return Prompt(entry.tokens, str(shown), entry)
-    text = _transcript(entry)
-    _require_encodable(text, entry.where, model)
+    if request.tokens is not None:
+        _require_in_vocabulary(request.tokens, request.where, model)
+        shown = " ".join(map(str, request.tokens)) if tokenizer is None else tokenizer.decode(request.tokens)
+        return Prompt(request.tokens, str(shown), request)
+    text = _transcript(request)
+    _require_encodable(text, request.where, model)
     if tokenizer is not None:
-        return Prompt(tokens_of(entry, tokenizer), text, entry)
+        return Prompt(tokens_of(request, tokenizer), text, request)
     if not model.random:
         raise InputError(
-            f"{model.name} has no tokenizer, so it cannot take the text of {entry.where}. Put the "
+            f"{model.name} has no tokenizer, so it cannot take the text of {request.where}. Put the "
             "tokenizer's files beside the weights, or set prompts.file to a .jsonl file of token ids."
         )
-    return Prompt(_hashed_tokens(text, model.vocab_size), text, entry)
+    return Prompt(_hashed_tokens(text, model.vocab_size), text, request)
 
 
-def _transcript(entry: Request) -> str:
-    messages = entry.conversation()
+def _transcript(request: Request) -> str:
+    messages = request.conversation()
     if len(messages) == 1 and messages[0]["role"] == "user":
         return text_of(messages[0])
     lines = []
@@ -138,17 +114,17 @@ def _transcript(entry: Request) -> str:
     return "\n".join(lines)
 
 
-def _unread(entries: list[Request], settings: PromptSettings, model: Model) -> Iterator[str]:
-    """A note on what never reached the tokens. An option that the user set to no effect is an error."""
+def _unread(requests: list[Request], settings: PromptSettings, model: Model) -> Iterator[str]:
+    """A note on the tools and options that the template ignores. An ignored setting is an error."""
     tokenizer = model.tokenizer()
-    options = [unread_options(entry, tokenizer) for entry in entries]
+    options = [unread_options(request, tokenizer) for request in requests]
     for name in settings.template_options:
         if all(name in unread for unread in options):
             raise InputError(
                 f"prompts.template_options.{name} has no effect: these prompts go through no chat template "
                 f"of {model.name} that reads it. Correct its name, or remove it."
             )
-    parts = [part for entry in entries for part in unread_tool_use(entry, tokenizer)]
+    parts = [part for request in requests for part in unread_tool_use(request, tokenizer)]
     parts += [f"option {name}" for unread in options for name in unread]
     if parts:
         yield (
@@ -157,16 +133,8 @@ def _unread(entries: list[Request], settings: PromptSettings, model: Model) -> I
         )
 
 
-def _outdated_warning(places: list[str]) -> str:
-    return (
-        f"The baseline's tokens come from release 0.1, so {len(places):,} of the prompts keep the ids that "
-        f"it gave them (the first is {places[0]}). Today they would have others, as tools, template options "
-        "and the rest of a record are read too. Write the file again with gate.save_baseline_tokens."
-    )
-
-
 def _hashed_tokens(text: str, vocab_size: int) -> list[int]:
-    """For random weights, to which no id means anything: only a prompt's length has to be realistic."""
+    """Ids for a model with random weights and no tokenizer, where only a prompt's length matters."""
     data = text.encode()
     starts = range(0, len(data), BYTES_PER_HASHED_TOKEN)
     return [zlib.crc32(data[start : start + BYTES_PER_HASHED_TOKEN]) % vocab_size for start in starts]

@@ -10,8 +10,8 @@ from typing import Any
 
 from gates.common.bounded_yaml import MAX_DEPTH, too_deep
 from gates.common.errors import InputError
-from gates.prompts.documents import Records, is_one_prompt, records_of
-from gates.prompts.source import MAX_PROMPTS, Source, excerpt
+from gates.prompts.documents import is_one_prompt, records_of
+from gates.prompts.source import MAX_PROMPTS, Records, Source, excerpt
 
 _VISIBLE = re.compile(r"\S")
 _OPENING, _COMMA = re.compile(r"\s*\[\s*"), re.compile(r"\s*,\s*")

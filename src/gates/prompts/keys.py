@@ -26,7 +26,7 @@ TELLING_KEYS = (
     *("history", "instructions", "instances", "system_message", "system_instruction", "image", "images"),
     *("chat_template", "truncate_prompt_tokens", "suffix", "previous_response_id"),
 )
-"""They look like a part of the prompt, so the user is told where they are not used."""
+"""Keys that look like a part of the prompt. A note tells the user where one is not used."""
 
 
 def key_of(name: str) -> str:

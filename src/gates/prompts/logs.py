@@ -1,4 +1,4 @@
-"""A log's record -> the request that is nested in it."""
+"""Finds the request that is nested in a log's record."""
 
 import re
 from collections.abc import Iterator
@@ -61,7 +61,7 @@ def at_column(record: dict[str, Any], column: str) -> tuple[dict[str, Any], str 
 def nested_requests(
     record: dict[str, Any], source: Source, path: tuple[str, ...] = ()
 ) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Each with its dotted path."""
+    """The mappings inside a record that hold a prompt, each after its dotted path."""
     for name, value in record.items():
         if len(path) < MAX_LEVELS and not _REPLY.search(key_of(name)) and (inner := _mapping(value)):
             if _is_request(inner) if source.settings.column is None else candidates(inner, source):
@@ -77,21 +77,21 @@ def is_completion(record: dict[str, Any]) -> bool:
 
 
 def _mapping(value: Any) -> dict[str, Any] | None:
-    """A log often holds a body as text."""
+    """The value as a mapping, if it is one or a mapping's JSON, as a logged body often is."""
     if isinstance(value, str) and value.lstrip().startswith("{"):
         value = data_of(value)
     return value if isinstance(value, dict) else None
 
 
 def _may_be_prompt(name: str, value: object) -> bool:
-    """In a log, `conversation` is often an id and `turns` a count."""
+    """Whether the value can be a prompt. In a log, `conversation` is often an id and `turns` a count."""
     if isinstance(value, str) and key_of(name) in (*MESSAGE_KEYS, "turns"):
         return value.lstrip().startswith("[")
     return isinstance(value, str | list) and not is_blank(value)
 
 
 def _is_request(mapping: dict[str, Any]) -> bool:
-    """`text` and `tokens` do not count, as replies have them too."""
+    """Whether it has a request's keys. `text` and `tokens` do not count, as replies have them too."""
     keys = {key_of(name): value for name, value in mapping.items() if not is_blank(value)}
     lists = (*MESSAGE_KEYS, *(key for key in TOKEN_KEYS if key.endswith("ids")))
     return isinstance(keys.get("prompt"), str | list) or any(isinstance(keys.get(key), list) for key in lists)

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from typing import IO, Any
 
 from gates.common.errors import InputError
-from gates.prompts.documents import Records
 from gates.prompts.keys import (
     INPUT_KEYS,
     SYSTEM_KEYS,
@@ -17,7 +16,7 @@ from gates.prompts.keys import (
     wanted_keys,
 )
 from gates.prompts.opening import read_whole
-from gates.prompts.source import MAX_BYTES, Source, too_large
+from gates.prompts.source import MAX_BYTES, Records, Source, too_large
 from gates.prompts.values import is_blank
 
 ROWS_AT_A_TIME = 8

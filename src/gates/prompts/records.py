@@ -1,4 +1,4 @@
-"""One record of a file (a string, a list or a mapping) -> one prompt."""
+"""Turns a file's records (strings, lists or mappings) into requests."""
 
 import json
 import re
@@ -6,28 +6,80 @@ from dataclasses import replace
 from typing import Any
 
 from gates.common.errors import InputError
-from gates.prompts.conversations import read_content, read_conversation, role_of
+from gates.prompts.conversations import read_content, read_conversation, read_tools, role_of
 from gates.prompts.keys import (
     INPUT_KEYS,
     MESSAGE_KEYS,
     SYSTEM_KEYS,
+    TEMPLATE_KEYS,
     TOKEN_KEYS,
     key_of,
+    listed,
     note_unused,
     prompt_key,
 )
+from gates.prompts.logs import at_column, is_completion, request_in
 from gates.prompts.request import REQUEST_OPTIONS, Message, Request, text_of
-from gates.prompts.source import NoPrompt, Source, excerpt
-from gates.prompts.tools import read_tools
+from gates.prompts.source import MAX_PROMPTS, NoPrompt, Records, Source, excerpt
 from gates.prompts.values import Bare, data_of, is_absent, is_blank, is_token_id
 
 
-def read_record(record: Any, where: str, source: Source, name: str | None = None) -> Request:
-    """`name` is the key of its prompt, where that is already known."""
+def take_requests(records: Records, count: int, source: Source) -> list[Request]:
+    """The first `count` requests, or all if there are fewer. No record after the last is looked at.
+
+    A log may hold records with no prompt, which are left out and counted.
+    """
+    requests: list[Request] = []
+    skipped: list[InputError] = []
+    is_log = False
+    for number, (where, record) in enumerate(records, 1):
+        if number > MAX_PROMPTS and skipped:
+            raise InputError(
+                f"{source.name} holds more than the limit of {MAX_PROMPTS:,} records. Take the first N "
+                f"prompts with prompts.limit=N. Some records have none: {skipped[0]}"
+            )
+        try:
+            request, logged = _read_record(record, where, source)
+        except NoPrompt as error:
+            skipped.append(error.with_traceback(None))
+            continue
+        requests.append(request)
+        is_log |= logged
+        if len(requests) == count:
+            break
+    if skipped and not is_log:
+        raise skipped[0]
+    if skipped:
+        source.note(
+            f"{len(skipped):,} of its records hold no prompt of plain text and are left out. "
+            f"The first: {skipped[0]}"
+        )
+    return requests
+
+
+def _read_record(record: Any, where: str, source: Source) -> tuple[Request, bool]:
+    """The request, and whether it was logged: nested in its record, or addressed to a model."""
     if not isinstance(record, dict):
-        return read_value(record, where, source)
+        return _read_value(record, where, source), False
+    column = source.settings.column
+    if column is not None and (reached := at_column(record, column)):
+        body, name = reached
+        source = replace(source, settings=replace(source.settings, column=None))
+    else:
+        body, name = request_in(record, where, source), None
+    request = _read_body(body, where, source, name)
+    outside = [key for key in record if body is not record and key_of(key) in SYSTEM_KEYS + TEMPLATE_KEYS]
+    if outside := [key for key in outside if not is_absent(record[key]) and record[key] != body.get(key)]:
+        source.note(f"what stands outside the request is left out: {listed(outside)}.")
+    if request.text is not None and is_completion(record):
+        request = replace(request, chat=False)
+    return request, body is not record or "model" in record
+
+
+def _read_body(record: dict[str, Any], where: str, source: Source, name: str | None) -> Request:
+    """`name` is the key of the prompt, where that is already known."""
     name = name or prompt_key(record, where, source)
-    key, value = key_of(name), unpacked(key_of(name), record[name], where)
+    key, value = key_of(name), _unpacked(key_of(name), record[name], where)
     extra = record.get("extra_body")  # OpenAI's client sends its keys beside the others.
     record = extra | record if isinstance(extra, dict) else record
     rest = {key_of(other): each for other, each in record.items() if other != name and not is_absent(each)}
@@ -37,14 +89,16 @@ def read_record(record: Any, where: str, source: Source, name: str | None = None
     elif key == "turns":
         value = _first_turn(value, source)
     open_end = bool(options.get("continue_final_message")) or options.get("add_generation_prompt") is False
-    entry = read_value(value, where, source, open_end)
+    request = _read_value(value, where, source, open_end)
     for system in (rest[each] for each in SYSTEM_KEYS if each in rest):
-        entry = with_system(entry, system)
+        request = _with_system(request, system)
     note_unused(rest, name, source)
-    return replace(entry, tools=read_tools(rest.get("tools", rest.get("functions")), where), options=options)
+    return replace(
+        request, tools=read_tools(rest.get("tools", rest.get("functions")), where), options=options
+    )
 
 
-def unpacked(key: str, value: Any, where: str) -> Any:
+def _unpacked(key: str, value: Any, where: str) -> Any:
     """A table's cell holds its messages as JSON, and its ids with commas or spaces between them."""
     if key in TOKEN_KEYS and type(value) is int:
         return [value]
@@ -62,7 +116,7 @@ def unpacked(key: str, value: Any, where: str) -> Any:
     return value
 
 
-def read_value(value: Any, where: str, source: Source, open_end: bool = False) -> Request:
+def _read_value(value: Any, where: str, source: Source, open_end: bool = False) -> Request:
     if is_blank(value):
         raise InputError(f"{where} is empty or null. Give it some text, in quotes, or remove it.")
     if isinstance(value, str):
@@ -82,18 +136,21 @@ def read_value(value: Any, where: str, source: Source, open_end: bool = False) -
     )
 
 
-def with_system(entry: Request, system: object) -> Request:
-    if not isinstance(system, str | list) or entry.tokens is not None:
+def _with_system(request: Request, system: object) -> Request:
+    if not isinstance(system, str | list) or request.tokens is not None:
         raise InputError(
-            f"{entry.where} has a system prompt, which must be text and can only go with text or messages. "
+            f"{request.where} has a system prompt, which must be text and can only go with text or messages. "
             "Correct it, or remove it."
         )
-    first, messages = {"role": "system", "content": read_content(system, entry.where)}, entry.conversation()
+    first, messages = (
+        {"role": "system", "content": read_content(system, request.where)},
+        request.conversation(),
+    )
     if messages[0]["role"] not in ("system", "developer"):
         messages = [first, *messages]
     elif text_of(messages[0]) != text_of(first):
-        raise InputError(f"{entry.where} has two different system prompts. Remove one.")
-    return Request(entry.where, messages=messages)
+        raise InputError(f"{request.where} has two different system prompts. Remove one.")
+    return Request(request.where, messages=messages)
 
 
 def _options(rest: dict[str, Any], where: str) -> dict[str, Any]:

@@ -27,8 +27,6 @@ class Request:
     """The chat template's other arguments."""
     chat: bool = True
     """Whether it goes through the chat template, where there is one."""
-    in_0_1: Request | None = field(default=None, compare=False)
-    """What release 0.1 made of the same record, if it took it and made something else."""
 
     def conversation(self) -> list[Message]:
         """Text is one message of the user's."""

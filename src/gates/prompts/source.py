@@ -1,18 +1,23 @@
 """A prompt file that is being read, and its limits."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import Any
 
 from gates.common.errors import InputError
 from gates.settings.prompts import PromptSettings
 
 # All limits are far above real use.
 MAX_BYTES = 64 * 2**20
-"""Of the file, and of what compression makes of it."""
+"""The most that is read of a file, after decompression."""
 MAX_PROMPTS = 100_000
+
+Records = Iterator[tuple[str, Any]]
+"""A file's records, each after its place in the file, such as `prompts.csv, line 3`."""
 
 
 class NoPrompt(InputError):
-    """A record has no prompt of text. In a log that is no fault."""
+    """A record holds no prompt that can run. In a log it is left out and counted."""
 
 
 @dataclass
@@ -35,16 +40,8 @@ class Source:
 
 
 def excerpt(text: str) -> str:
-    """A piece of a user's file, fit for a message."""
+    """The start of a piece of the user's file, quoted for a message."""
     return repr(text if len(text) <= 60 else text[:60] + "…")
-
-
-def only_text_note(errors: list[InputError]) -> str:
-    """For records whose text can run, as it did in release 0.1, while the rest of them cannot."""
-    return (
-        f"Of {len(errors):,} of the prompts only the plain text runs, with no tools or other fields. "
-        f"The first cause: {errors[0]}"
-    )
 
 
 def too_large(name: str, how: str = "is larger than") -> InputError:

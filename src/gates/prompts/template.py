@@ -1,4 +1,4 @@
-"""An entry -> its ids under one tokenizer, with the chat template called as vLLM calls it."""
+"""Turns a request into one tokenizer's ids, calling the chat template as vLLM calls it."""
 
 from __future__ import annotations
 
@@ -24,21 +24,21 @@ TEMPLATE_DATE = datetime(2024, 7, 26)
 _LOOP_OVER_PARTS = re.compile(r"""\bfor\s+\w+\s+in\s+(content\b|\w+\.content\b|\w+\[["']content["']\])""")
 
 
-def tokens_of(entry: Request, tokenizer: PreTrainedTokenizerBase) -> list[int]:
-    """Raises `InputError` if the template refuses the entry, or a conversation finds no template."""
-    if entry.tokens is not None:
-        return entry.tokens
-    if is_templated(entry, tokenizer):
-        text, add_start = rendered(entry, tokenizer), False  # The template writes its own.
+def tokens_of(request: Request, tokenizer: PreTrainedTokenizerBase) -> list[int]:
+    """Raises `InputError` if the template refuses the request, or a conversation finds no template."""
+    if request.tokens is not None:
+        return request.tokens
+    if is_templated(request, tokenizer):
+        text, add_start = rendered(request, tokenizer), False  # The template writes its own.
     else:
-        text = _only_question(entry)
+        text = _only_question(request)
         add_start = not (tokenizer.bos_token and text.startswith(tokenizer.bos_token))
-    require_whole_characters(text, entry.where)
+    require_whole_characters(text, request.where)
     return tokenizer.encode(text, add_special_tokens=add_start, verbose=False)
 
 
-def is_templated(entry: Request, tokenizer: PreTrainedTokenizerBase | None) -> bool:
-    return entry.tokens is None and entry.chat and tokenizer is not None and bool(tokenizer.chat_template)
+def is_templated(request: Request, tokenizer: PreTrainedTokenizerBase | None) -> bool:
+    return request.tokens is None and request.chat and tokenizer is not None and bool(tokenizer.chat_template)
 
 
 def require_whole_characters(text: str, where: str) -> None:
@@ -49,53 +49,53 @@ def require_whole_characters(text: str, where: str) -> None:
         )
 
 
-def unread_options(entry: Request, tokenizer: PreTrainedTokenizerBase | None) -> list[str]:
-    if tokenizer is None or not is_templated(entry, tokenizer):
-        return list(entry.options)
-    known = _option_names(_template(entry, tokenizer))
-    return [name for name in entry.options if name not in known]
+def unread_options(request: Request, tokenizer: PreTrainedTokenizerBase | None) -> list[str]:
+    if tokenizer is None or not is_templated(request, tokenizer):
+        return list(request.options)
+    known = _option_names(_template(request, tokenizer))
+    return [name for name in request.options if name not in known]
 
 
-def unread_tool_use(entry: Request, tokenizer: PreTrainedTokenizerBase | None) -> Iterator[str]:
-    """The parts of an entry without which it would have the same tokens."""
-    if tokenizer is None or not is_templated(entry, tokenizer):
-        yield from ["tools"] if entry.tools else []
+def unread_tool_use(request: Request, tokenizer: PreTrainedTokenizerBase | None) -> Iterator[str]:
+    """The parts of a request without which it would have the same tokens."""
+    if tokenizer is None or not is_templated(request, tokenizer):
+        yield from ["tools"] if request.tools else []
         return
-    messages = entry.conversation()
+    messages = request.conversation()
     no_calls = [{key: value for key, value in each.items() if key != "tool_calls"} for each in messages]
     no_results = [each for each in messages if each["role"] != "tool"]
     for part, has_it, without in (
-        ("tools", entry.tools, replace(entry, tools=None)),
-        ("tool calls", no_calls != messages, replace(entry, messages=no_calls)),
-        ("tools' results", no_results != messages, replace(entry, messages=no_results)),
+        ("tools", request.tools, replace(request, tools=None)),
+        ("tool calls", no_calls != messages, replace(request, messages=no_calls)),
+        ("tools' results", no_results != messages, replace(request, messages=no_results)),
     ):
         with suppress(InputError):  # A template that cannot do without a part reads it.
-            if has_it and rendered(without, tokenizer) == rendered(entry, tokenizer):
+            if has_it and rendered(without, tokenizer) == rendered(request, tokenizer):
                 yield part
 
 
-def _only_question(entry: Request) -> str:
-    first, *others = entry.conversation()
+def _only_question(request: Request) -> str:
+    first, *others = request.conversation()
     if others or first["role"] != "user":
         cause = (
-            "the model has no chat template" if entry.chat else "prompts.chat=false turns the template off"
+            "the model has no chat template" if request.chat else "prompts.chat=false turns the template off"
         )
-        remedy = "Use a chat model" if entry.chat else "Set prompts.chat=true"
-        raise InputError(f"{entry.where} is a conversation, but {cause}. {remedy}, or give plain text.")
+        remedy = "Use a chat model" if request.chat else "Set prompts.chat=true"
+        raise InputError(f"{request.where} is a conversation, but {cause}. {remedy}, or give plain text.")
     return text_of(first)
 
 
-def rendered(entry: Request, tokenizer: PreTrainedTokenizerBase, date: datetime = TEMPLATE_DATE) -> str:
-    """The chat template's text, for an entry that `is_templated`."""
+def rendered(request: Request, tokenizer: PreTrainedTokenizerBase, date: datetime = TEMPLATE_DATE) -> str:
+    """The chat template's text, for a request that `is_templated`."""
     try:
-        template = _template(entry, tokenizer, date)
+        template = _template(request, tokenizer, date)
         known = _option_names(template)
-        arguments = {name: value for name, value in entry.template_arguments().items() if name in known}
-        messages = _for_template(entry.conversation(), template)
+        arguments = {name: value for name, value in request.template_arguments().items() if name in known}
+        messages = _for_template(request.conversation(), template)
         return str(
             tokenizer.apply_chat_template(
                 messages,
-                tools=[*entry.tools] if entry.tools else None,
+                tools=[*request.tools] if request.tools else None,
                 chat_template=template,
                 tokenize=False,
                 **arguments,
@@ -103,15 +103,15 @@ def rendered(entry: Request, tokenizer: PreTrainedTokenizerBase, date: datetime 
         )
     except (TemplateError, TypeError, ValueError, LookupError, AttributeError) as error:
         raise InputError(
-            f"The model's chat template refuses {entry.where}: {error}. "
+            f"The model's chat template refuses {request.where}: {error}. "
             "Change the conversation, or set prompts.chat=false and give plain text."
         ) from error
 
 
-def _template(entry: Request, tokenizer: PreTrainedTokenizerBase, date: datetime = TEMPLATE_DATE) -> str:
+def _template(request: Request, tokenizer: PreTrainedTokenizerBase, date: datetime = TEMPLATE_DATE) -> str:
     """The date is fixed in the template's text, since transformers lets no function be passed in."""
     call = r"""\bstrftime_now\(\s*(["'])(.*?)\1\s*\)"""
-    template = tokenizer.get_chat_template(tools=entry.tools)
+    template = tokenizer.get_chat_template(tools=request.tools)
     return re.sub(call, lambda found: repr(date.strftime(found[2])), template)
 
 

@@ -10,8 +10,8 @@ import yaml
 
 from gates.common.bounded_yaml import bounded_events
 from gates.common.errors import InputError
-from gates.prompts.documents import Records, records_of
-from gates.prompts.source import Source, excerpt
+from gates.prompts.documents import records_of
+from gates.prompts.source import Records, Source, excerpt
 from gates.prompts.values import Bare
 
 NULLS = ("", "~", "null", "Null", "NULL")
