@@ -67,10 +67,6 @@ class Model(ABC):
         """A hash of the weights that no text runs, such as a vision tower's, where there are such."""
         return None
 
-    def round_codes(self) -> bool:
-        """From now on, round to bf16 the codes that release 0.1 did not run packed. Whether it has any."""
-        return False
-
     def config_differences(self, other: "Model") -> Iterator[str]:
         """Differences from the config of `other` that `spec` does not show."""
         return iter(())

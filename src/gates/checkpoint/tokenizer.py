@@ -27,7 +27,7 @@ class UnknownTokenizer(InputError):
     """One that may be intact, but that cannot be built here."""
 
 
-def load_tokenizer(folder: Path, mistral_format: bool | None = False) -> "PreTrainedTokenizerBase | None":
+def load_tokenizer(folder: Path) -> "PreTrainedTokenizerBase | None":
     """None where the folder has no vocabulary, for which transformers would make up an empty one."""
     vocabulary = next((folder / name for name in _VOCABULARIES if (folder / name).exists()), None)
     if vocabulary is None:
@@ -38,7 +38,7 @@ def load_tokenizer(folder: Path, mistral_format: bool | None = False) -> "PreTra
     try:
         # With mistral-common installed, a tekken.json would else win over these files and their template.
         return AutoTokenizer.from_pretrained(
-            folder, trust_remote_code=False, local_files_only=True, mistral_format=mistral_format
+            folder, trust_remote_code=False, local_files_only=True, mistral_format=False
         )
     except Exception as error:  # The tokenizers library raises the base class.
         raise InputError(

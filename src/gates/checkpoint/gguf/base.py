@@ -41,12 +41,11 @@ class GgmlCheckpoint(Checkpoint):
     _serving: Serving
     _neighbours: bool
     """Whether the rows of q and k are in llama.cpp's order."""
-    _packs = True
 
     def matrix(self, module: str, device: torch.device) -> Weight:
         name, rows = self._rows[module]
         stored = self._tensors[name].rows(rows)
-        if width := self._width(stored):
+        if width := stored.width:
             codes, scales, group = stored.integers()
             codes_there, scales_there = (
                 self._ordered(module, each).to(device)
@@ -73,7 +72,7 @@ class GgmlCheckpoint(Checkpoint):
 
     def encoded_bits(self, module: str) -> float:
         tensor = self._tensors[self._rows[module].tensor]
-        return tensor.bits if self._width(tensor) or self._decodable(module) else 16
+        return tensor.bits if tensor.width or self._decodable(module) else 16
 
     def _decodable(self, module: str) -> bool:
         """Whether the matrix's rows are whole blocks of a type in `DECODERS`, with no separate scale."""
@@ -143,19 +142,16 @@ class GgmlCheckpoint(Checkpoint):
         self.quant_config = QuantConfig(
             {m: StoredMatrix(sites[m], stored[m].label) for m in sites if m in stored}
         )
-        self.stored_bits = {m: each.bits if self._width(each) else 16 for m, each in stored.items()}
+        self.stored_bits = {m: each.bits if each.width else 16 for m, each in stored.items()}
         self.notes = tuple(self._notes(list(stored.values())))
 
     def _notes(self, matrices: list[GgufTensor]) -> Iterator[str]:
         rounded = [each.dtype.replace("F", "fp") for each in matrices if each.dtype in ("F16", "F32")]
-        kept = [each.dtype for each in matrices if self._width(each)]
-        widened = [each.dtype for each in matrices if each.dtype not in FLOATS and not self._width(each)]
+        kept = [each.dtype for each in matrices if each.width]
+        widened = [each.dtype for each in matrices if each.dtype not in FLOATS and not each.width]
         yield from storage_notes(self.name, rounded=rounded, kept=kept, dequantized=widened)
         if kept or widened:
             yield not_emulated_note(self.name, f"its activations (in {self._runtime})")
-
-    def _width(self, tensor: GgufTensor) -> int | None:
-        return tensor.width if self._packs else None
 
     def _ordered(self, module: str, rows: Tensor) -> Tensor:
         """llama.cpp rotates the neighbours (2i, 2i + 1) of a head, and we the pair (i, i + head_dim / 2)."""

@@ -56,12 +56,6 @@ class GgufCheckpoint(GgmlCheckpoint):
         values = super().vector(name, device)
         return torch.ones_like(values) if self._names[name] in self._scales else values
 
-    def round_codes(self) -> bool:
-        if packed := any(self._width(tensor) for tensor in self._tensors.values() if len(tensor.shape) > 1):
-            self._packs = False
-            self._record_types()
-        return packed
-
     def _scaled(self, module: str, values: Tensor) -> Tensor:
         if (name := self._rows[module].tensor.removesuffix("weight") + "scale") not in self._scales:
             return values
