@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from gates.common import VERSION
 
 if TYPE_CHECKING:
+    from gates.api import run
     from gates.common.errors import InputError
     from gates.formats.plugin import Format
     from gates.modes.trace.api import align, engine_side
@@ -13,7 +14,16 @@ if TYPE_CHECKING:
     from gates.report import print_trace
 
 __version__ = VERSION
-__all__ = ["Format", "InputError", "align", "engine_side", "function_side", "module_side", "print_trace"]
+__all__ = [
+    "Format",
+    "InputError",
+    "align",
+    "engine_side",
+    "function_side",
+    "module_side",
+    "print_trace",
+    "run",
+]
 
 _HOMES = {
     "Format": "gates.formats.plugin",
@@ -23,6 +33,7 @@ _HOMES = {
     "function_side": "gates.modes.trace.sides",
     "module_side": "gates.modes.trace.sides",
     "print_trace": "gates.report",
+    "run": "gates.api",
 }
 
 

@@ -15,21 +15,28 @@ from gates.cli import main
 from gates.common.errors import InputError
 from gates.config.app import App
 from gates.config.literal import escape, unescape
-from gates.settings.policy import ROLES, Policy, RoleFormats
+from gates.settings.policy import ROLES, RoleFormats
+from gates.settings.side import SideSettings
 
 POLICIES = {
-    "bf16": Policy(),
-    "lossless": Policy(weights=RoleFormats(*["lossless12"] * 4), head="lossless12"),
-    "lossless_certified": Policy(weights=RoleFormats(*["lossless12"] * 4), head="certified_fp8"),
-    "fp8_dynamic": Policy(weights=RoleFormats(*["row_fp8"] * 4), activations="fp8_token"),
-    "fp8_kv": Policy(kv_cache="fp8"),
-    "certified_head": Policy(head="certified_fp8"),
-    **{f"{name}_gate_up": Policy(weights=RoleFormats(gate_up=name)) for name in ("block_fp8", "fp8_int4")},
+    "bf16": SideSettings(),
+    "lossless": SideSettings(weights=RoleFormats(*["lossless12"] * 4), head="lossless12"),
+    "lossless_certified": SideSettings(weights=RoleFormats(*["lossless12"] * 4), head="certified_fp8"),
+    "fp8_dynamic": SideSettings(weights=RoleFormats(*["row_fp8"] * 4), activations="fp8_token"),
+    "fp8_kv": SideSettings(kv_cache="fp8"),
+    "certified_head": SideSettings(head="certified_fp8"),
     **{
-        f"{name}_all": Policy(weights=RoleFormats(*[name] * 4))
+        f"{name}_gate_up": SideSettings(weights=RoleFormats(gate_up=name))
+        for name in ("block_fp8", "fp8_int4")
+    },
+    **{
+        f"{name}_all": SideSettings(weights=RoleFormats(*[name] * 4))
         for name in ("block_fp8", "fp8_int4", "tile_fp8", "nvfp4", "int8", "int4", "mxfp4")
     },
-    **{f"{name}_head": Policy(head=name) for name in ("block_fp8", "fp8_int4", "w8a8_fp8", "refined_fp8")},
+    **{
+        f"{name}_head": SideSettings(head=name)
+        for name in ("block_fp8", "fp8_int4", "w8a8_fp8", "refined_fp8")
+    },
 }
 HOSTILE = ["${oc.env:HOME}", "echo ${", r"\${a} \\${b}", "???", "${policy.name} \\"]
 
@@ -66,7 +73,7 @@ def test_each_shipped_policy_is_what_its_name_says():
 def test_defaults():
     settings = settings_of()
     settings.validate()
-    assert (settings.policy.name, settings.baseline, settings.gate.name) == ("bf16", Policy(), "strict")
+    assert (settings.policy.name, settings.baseline, settings.gate.name) == ("bf16", SideSettings(), "strict")
 
 
 def test_the_length_is_the_suites_unless_given():
@@ -88,7 +95,7 @@ def test_baseline_in_a_sweep_from_a_users_folder(conf, key):
 def test_a_plain_policy_file(conf, suffix, encoding):
     text = "weights:\r\n  down: row_fp8\r\nlayers: {3: {down: bf16}}\r\n"
     folder = conf(f"policy/mine.{suffix}", text.encode(encoding))
-    expected = Policy("mine", RoleFormats(down="row_fp8"), {3: {"down": "bf16"}})
+    expected = SideSettings("mine", RoleFormats(down="row_fp8"), {3: {"down": "bf16"}})
     assert settings_of("policy=mine", folder=folder).policy == expected
 
 
@@ -157,17 +164,12 @@ def test_a_bad_config_exits_2_before_any_job(conf, overrides, words, capsys, mon
     assert not (folder / "outputs").exists()
 
 
-@pytest.mark.parametrize("name", ["policy/bf16.yaml", "policy/lossless.yml", "config.yaml"])
+@pytest.mark.parametrize(
+    "name", ["policy/bf16.yaml", "policy/lossless.yml", "config.yaml", "prompts/long.yaml"]
+)
 def test_a_users_file_with_a_shipped_name_is_refused(conf, name):
     with pytest.raises(InputError, match=f"{name} has the same name"):
         App([conf(name, "head: row_fp8")])
-
-
-@pytest.mark.parametrize("suffix", ["yaml", "yml"])
-def test_a_users_file_wins_over_a_name_shipped_after_0_1(conf, suffix):
-    assert settings_of("prompts=long").prompts.texts != ["mine"]
-    folder = conf(f"prompts/long.{suffix}", "texts: [mine]")
-    assert settings_of("prompts=long", folder=folder).prompts.texts == ["mine"]
 
 
 def test_two_of_the_users_folders_may_not_share_a_name(conf):

@@ -16,6 +16,7 @@ from gates.cli import main
 from gates.config.app import App
 from gates.launch import drive
 from gates.launch.gpus import GpuPool, visible_gpus
+from gates.results.result import exit_code
 from gates.settings.run import Settings
 from gates.settings.side import SideSettings
 
@@ -54,7 +55,8 @@ def test_as_many_workers_as_gpus(joblib, tmp_path, monkeypatch, name, gpus, work
     monkeypatch.setattr(drive, "visible_gpus", lambda: list(gpus))
     plan = App().plan([f"hydra/launcher={name}", f"hydra.sweep.dir={tmp_path}"], multirun=True)
     asked = []
-    assert drive.drive(replace(plan, launch=lambda job, workers: asked.append(workers))) == 3
+    (job,) = drive.drive(replace(plan, launch=lambda job, workers: asked.append(workers)))
+    assert exit_code(job.result) == 3
     assert asked == [workers]
 
 

@@ -4,7 +4,7 @@ from gates.cli import main
 
 
 def test_a_sweep_clears_the_run_folders_that_it_does_not_write_to(quick, cells, tmp_path):
-    """As in 0.1 it runs, though `hydra.run.dir` varies by job. No old promotion is left there to merge."""
+    """It runs, though `hydra.run.dir` varies by job. No old promotion is left there to merge."""
     old, bystander = (shutil.copytree(cells / "promoted", tmp_path / name) for name in ("nvfp4_all", "other"))
     folders = [f"hydra.run.dir={tmp_path}/${{policy.name}}", f"hydra.sweep.dir={tmp_path / 'sweep'}"]
     assert main([*quick, "-m", "policy=nvfp4_all", *folders]) == 1

@@ -9,6 +9,7 @@ import pytest
 from gates.cli import main
 from gates.common import passwords
 from gates.common.errors import InputError
+from gates.common.process import restoring_environment
 from gates.config.app import App
 from gates.launch import modes
 
@@ -49,8 +50,8 @@ def leaks(tmp_path, monkeypatch, capfd):
         texts["printed"] = "".join(capfd.readouterr()).encode()
         return [name for name, text in texts.items() if SECRET.encode() in text]
 
-    yield find
-    passwords.forget()
+    with restoring_environment():
+        yield find
 
 
 @pytest.mark.parametrize("source", SOURCES)
@@ -79,7 +80,7 @@ def test_each_side_and_job_keeps_its_own(password):
     code = "import sys; from gates.common.passwords import real_url; print(list(map(real_url, sys.argv[1:])))"
     command = [sys.executable, "-c", f"import sys; sys.path[:0] = {sys.path!r}; {code}", *held]
     assert subprocess.check_output(command, text=True) == f"{urls}\n"
-    passwords.forget()
+    del os.environ[passwords.VARIABLE]
     with pytest.raises(InputError, match="pass on the environment"):
         passwords.real_url(held[0])
 

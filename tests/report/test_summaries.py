@@ -9,7 +9,7 @@ from report.samples import gate_result, trace_result
 from support.tiny import write_checkpoint
 
 from gates.cli import main
-from gates.report import write_run, write_summary
+from gates.report import print_run, write_run, write_summary
 from gates.results.result import NamedResult
 
 WRITTEN_BY_0_1 = Path(__file__).parents[1] / "stored/0.1"
@@ -73,3 +73,26 @@ def test_junit_has_skipped_only_where_jenkins_allows_it(tmp_path):
     root = ElementTree.parse(tmp_path / "junit.xml").getroot()
     assert set(root.attrib) <= {"name", "time", "tests", "failures", "errors"}
     assert root.find("testsuite").get("skipped") == "1"
+
+
+def test_a_check_without_a_section_of_its_own_shows_everywhere(tmp_path, capsys):
+    result = gate_result(prompts=1) | {"verdict": "reject"}
+    differences = [
+        {"name": "tone", "summary": "It is curt.", "command": "curl -d @body.json"},
+        {"name": "pace", "summary": "It is slow."},
+    ]
+    result["gates"]["manners"] = {"passed": False, "decides": True, "summary": "Two things differ."}
+    result["gates"]["manners"] |= {"differences": differences, "allowed": ["pace"]}
+    write_run(result, tmp_path / "run")
+    write_summary([NamedResult("run", tmp_path / "run", result)], tmp_path)
+    print_run(result)
+    texts = [(tmp_path / "run" / name).read_text() for name in ("summary.md", "report.html", "junit.xml")]
+    for text in (*texts, capsys.readouterr().out):
+        assert all(words in text for words in ("manners", "Two things differ", "It is curt", "allowing pace"))
+    assert "curl -d @body.json" in texts[0]
+    assert "manners=FAIL" in rows(tmp_path / "summary.csv")[0]["checks"].split()
+
+    result["gates"]["manners"] |= {"inconclusive": True, "prompts_needed": 70}
+    write_summary([NamedResult("run", tmp_path / "run", result)], tmp_path)
+    (row,) = rows(tmp_path / "summary.csv")
+    assert (row["verdict"], row["prompts_needed"]) == ("inconclusive", "70")

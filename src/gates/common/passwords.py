@@ -55,10 +55,6 @@ def masked(message: str) -> str:
     return _IN_PROSE.sub(lambda match: match[0] if STARS.fullmatch(match[2]) else f"{match[1]}***", message)
 
 
-def forget() -> None:
-    os.environ.pop(VARIABLE, None)
-
-
 def _kept() -> dict[str, str]:
     """Password -> stars."""
     return json.loads(os.environ.get(VARIABLE, "{}"))

@@ -1,12 +1,24 @@
-"""A process that starts and ends without needless work."""
+"""The process: a quick start and exit, and an environment that a run leaves as it was."""
 
 import atexit
 import gc
 import os
 import sys
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import NoReturn
+
+
+@contextmanager
+def restoring_environment() -> Iterator[None]:
+    """Undo what the block sets in the environment: concealed secrets, and what libraries add on import."""
+    before = dict(os.environ)
+    try:
+        yield
+    finally:
+        for name in os.environ.keys() - before.keys():
+            del os.environ[name]
+        os.environ.update(before.items() - os.environ.items())
 
 
 def run_process(main: Callable[[], int]) -> NoReturn:
@@ -20,7 +32,7 @@ def run_process(main: Callable[[], int]) -> NoReturn:
 
 
 def _leave(codes: list[int]) -> None:
-    """Spares the second that Python would spend on taking its modules apart."""
+    """Exit at once, which saves the second that Python would spend unloading its modules."""
     for code in codes:
         for stream in filter(None, (sys.stdout, sys.stderr)):
             with suppress(OSError, ValueError):

@@ -9,12 +9,18 @@ from contextlib import contextmanager, suppress
 from rich.console import Console
 from rich.progress import BarColumn, Progress, Task, TaskProgressColumn, TextColumn, TimeElapsedColumn
 
-from gates.common.text import one_line
+from gates.common.text import one_line, visible
 
 LINE_SECONDS = 30.0
 
 _open: list[Progress] = []
 _last_line = [time.monotonic()]
+
+
+def say(message: str) -> None:
+    """Print to stderr. A message may quote a file, whose control characters must not reach the terminal."""
+    with suppress(OSError):
+        print(visible(message), file=sys.stderr, flush=True)
 
 
 @contextmanager
@@ -63,8 +69,7 @@ def _print_lines(display: Progress, done: threading.Event) -> None:
     while not done.wait(max(_last_line[0] + LINE_SECONDS - time.monotonic(), LINE_SECONDS / 30)):
         if line := "; ".join(map(_state, display.tasks)):
             _last_line[0] = time.monotonic()
-            with suppress(OSError):
-                print(one_line(line), file=sys.stderr, flush=True)
+            say(one_line(line))
 
 
 def _state(task: Task) -> str:

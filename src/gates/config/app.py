@@ -1,5 +1,6 @@
 """Hydra, set up for one command line."""
 
+import argparse
 import io
 import os
 import secrets
@@ -41,7 +42,7 @@ EXTRAS = {"joblib": "joblib", "submitit_slurm": "slurm", "submitit_local": "slur
 
 class App:
     def __init__(self, config_dirs: Sequence[Path] = (), config_name: str = "config") -> None:
-        check_folders(_own_folders(config_dirs))
+        check_folders(_folders(config_dirs))
         self.config_name = config_name
         self.flags = [word for folder in config_dirs for word in ("--config-dir", str(folder))]
         if config_name != "config":
@@ -170,15 +171,15 @@ class App:
         return InputError(f"{error} {hint}")
 
 
-def folder_despite_errors(
-    config_dirs: Sequence[Path], config_name: str, overrides: Sequence[str], multirun: bool
-) -> Path | None:
+def folder_despite_errors(options: argparse.Namespace) -> Path | None:
     """Where the user will look for the results of a command line that `App` refuses."""
-    return named_folder.despite_errors(_open(config_dirs).config_loader, config_name, overrides, multirun)
+    loader = _open(options.config_dir).config_loader
+    return named_folder.despite_errors(loader, options.config_name, options.overrides, options.multirun)
 
 
-def _own_folders(config_dirs: Sequence[Path]) -> list[Path]:
-    return [folder for folder in dict.fromkeys(map(Path.resolve, config_dirs)) if folder != shipped_folder()]
+def _folders(config_dirs: Sequence[Path]) -> list[Path]:
+    """The shipped folder, then the user's, each once."""
+    return list(dict.fromkeys([shipped_folder(), *map(Path.resolve, config_dirs)]))
 
 
 def _open(config_dirs: Sequence[Path]) -> Hydra:
@@ -188,7 +189,7 @@ def _open(config_dirs: Sequence[Path]) -> Hydra:
     # Untyped while Hydra composes, since a dotted override can't name an integer key. See `to_settings`.
     ConfigStore.instance().store("settings", asdict(Settings()), provider="gates")
     Plugins.instance().register(ConfigFolder)
-    return open_hydra([f"gates://{folder}" for folder in (*_own_folders(config_dirs), shipped_folder())])
+    return open_hydra([f"gates://{folder}" for folder in _folders(config_dirs)])
 
 
 def _launcher(config: DictConfig) -> Launcher:

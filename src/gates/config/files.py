@@ -15,18 +15,7 @@ from gates.config.yaml_file import read_yaml
 
 SUFFIXES = (".yaml", ".yml")
 LABELLED_GROUPS = ("policy", "baseline", "model", "prompts")
-# The names that 0.1 shipped. A user may already have a file with any later name, and that file wins.
-RESERVED = {
-    "": "config",
-    "gate": "quality strict",
-    "hydra/launcher": "gpus slurm",
-    "model": "llama3_1_8b qwen2_5_coder_1_5b qwen3_4b random_llama_1b random_llama_8b smollm2_135m "
-    "smollm2_360m",
-    "policy": "bf16 block_fp8_all block_fp8_gate_up block_fp8_head certified_head fp8_int4_all "
-    "fp8_int4_gate_up fp8_int4_head lossless lossless_certified nvfp4_all refined_fp8_head tile_fp8_all "
-    "w8a8_fp8_head",
-    "prompts": "default large",
-}
+GROUPS = (*LABELLED_GROUPS, "", "gate", "experiment", "hydra/launcher")
 
 
 def shipped_folder() -> Path:
@@ -36,24 +25,16 @@ def shipped_folder() -> Path:
 
 
 def check_folders(folders: list[Path]) -> None:
-    """The user's folders. Of two files with one name, Hydra would take the first and say nothing."""
-    taken = {
-        Path(group, name): shipped_folder() / group / f"{name}.yaml"
-        for group, names in RESERVED.items()
-        for name in names.split()
-    }
+    """Refuse two files with one name, of which Hydra would take the first and say nothing."""
+    taken: dict[Path, Path] = {}
     for folder in folders:
         if not folder.is_dir():
             raise InputError(f"--config-dir {folder} is not a folder. Give the one that holds policy/.")
-        files = {file.relative_to(folder).with_suffix(""): file for file in _config_files(folder)}
+        found = (file for group in GROUPS for end in SUFFIXES for file in (folder / group).glob(f"*{end}"))
+        files = {file.relative_to(folder).with_suffix(""): file for file in found}
         if name := min(files.keys() & taken.keys(), default=None):
             raise InputError(f"{files[name]} has the same name as {taken[name]}. Rename it.")
         taken |= files
-
-
-def _config_files(folder: Path) -> list[Path]:
-    groups = (*RESERVED, "experiment")
-    return [file for group in groups for suffix in SUFFIXES for file in (folder / group).glob(f"*{suffix}")]
 
 
 class ConfigFolder(ConfigSource):

@@ -4,6 +4,7 @@
 objects behind it are driven from here, which is why pyproject.toml holds both libraries to one minor version.
 """
 
+import copy
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, cast
@@ -15,17 +16,40 @@ from hydra._internal.hydra import Hydra
 from hydra._internal.utils import create_config_search_path
 from hydra.core.config_loader import ConfigLoader
 from hydra.core.config_search_path import SearchPathQuery
+from hydra.core.config_store import ConfigStore
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.plugins import Plugins
+from hydra.core.singleton import Singleton
 from hydra.core.utils import run_job
 from hydra.types import HydraContext, RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf._utils import get_yaml_loader
+from omegaconf.basecontainer import BaseContainer
 
 from gates.launch.plan import Task
 
 OmegaConfLoader: Any = get_yaml_loader()
+
+_own_singletons: dict[type, Singleton] = {}
+
+
+@contextmanager
+def own_hydra_state() -> Iterator[None]:
+    """Swap Hydra's singletons and OmegaConf's resolvers for ours, since the caller may be a Hydra app too."""
+    stored, singletons, resolvers = (
+        ConfigStore.instance().repo,
+        Singleton._instances,
+        BaseContainer._resolvers,
+    )
+    Singleton._instances, BaseContainer._resolvers = _own_singletons, dict(resolvers)
+    try:
+        if not _own_singletons:  # Hydra stores these two once, as it is imported
+            builtin = ("hydra", "_dummy_empty_config_.yaml")
+            ConfigStore.instance().repo = copy.deepcopy({name: stored[name] for name in builtin})
+        yield
+    finally:
+        Singleton._instances, BaseContainer._resolvers = singletons, resolvers
 
 
 def open_hydra(sources: Sequence[str]) -> Hydra:

@@ -34,8 +34,13 @@ def _quoted(text: str) -> str:
     return "'" + re.sub(r"(\\*)('|$)", lambda hit: hit[1] * 2 + (hit[2] and "\\'"), text) + "'"
 
 
+def literal_override(key: str, text: str) -> str:
+    """The override that sets `key` to exactly `text`."""
+    return f"{key}={_quoted(escape(text))}"
+
+
 def for_hydra(override: str, groups: Collection[str] = ()) -> str:
-    """`groups` are the folders of configs, the user's among them."""
+    """Check an override, and return it as Hydra must get it. `groups` are the names of the config groups."""
     override = re.sub(r"^policy@baseline=", "baseline=", override)
     if key_of(override) == "hydra.searchpath":
         raise InputError("hydra.searchpath is not supported. Add a folder of configs with --config-dir.")
@@ -122,7 +127,7 @@ def as_typed(override: str) -> str:
 
 
 def labelled(settings: Settings, overrides: Sequence[str]) -> Settings:
-    """Keep a preset's name from standing for something that the overrides made different."""
+    """Rename the sides and the prompts that overrides changed, so that no preset's name stands for them."""
     keys = {key_of(override) for override in overrides}
     prompts = settings.prompts
     if "prompts.name" not in keys and keys & {"prompts.file", "prompts.texts"}:

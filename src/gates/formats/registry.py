@@ -128,6 +128,11 @@ def require_policy_formats(policy: Policy, key: str) -> None:
         )
 
 
+def _was_reloaded(definition: type) -> bool:
+    """Whether the class was defined anew since an earlier run in this process, as by `importlib.reload`."""
+    return getattr(sys.modules.get(definition.__module__), definition.__name__, definition) is not definition
+
+
 def _require_names(names: dict[str, str], *head_only: str) -> None:
     """`names` maps a setting to its value. Users' formats among them are loaded."""
     installed = _installed(*sys.path)
@@ -144,7 +149,7 @@ def _require_names(names: dict[str, str], *head_only: str) -> None:
                 f"{setting}={name} is not valid. Choose one of: "
                 f"{', '.join([*weight_formats(), *head_only])}. Your own format goes by its import path."
             )
-        if not shipped and name not in _plugged:
+        if not shipped and (name not in _plugged or _was_reloaded(_plugged[name].definition)):
             from gates.formats.plugin import plug
 
             _plugged[name] = plug(name, paths.pop() if paths else name, setting)

@@ -1,4 +1,4 @@
-"""A single run or a sweep, from the plan to the exit code."""
+"""A single run or a sweep, from the plan to the results."""
 
 import tempfile
 from contextlib import suppress
@@ -8,20 +8,21 @@ from pathlib import Path
 
 import psutil
 
+from gates import report
+from gates.common.progress import say
 from gates.common.text import counted
 from gates.launch import folders, resume, slurm
 from gates.launch.child import execute_in_child
-from gates.launch.execute import execute, free_gpus
+from gates.launch.execute import execute
 from gates.launch.faults import describe, fault
-from gates.launch.gpus import GpuPool, visible_gpus
-from gates.launch.outcome import conclude_many, conclude_run, say
+from gates.launch.gpus import GpuPool, free_gpus, visible_gpus
 from gates.launch.plan import Plan, Task
-from gates.launch.signals import raise_if_stopped
+from gates.launch.signals import Stopped, raise_if_stopped
 from gates.report.outcome import verdict_word
 from gates.results.result import Error, NamedResult, Result
 
 
-def drive(plan: Plan) -> int:
+def drive(plan: Plan) -> list[NamedResult]:
     with folders.claimed(plan.folder):
         for folder in (plan.folder, *plan.passed_over):
             folders.clear(folder)
@@ -32,17 +33,17 @@ def drive(plan: Plan) -> int:
         return _sweep(plan) if plan.is_sweep else _single(plan)
 
 
-def _single(plan: Plan) -> int:
+def _single(plan: Plan) -> list[NamedResult]:
     results: list[Result] = []
     try:
         plan.launch(lambda task: results.append(execute(task)))
-    except (Exception, KeyboardInterrupt) as exception:
+    except (Exception, Stopped) as exception:  # Ctrl-C in `gates.run` belongs to the caller
         folders.clear(plan.folder)
         results = [folders.record(plan.tasks[0].failed(describe(exception)), plan.folder)]
-    return conclude_run(results[0], plan.folder)
+    return [NamedResult(plan.tasks[0].name, plan.folder, results[0])]
 
 
-def _sweep(plan: Plan) -> int:
+def _sweep(plan: Plan) -> list[NamedResult]:
     folders.write_manifest(plan.folder, [(task.name, task.folder) for task in plan.tasks])
     say(f"Running {counted(len(plan.tasks), 'job')} in {plan.folder}")
     cause = fault("The job ended without a result. It was killed, or could not write to its folder.")
@@ -53,7 +54,8 @@ def _sweep(plan: Plan) -> int:
         cause = describe(exception)
         _end(set(psutil.Process().children(recursive=True)) - bystanders)
     jobs = [NamedResult(task.name, task.folder, _collect(task, cause)) for task in plan.tasks]
-    return conclude_many(jobs, plan.folder)
+    report.write_summary(jobs, plan.folder)
+    return jobs
 
 
 def _launch_all(plan: Plan) -> None:
@@ -61,13 +63,13 @@ def _launch_all(plan: Plan) -> None:
         plan.launch(_InTurn())
     elif plan.launcher == "slurm":
         slurm.require_slurm()
-        slurm.launch_and_wait(partial(plan.launch, _apart), plan.folder / ".submitit")
+        slurm.launch_and_wait(partial(plan.launch, _in_own_process), plan.folder / ".submitit")
     elif plan.launcher == "other":
-        plan.launch(_apart)
+        plan.launch(_in_own_process)
     else:
         gpus = visible_gpus()
         with tempfile.TemporaryDirectory(prefix="gates-gpus-") as locks:
-            job = partial(_apart, pool=GpuPool(gpus, Path(locks)))
+            job = partial(_in_own_process, pool=GpuPool(gpus, Path(locks)))
             plan.launch(job, plan.workers or max(len(gpus), 1))
 
 
@@ -83,7 +85,7 @@ class _InTurn:
         self.usable = self.usable and free_gpus()
 
 
-def _apart(task: Task, pool: GpuPool | None = None) -> None:
+def _in_own_process(task: Task, pool: GpuPool | None = None) -> None:
     try:
         if pool is None:
             result = execute_in_child(task)
@@ -101,7 +103,7 @@ def _announce(task: Task, result: Result) -> None:
 
 
 def _end(processes: set[psutil.Process]) -> None:
-    """A job that outlived its sweep would write a result that contradicts the summary."""
+    """Kill the workers. A job that outlived its sweep would write a result that contradicts the summary."""
     for process in processes:
         with suppress(psutil.NoSuchProcess):
             process.kill()

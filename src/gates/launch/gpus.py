@@ -1,7 +1,9 @@
-"""Shares this machine's GPUs among jobs that run at once: one job on each."""
+"""This machine's GPUs: starting the driver, giving each job one, and freeing it afterwards."""
 
 import ctypes
+import gc
 import os
+import sys
 import threading
 import time
 from collections.abc import Iterator
@@ -26,7 +28,7 @@ def visible_gpus() -> list[str]:
 
 
 def local_devices(settings: Settings) -> list[str]:
-    """What each side that runs on this machine asks for."""
+    """The `device` setting of each side that runs on this machine."""
     return [
         side.device or settings.device for side in (settings.baseline, settings.policy) if not side.remote
     ]
@@ -41,6 +43,25 @@ def wake_driver(settings: Settings) -> None:
 
     if set(local_devices(settings)) - {"cpu"}:
         threading.Thread(target=wake).start()
+
+
+def free_gpus() -> bool:
+    """Give back what a job held, and start the peaks anew. False if the job left CUDA unusable."""
+    gc.collect()
+    torch = sys.modules.get("torch")
+    if torch is None or not torch.cuda.is_initialized():
+        return True
+    try:
+        # Asking an unused device for more than its statistics would start a context on it.
+        for device in range(torch.cuda.device_count()):
+            if torch.cuda.max_memory_reserved(device):
+                torch.cuda.synchronize(device)
+                torch._C._cuda_clearCublasWorkspaces()  # one for each stream that a graph was captured on
+                torch.cuda.empty_cache()
+                torch.cuda.reset_peak_memory_stats(device)
+    except RuntimeError:
+        return False
+    return True
 
 
 @dataclass(frozen=True)

@@ -4,10 +4,11 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
+from gates import report
 from gates.common.errors import InputError
 from gates.launch import folders
 from gates.launch.faults import fault
-from gates.launch.outcome import conclude_many
+from gates.report.outcome import job_exit_code
 from gates.results.result import NamedResult, Result, error_result
 
 
@@ -28,7 +29,9 @@ def merge(cells: Sequence[Path], output: Path, count: int | None = None) -> int:
             jobs.append(
                 NamedResult(f"missing cell {number + 1}", output.absolute(), error_result(fault(message)))
             )
-        return conclude_many(jobs, output.absolute())
+        report.write_summary(jobs, output.absolute())
+    report.print_summary(jobs, output.absolute())
+    return max(job_exit_code(job.result) for job in jobs)
 
 
 def clear_output(output: Path) -> None:

@@ -1,8 +1,10 @@
 """The one place that picks the mode. A mode is imported only when it runs."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from pkgutil import resolve_name
+from typing import Any
 
 import torch
 
@@ -19,7 +21,24 @@ MODES = {
 }
 
 
-@torch.no_grad()
+@contextmanager
+def _plain_torch() -> Iterator[None]:
+    """Switch off the caller's torch modes, which would change the arithmetic, and restore them afterwards."""
+    with ExitStack() as stack:
+        stack.callback(torch.set_default_dtype, torch.get_default_dtype())
+        torch.set_default_dtype(torch.float32)
+        modes: list[Any] = [torch.inference_mode(False), torch.no_grad(), torch.random.fork_rng(devices=[])]
+        modes += [
+            torch.autocast(kind, enabled=False) for kind in ("cpu", "cuda") if torch.is_autocast_enabled(kind)
+        ]
+        if torch.get_default_device().type != "cpu":  # this mode slows every op down
+            modes.append(torch.device("cpu"))
+        for mode in modes:
+            stack.enter_context(mode)
+        yield
+
+
+@_plain_torch()
 def run(settings: Settings, folder: Path, arguments: Sequence[str] = ()) -> Result:
     """Raises `InputError` for bad input, and lets faults through."""
     job = open_job(settings, folder, arguments)

@@ -1,12 +1,14 @@
-"""What one command line asks for."""
+"""The jobs that one command line asks for."""
 
 import json
+import shutil
+import subprocess
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, Literal, Protocol
 
-from gates.launch.stamp import stamped
 from gates.results.result import Error, Result, error_result
 from gates.settings.run import Settings
 
@@ -22,24 +24,36 @@ class Task:
     settings: Settings
     folder: Path
     arguments: list[str]
-    """What follows `gates` to repeat it alone."""
+    """The command line that repeats this job alone."""
+    reports: bool = True
+    """Whether its result and reports are written to the folder."""
 
     def failed(self, error: Error) -> Result:
         return stamped(error_result(error, self.settings.mode, _as_stored(asdict(self.settings))))
 
     def owns(self, result: Result) -> bool:
-        """The workers of a sweep that was killed may live on, and write into a later sweep's folders."""
+        """Whether the result is this job's. Workers of a killed sweep may still write to its folder."""
         ignored = {"resume": None}
         return _as_stored(result["config"] | ignored) == _as_stored(asdict(self.settings) | ignored)
 
 
+def stamped(result: Result) -> Result:
+    """Add the date, and the commit of the user's repository."""
+    result["date"] = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+    if shutil.which("git"):
+        command = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
+        if commit := subprocess.run(command, capture_output=True, text=True, check=False).stdout.strip():
+            result["commit"] = commit
+    return result
+
+
 def _as_stored(config: dict[str, Any]) -> dict[str, Any]:
-    """Strict JSON has text for keys, and no NaN, which a bad setting may be."""
+    """The config as result.json holds it: keys are text, and so is a NaN that a bad setting gave."""
     return json.loads(json.dumps(config), parse_constant=str)
 
 
 class Launch(Protocol):
-    def __call__(self, job: Callable[[Task], object], workers: int = 1) -> None:
+    def __call__(self, job: Callable[[Task], object], workers: int = 1) -> object:
         """Have Hydra call `job` on each task."""
 
 

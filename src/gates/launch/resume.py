@@ -1,14 +1,13 @@
 """Keeps a finished job's result, with a key of everything that it rests on."""
 
+from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
 
 from gates.common.files import read_sealed, write_sealed
 from gates.common.hashing import digest
-from gates.launch.gpus import local_devices, wake_driver
-from gates.launch.outcome import say
+from gates.launch.gpus import local_devices
 from gates.launch.plan import Task
-from gates.launch.stamp import stamped
 from gates.results.result import Result
 from gates.settings.run import Settings
 
@@ -20,29 +19,21 @@ def forget(folder: Path) -> None:
         (folder / FILE).unlink(missing_ok=True)
 
 
-def recall_or_run(task: Task) -> Result:
-    wake_driver(task.settings)
-    # torch takes seconds to import, and a bad value need not wait for it.
-    from gates.engines.devices import resolve_device, unusable_gpu
+def recall_or_run(task: Task, run: Callable[[Task], Result]) -> Result:
+    """The job's earlier result, if it may resume and nothing has changed. Otherwise that of `run`."""
+    from gates.engines.devices import resolve_device
     from gates.launch import modes
     from gates.sides import provenance
 
     settings, path = task.settings, task.folder / FILE
-    devices = local_devices(settings)
-    machines = [provenance.machine(resolve_device(device)) for device in devices]
+    machines = [provenance.machine(resolve_device(device)) for device in local_devices(settings)]
     surroundings = digest([asdict(settings) | {"resume": None}, machines, provenance.versions()])
     asked = settings.resume and path.exists()
     if asked and (kept := read_sealed(path, digest([surroundings, modes.fingerprints(settings)]))):
         kept["notes"].append("Resumed: this result, timings included, is that of an earlier run.")
         return kept
     forget(task.folder)
-    warnings = (
-        [f"{cause} So device=auto took the CPU."] if "auto" in devices and (cause := unusable_gpu()) else []
-    )
-    for warning in warnings:
-        say(f"Warning: {warning}")
-    result = stamped(modes.run(settings, task.folder, task.arguments))
-    result["warnings"] = [*result.get("warnings", []), *warnings]
+    result = run(task)
     if _can_be_kept(settings):
         write_sealed(path, digest([surroundings, result["fingerprints"]]), result)
     return result

@@ -26,7 +26,7 @@ def require_slurm() -> None:
         )
 
 
-def launch_and_wait(launch: Callable[[], None], submitit_folder: Path) -> None:
+def launch_and_wait(launch: Callable[[], object], submitit_folder: Path) -> None:
     """Call `launch`, and return once it has, or once no job that it submitted is in the queue."""
     earlier = _submitted(submitit_folder)
     failures: list[Exception] = []

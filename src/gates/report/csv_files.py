@@ -1,5 +1,7 @@
 """throughput.csv and summary.csv."""
 
+import csv
+import io
 import json
 import re
 from collections.abc import Sequence
@@ -12,7 +14,7 @@ from gates.results.throughput import Memory, Timing, format_bytes
 
 # Where a spreadsheet would start a formula. In many countries it splits cells at semicolons.
 _FORMULA = re.compile(r"""(^|;)(?=[\s"]*[-+=@])""")
-# Programs may read 0.1's columns by position, so later ones come last.
+# Programs may read columns by position, so these stay last.
 _LATER_COLUMNS = ("weight_bytes_in_format", "latency_seconds", "latency_spread")
 
 
@@ -55,7 +57,8 @@ def _summary_row(job: NamedResult) -> dict[str, Any]:
     result = job.result
     tokens, throughput = result["gates"].get("tokens"), throughput_of(result)
     divergence, quality = tokens["first_divergence"] if tokens else None, quality_of(result)
-    routing = result.get("routing")
+    routing, checks = result.get("routing"), outcome.checks(result)
+    needed = [check["prompts_needed"] for check in checks.values() if check.get("prompts_needed")]
     return {
         "job": job.name,
         "mode": result["mode"],
@@ -84,10 +87,11 @@ def _summary_row(job: NamedResult) -> dict[str, Any]:
         "labels": _labels(result),
         "weight_bytes_in_format": weight_bytes(result),
         "kl_top_k": quality.get("top_k") if quality else None,
-        "prompts_needed": release["prompts_needed"] if (release := result["gates"].get("release")) else None,
+        "prompts_needed": max(needed, default=None),
         "experts": routing["experts"] if routing else None,
         "experts_reached": routing["reached"] if routing else None,
         "routing_differs": routing["differing_share"] if routing else None,
+        "checks": " ".join(f"{name}={outcome.check_status(check).text}" for name, check in checks.items()),
     }
 
 
@@ -103,11 +107,11 @@ def _labels(result: Result) -> str | None:
 
 
 def _to_csv(rows: list[dict[str, Any]]) -> str:
-    import pandas  # slow to import, and a run that ends in bad input never needs it
-
-    cells = [{key: _cell(value) for key, value in row.items()} for row in rows]
-    # As objects, a column of whole numbers with a gap does not turn into floats.
-    return pandas.DataFrame(cells, dtype=object).to_csv(index=False, lineterminator="\n")
+    text = io.StringIO()
+    writer = csv.DictWriter(text, list({key: None for row in rows for key in row}), lineterminator="\n")
+    writer.writeheader()
+    writer.writerows({key: _cell(value) for key, value in row.items()} for row in rows)
+    return text.getvalue()
 
 
 def _cell(value: object) -> object:

@@ -1,23 +1,24 @@
 """The sections of a gate run: its checks, where the tokens part, and what to do next."""
 
 from gates.common.text import MISSING, number, quoted, tail
+from gates.report import outcome
 from gates.report.document import Block, Command, Line, Paragraph, Section, SideBySide, Span, Table
 from gates.report.quality import flip_kind, noise_section, quality_section
 from gates.report.release import depth_section, release_section
 from gates.report.routing import routing_section
 from gates.report.throughput import throughput_section
-from gates.results.check import Check, SideName
-from gates.results.result import Divergence, Result, checks_of
+from gates.results.check import SideName
+from gates.results.result import Divergence, Result
 
 LISTED_ON_SCREEN = 64
 CONTEXT_ON_SCREEN = 50
 
 
 def gate_sections(result: Result, brief: bool) -> list[Section]:
-    if "tokens" not in checks_of(result):  # Its files rejected the candidate, and nothing ran.
-        return [_checks_section(result, brief)]
+    """Every check shows in the first two sections. The others are empty where their check did not run."""
     return [
         _checks_section(result, brief),
+        _differences_section(result, brief),
         _divergence_section(result, brief),
         release_section(result, brief),
         quality_section(result, brief),
@@ -34,21 +35,28 @@ def _checks_section(result: Result, brief: bool) -> Section:
     rows: list[list[Line]] = [
         [
             name,
-            _status(check),
+            outcome.check_status(check),
             "see below" if brief and check["summary"] == result["summary"] else check["summary"],
         ]
-        for name, check in checks_of(result).items()
+        for name, check in outcome.checks(result).items()
         if not (brief and name == "throughput" and not check["decides"])  # its table says as much
     ]
     return Section("Checks", [Table([], rows, "lll")])
 
 
-def _status(check: Check) -> Span:
-    if not check["decides"]:
-        return Span("info", "dim")
-    if check.get("inconclusive"):
-        return Span("unsure", "warn")
-    return Span("pass", "good") if check["passed"] else Span("FAIL", "bad")
+def _differences_section(result: Result, brief: bool) -> Section:
+    """The `differences` of any check. The screen leaves out those that it shows elsewhere."""
+    rows: list[list[Line]] = []
+    commands = []
+    for name, check in outcome.checks(result).items():
+        shown = " ".join([check["summary"], *result.get("warnings", [])]) if brief else ""
+        for found in check.get("differences", []):
+            allowed = Span("allowed" * (found["name"] in check.get("allowed", [])), "dim")
+            if found["summary"] not in shown:
+                rows.append([name, found["name"], found["summary"], allowed])
+            if found.get("command"):
+                commands.append(Command(f"Repeat {found['name']}", found["command"]))
+    return Section("Differences", [Table([], rows, "llll"), *commands] if rows else commands)
 
 
 def _divergence_section(result: Result, brief: bool) -> Section:
@@ -117,8 +125,9 @@ def _prompt_sections(result: Result) -> list[Section]:
         for prompt in result["prompts"]
         if (found := prompt["divergence"])
     ]
+    prompts = dict(enumerate(result["prompts"])) if "tokens" in outcome.checks(result) else {}
     columns = ["prompt", "step", "after", "baseline", "candidate", "margin", "kind"]
     return [
         Section("Prompts that diverge", [Table(columns, rows, "rrlllrl")] if rows else []),
-        Section("Both texts", [SideBySide(dict(enumerate(result["prompts"])), anchors=True)]),
+        Section("Both texts", [SideBySide(prompts, anchors=True)] if prompts else []),
     ]

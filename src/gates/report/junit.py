@@ -5,7 +5,7 @@ from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 from gates.common.text import one_line, visible
 from gates.report import outcome
-from gates.results.result import NamedResult, Result, checks_of
+from gates.results.result import NamedResult, Result
 
 
 def to_junit(jobs: Sequence[NamedResult]) -> str:
@@ -52,7 +52,9 @@ def _details(result: Result) -> str:
     lines = [outcome.title(result), f"{outcome.outcome(result).text}: {outcome.headline(result)}"]
     lines += [result["summary"], *(f"Warning: {each}" for each in result.get("warnings", []))]
     lines += result["notes"]
-    lines += [f"{name}: {check['summary']}" for name, check in checks_of(result).items()]
+    for name, check in outcome.checks(result).items():
+        lines.append(f"{name}: {check['summary']}")
+        lines += [f"  {found['name']}: {found['summary']}" for found in check.get("differences", [])]
     if "explanation" in result:
         lines.append(result["explanation"]["sentence"])
         lines += [step["command"] for step in result["explanation"]["next_steps"]]

@@ -1,5 +1,7 @@
 """The words for a result's outcome, which every report shares. Only a gate reads as promoted."""
 
+from typing import Any, cast
+
 from gates.common.text import counted
 from gates.report.document import Span, Style
 from gates.results.result import Result, SideResult, checks_of, exit_code
@@ -21,17 +23,28 @@ MODE_WORDS = {
 }
 
 
-def _as_gate(result: Result) -> Result:
-    """For a search, with the keys of its confirmation."""
+def checks(result: Result) -> dict[str, dict[str, Any]]:
+    """The checks that ran, with whatever keys each has. For a search, those of its confirmation."""
     confirmation = result["search"]["confirmation"] if "search" in result else None
-    return result | confirmation if confirmation else result
+    return cast(dict[str, dict[str, Any]], checks_of(result | confirmation if confirmation else result))
+
+
+def failed_checks(result: Result) -> dict[str, dict[str, Any]]:
+    return {name: check for name, check in checks(result).items() if check["decides"] and not check["passed"]}
+
+
+def check_status(check: dict[str, Any]) -> Span:
+    if not check["decides"]:
+        return Span("info", "dim")
+    if check["passed"]:
+        return Span("pass", "good")
+    return Span("unsure", "warn") if check.get("inconclusive") else Span("FAIL", "bad")
 
 
 def is_inconclusive(result: Result) -> bool:
-    """The release check could not tell, and no other check rejects."""
-    run = _as_gate(result)
-    failed = [name for name, check in checks_of(run).items() if check["decides"] and not check["passed"]]
-    return failed == ["release"] and run["gates"]["release"]["inconclusive"]
+    """Some check had too little evidence, and no check rejects."""
+    failed = failed_checks(result).values()
+    return bool(failed) and all(check.get("inconclusive") for check in failed)
 
 
 def verdict_word(result: Result) -> str:
@@ -71,7 +84,7 @@ def job_exit_code(result: Result) -> int:
 
 
 def setting(result: Result, section: str, key: str) -> str | None:
-    """An error result has only its config to go by, and may lack that too."""
+    """A value of the result's config as text. The config of an error may be empty."""
     values = result["config"].get(section)
     value = values.get(key) if isinstance(values, dict) else None
     return None if value is None else str(value)
@@ -98,7 +111,7 @@ def has_random_weights(result: Result) -> bool:
 
 
 def _side_title(side: SideResult) -> str:
-    """Its policy's name, and what ran wherever the name alone would hide it."""
+    """The side's name, with its server or its arithmetic where the name alone would hide them."""
     name, ran = side["policy"], side.get("arithmetic")
     if server := side.get("server"):
         return f"{name} ({' '.join(filter(None, (server['kind'], server['version'])))})"
@@ -134,6 +147,6 @@ def headline(result: Result) -> str:
         line = f"by a search on {device}"
     if longest := result.get("longest_context"):
         line += f", context up to {longest:,}"
-    if (artifact := _as_gate(result)["gates"].get("artifact")) and artifact["allowed"]:
-        line += f", allowing {', '.join(artifact['allowed'])}"
+    if allowed := [name for check in checks(result).values() for name in check.get("allowed", [])]:
+        line += f", allowing {', '.join(dict.fromkeys(allowed))}"
     return line

@@ -4,13 +4,13 @@ import json
 
 from gates.common.text import ranges
 from gates.report import outcome
-from gates.report.document import Document, Line, Section, Span, Table
-from gates.report.export import export_section
+from gates.report.document import Command, Document, Line, Paragraph, Section, Span, Table
 from gates.report.gate import gate_sections
 from gates.report.rank import rank_sections
 from gates.report.search import search_sections
 from gates.report.trace import trace_sections
 from gates.results.check import SIDES
+from gates.results.export import Export
 from gates.results.result import PlacementResult, Result
 from gates.results.trace import Trace
 
@@ -27,7 +27,7 @@ def run_document(result: Result, brief: bool = False) -> Document:
         sections += rank_sections(rank, brief)
     sections += search_sections(result, brief)
     if "export" in result:
-        sections.append(export_section(result["export"]))
+        sections.append(_export_section(result["export"]))
     if not brief:
         sections += [_placements_section(result), _origin_section(result)]
     return Document(
@@ -59,6 +59,16 @@ def trace_document(trace: Trace) -> Document:
         notes=trace["notes"],
         sections=[section for section in trace_sections(trace, True, kept_going) if section.blocks],
     )
+
+
+def _export_section(export: Export) -> Section:
+    formats = ", ".join(f"{count} in {name}" for name, count in export["formats"].items())
+    contents = f" holds {export['bytes'] / 2**20:,.1f} MiB. Its matrices: {formats}."
+    commands = (
+        Command("Serve it", export["serve_command"]),
+        Command("Gate that server", export["gate_command"]),
+    )
+    return Section("Exported", [Paragraph([Span(export["path"], "code"), contents]), *commands])
 
 
 def _placements_section(result: Result) -> Section:

@@ -156,7 +156,7 @@ def _chart(result: Result, search: Search) -> Chart | None:
         points.append(point(search["trials"][winner["trial"]], held_out_kl, verdict, "info"))
     points.append(Point(bytes_of(search["baseline"], minimize) / MIB, 0, "baseline", "info"))
     gate = result["config"]["gate"]
-    budget = None if gate["name"] == "strict" else gate[gate["name"]]["max_mean_kl"]
+    budget = gate.get(gate["name"], {}).get("max_mean_kl")
     limit = ("limit on mean KL", budget) if budget is not None else None
     axes = (f"weights {minimize} (MiB)", "mean KL (nats)")
     return Chart(*axes, points=points, log_y=True, y_limit=limit)

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 from rich.console import Console
@@ -27,6 +28,12 @@ SHORT_COLUMN = 12
 
 def print_document(document: Document, folder: Path | None = None) -> None:
     """The verdict comes last, where a terminal and the end of a CI log both show it."""
+    # After `| head`, rich exits with 1, which would read as a rejection.
+    with suppress(BrokenPipeError, SystemExit):
+        _print_document(document, folder)
+
+
+def _print_document(document: Document, folder: Path | None) -> None:
     console = Console(markup=False, emoji=False, highlight=False)
     if not sys.stdout.isatty():
         console.width = console.width if "COLUMNS" in os.environ else PIPED_WIDTH

@@ -177,7 +177,7 @@ class Client:
             if attempt >= self.settings.retries:
                 break
             # Threads that were refused together must not come back together.
-            pause = FIRST_PAUSE * 2 ** min(attempt, 10) * random.uniform(0.75, 1.25)
+            pause = FIRST_PAUSE * 2 ** min(attempt, 10) * random.Random().uniform(0.75, 1.25)
             sleep(min(LONGEST_PAUSE, max(pause, asked_pause)))
         raise self.fault(what, remedy)
 
