@@ -33,7 +33,7 @@ def outcome(result):
 def generation(model, **overrides):
     """The baseline's sequences, and whether they came from the cache."""
     job = open_job(settings_for(model, **CACHED | {"generation__max_new_tokens": 2} | overrides), model)
-    return baseline_cache.baseline_generation(job, job.baseline.load())
+    return baseline_cache.BaselineCache.of(job).generate(job.baseline.load())
 
 
 def test_candidates_share_one_baseline_generation(model, monkeypatch):

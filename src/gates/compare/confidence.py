@@ -1,9 +1,10 @@
-"""What a sample of prompts shows about the mean KL over all prompts of their kind."""
+"""The 95% interval of a mean over steps. Whole prompts are resampled, as their steps are correlated."""
 
 import math
 from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 
 RESAMPLES = 2000
 # Where one prompt carries the whole mean, resamples without it have no spread, and lie at any distance. That
@@ -33,6 +34,16 @@ class Estimate(NamedTuple):
         # The arm narrows with the root of the count, and `unseen` with the count.
         arm = self.high - self.mean - self.unseen
         return ((arm + math.sqrt(arm**2 + 4 * self.unseen * gap)) / (2 * gap)) ** 2
+
+
+def estimate_over_prompts(values: pd.Series, prompts: pd.Series) -> Estimate | None:
+    """The mean of a figure that is 0 or more at each step. None for fewer than two prompts."""
+    by_prompt = values.groupby(prompts)
+    return (
+        estimate_mean(by_prompt.sum().to_numpy(), by_prompt.count().to_numpy())
+        if by_prompt.ngroups > 1
+        else None
+    )
 
 
 def estimate_mean(sums: np.ndarray, steps: np.ndarray) -> Estimate:

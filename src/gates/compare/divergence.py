@@ -6,21 +6,24 @@ from itertools import takewhile
 from typing import Any
 
 import pandas as pd
+from torch import Tensor
 
 from gates.compare.logits import finite_steps
-from gates.engines.protocols import Advance, Generated, Scorer, Tokens
+from gates.engines.generation import PromptStep
+from gates.engines.protocols import Advance, Generated, Scorer, Session, Step, Tokens
+from gates.prompts import Prompt
 from gates.results.check import FlipKind
 from gates.results.result import Divergence, PromptResult
-from gates.sides.job import Job
 
 CONTEXT_TOKENS = 16
+KEPT_LOGITS = 8
 Scores = Callable[[int, int], Mapping[Any, float]]
 """(prompt, step) -> some tokens' logits or logprobs."""
 
 
 @dataclass(frozen=True)
 class Texts:
-    """The prompts and the baseline's tokens, as a reader sees them."""
+    """The prompts and the compared answers, with the means to turn them into text."""
 
     prompts: Tokens
     sequences: Tokens
@@ -32,6 +35,32 @@ class Texts:
 
     def token(self, token: int | None) -> str | None:
         return None if token is None else self.decode([token])
+
+
+class TopLogits:
+    """Keeps each step's largest logits on the device, so that a flip's margin needs no second pass."""
+
+    def __init__(self) -> None:
+        self._steps: list[tuple[Tensor, Tensor]] = []
+        self._rows: dict[PromptStep, tuple[int, int]] = {}
+
+    def __call__(self, places: Sequence[PromptStep], step: Step, session: Session) -> None:
+        self._rows |= {place: (len(self._steps), row) for row, place in enumerate(places)}
+        self._steps.append(step.logits.topk(min(KEPT_LOGITS, step.logits.shape[1]), sorted=False))
+
+    def scores(self, prompt: int, step: int) -> dict[int, float]:
+        """Token -> logit. Empty for a step that it has not seen."""
+        if (prompt, step) not in self._rows:
+            return {}
+        index, row = self._rows[prompt, step]
+        logits, ids = (part[row].tolist() for part in self._steps[index])
+        return dict(zip(ids, logits, strict=True))
+
+
+def logprobs_at(sequences: Sequence[Generated], prompt: int, step: int) -> dict[int, float]:
+    """Token -> logprob, as a server gave them when it generated this step."""
+    top = sequences[prompt].top
+    return dict(zip(top.ids[step].tolist(), top.logprobs[step].tolist(), strict=True)) if top else {}
 
 
 def flip_kind(margin: float, tie_margin: float) -> FlipKind:
@@ -142,16 +171,17 @@ def compared_steps(baseline: Sequence[Generated], divergences: Sequence[Divergen
 
 
 def transcripts(
-    job: Job,
+    prompts: Sequence[Prompt],
+    decode: Callable[[Sequence[int]], str],
     baseline: Sequence[Generated],
     candidate: Sequence[Generated],
     divergences: Sequence[Divergence | None],
     comparison: pd.DataFrame | None,
 ) -> list[PromptResult]:
     results: list[PromptResult] = []
-    for prompt, first, second, divergence in zip(job.prompts, baseline, candidate, divergences, strict=True):
-        texts = [job.text(first.tokens), job.text(second.tokens)]
-        shared = job.text(first.tokens[: divergence["step"]]) if divergence else texts[0]
+    for prompt, first, second, divergence in zip(prompts, baseline, candidate, divergences, strict=True):
+        texts = [decode(first.tokens), decode(second.tokens)]
+        shared = decode(first.tokens[: divergence["step"]]) if divergence else texts[0]
         results.append(
             {
                 "prompt_tokens": prompt.tokens,

@@ -1,20 +1,20 @@
 """Generation and teacher forcing in one pass: the candidate is fed each token as the baseline chooses it."""
 
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 
 import pandas as pd
 from torch import Tensor
 
 from gates.compare.logits import Table
-from gates.engines.engine import Engine, slot_lengths
+from gates.engines.engine import Engine
 from gates.engines.generation import PromptStep, Watch, generate_in
 from gates.engines.protocols import Advance, Generated, Session, Step, Tap, Tokens
-from gates.settings.generation import GenerationSettings
+from gates.sides.workload import Workload
 
 
 class _Pair(Session):
-    """The baseline's session, each call to which the candidate's gets first."""
+    """Two sessions as one: each call goes to the candidate's, and then to the baseline's, which answers."""
 
     followed: Step
     """The candidate's last step. A copy, since two engines that wrote into one buffer would always agree."""
@@ -39,15 +39,13 @@ class _Pair(Session):
 
 def generate_and_compare(
     engines: Sequence[Engine],
-    prompts: Tokens,
-    settings: GenerationSettings,
-    end_tokens: Collection[int],
+    workload: Workload,
     top_k: int,
     on_progress: Advance,
     watches: Sequence[Watch],
 ) -> tuple[list[Generated], pd.DataFrame]:
     """The baseline's sequences, and what `compare_pairs` gives for them if both engines are invariant."""
-    sessions = [engine.open(slot_lengths(prompts, settings)) for engine in engines]
+    sessions = [engine.open(workload.slot_lengths) for engine in engines]
     pair, table = _Pair(*sessions), Table(top_k)
 
     def compare(places: Sequence[PromptStep], step: Step, _: Session) -> None:
@@ -55,7 +53,8 @@ def generate_and_compare(
         for watch, own, session in zip(watches, (step, pair.followed), sessions, strict=True):
             watch(places, own, session)
 
-    baseline = generate_in(pair, engines[0].device, prompts, settings, end_tokens, on_progress, compare)
+    prompts, settings, ends = workload.prompts, workload.settings, workload.end_tokens
+    baseline = generate_in(pair, engines[0].device, prompts, settings, ends, on_progress, compare)
     steps, lengths = table.frame(), pd.Series([len(each.tokens) for each in baseline])
     return baseline, steps[steps.step < steps.prompt.map(lengths)].reset_index(drop=True)
 

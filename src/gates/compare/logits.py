@@ -7,12 +7,14 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from gates.compare.measures import measure
+from gates.compare.measures import finite_or_none, measure
 from gates.engines.generation import PromptStep
 from gates.engines.protocols import Advance, Scorer, Step, Tokens
+from gates.results.quality import Band, Distance, NoiseFloor
 
-RESAMPLES = 2000
-_AT_ONCE = 100
+FIRST_BAND = 128
+# Not the maximum, which grows with the number of steps and would excuse ever larger flips.
+MARGIN_QUANTILE = 0.99
 COLUMNS = (
     dict.fromkeys(("baseline_token", "candidate_token"), int)
     | dict.fromkeys(("finite", "identical", "top_k_equal"), bool)
@@ -77,13 +79,45 @@ def finite_steps(comparison: pd.DataFrame) -> pd.DataFrame:
     return steps.assign(top1_agreement=(steps.baseline_token == steps.candidate_token).astype(float))
 
 
-def interval(steps: pd.DataFrame, column: str) -> list[float] | None:
-    """A 95% interval of the mean over steps. Whole prompts are resampled, as their steps are correlated."""
-    by_prompt = steps.groupby("prompt")[column]
-    sums, counts = by_prompt.sum().to_numpy(), by_prompt.count().to_numpy()
-    if len(sums) < 2:
-        return None
-    random = np.random.default_rng(0)
-    draws = (random.integers(len(sums), size=(_AT_ONCE, len(sums))) for _ in range(RESAMPLES // _AT_ONCE))
-    means = np.concatenate([sums[draw].sum(1) / counts[draw].sum(1) for draw in draws])
-    return [float(bound) for bound in np.quantile(means, [0.025, 0.975])]
+def depths(steps: pd.DataFrame, prompts: Tokens) -> pd.Series:
+    """The number of tokens that each step has before it, its prompt's included."""
+    return steps.step + np.array([len(prompt) for prompt in prompts])[steps.prompt]
+
+
+def kl_by_depth(steps: pd.DataFrame, prompts: Tokens) -> list[Band]:
+    """Mean KL in bands of depth, each ending at twice the depth of the one before."""
+    if steps.empty:
+        return []
+    depth = depths(steps, prompts)
+    doublings = np.ceil(np.log2(np.maximum(depth / FIRST_BAND, 1)))
+    return [
+        {
+            "first": int(rows.depth.min()),
+            "last": int(rows.depth.max()),
+            "prompts": rows.prompt.nunique(),
+            "steps": len(rows),
+            "mean_kl": float(rows.kl.mean()),
+        }
+        for _, rows in steps.assign(depth=depth).groupby(doublings)
+    ]
+
+
+def noise_floor(baseline: pd.DataFrame, candidate: pd.DataFrame) -> NoiseFloor:
+    """How far each side lies from fp32. Both are comparisons with that reference as their first side."""
+    return {
+        "steps": len(baseline),
+        "baseline": _distance(baseline),
+        "candidate": _distance(candidate),
+        "margin": finite_or_none(finite_steps(baseline).margin_error.quantile(MARGIN_QUANTILE)),
+    }
+
+
+def _distance(comparison: pd.DataFrame) -> Distance:
+    steps = finite_steps(comparison)
+    return {
+        "flips": int((steps.top1_agreement == 0).sum()),
+        "top1_agreement": finite_or_none(steps.top1_agreement.mean()),
+        "mean_kl": finite_or_none(steps.kl.mean()),
+        "relative_l2": finite_or_none(steps.relative_l2.mean()),
+        "max_abs_error": finite_or_none(steps.abs_error.max()),
+    }

@@ -4,23 +4,87 @@ KL over the tokens that both sides scored, with one bucket for all others, is a 
 """
 
 from collections.abc import Sequence
+from typing import NamedTuple, cast
 
 import pandas as pd
 import torch
 from torch import Tensor
 
+from gates.common.progress import progress
+from gates.compare.divergence import Texts
 from gates.compare.logits import COLUMNS, comparison_frame
 from gates.compare.measures import OVERLAP, kl_divergence
-from gates.engines.protocols import ABSENT, Top
+from gates.engines.protocols import ABSENT, Generated, Runner, Top
 
-# k -> the least share of the full KL that the bound has come to. docs/servers.md has the method.
+# k -> the smallest top-k share of the full KL that was measured. docs/servers.md has the method.
 WORST_RATIOS = {1: 0.23, 5: 0.61, 20: 0.83, 100: 0.94}
 # What fp32 logprobs leave of a sum's distance from 1.
 _LEAST_REST = 1e-6
 
 
-def worst_ratio(k: int) -> float:
-    return WORST_RATIOS[max(measured for measured in WORST_RATIOS if measured <= k)]
+class TopKBound(NamedTuple):
+    """Says that each KL was taken over the top k alone, and so is too low."""
+
+    k: int
+    ratio: float
+    """The smallest top-k share of the full KL that was measured."""
+
+
+def bound_of(runners: Sequence[Runner]) -> TopKBound | None:
+    """None where every runner gives all its logits."""
+    limits = [server["top_k"] for runner in runners if (server := runner.describe().server)]
+    if not limits:
+        return None
+    k = min(limits)
+    return TopKBound(k, WORST_RATIOS[max(measured for measured in WORST_RATIOS if measured <= k)])
+
+
+def compare_by_top_k(
+    generations: Sequence[list[Generated]],
+    leader: int,
+    follower: Runner,
+    texts: Texts,
+    width: int,
+    label: str,
+) -> pd.DataFrame:
+    """Compare two sides along `texts.sequences`, with which the generations of side `leader` begin.
+
+    The follower scores only the sequences that its own generation has not scored already.
+    """
+    sequences, own = texts.sequences, generations[1 - leader]
+    led = [top for top in map(_known, generations[leader], sequences) if top is not None]
+    followed = dict(enumerate(map(_known, own, sequences)))
+    if unknown := [prompt for prompt, top in followed.items() if top is None]:
+        prompts, asked = ([each[prompt] for prompt in unknown] for each in (texts.prompts, sequences))
+        wanted = [led[prompt] for prompt in unknown]
+        with progress(label, sum(map(len, asked))) as advance:
+            scored = follower.score_top(prompts, asked, width, wanted, advance)
+        for prompt, top in zip(unknown, scored, strict=True):
+            # A candidate is judged by its decode wherever that had the same history.
+            followed[prompt] = top if leader else _with_decoded(top, own[prompt], sequences[prompt])
+    tops = cast(list[Top], list(followed.values()))
+    return compare_tops(tops, led) if leader else compare_tops(led, tops)
+
+
+def _known(generated: Generated, tokens: Sequence[int]) -> Top | None:
+    """The logprobs that a generation gave before each of `tokens`, if it had that very history."""
+    same_history = (
+        len(generated.tokens) >= len(tokens) and generated.tokens[: len(tokens)][:-1] == tokens[:-1]
+    )
+    if generated.top is None or not same_history:
+        return None
+    return Top(*(part[: len(tokens)] for part in generated.top))
+
+
+def _with_decoded(scored: Top, generated: Generated, tokens: Sequence[int]) -> Top:
+    """`scored`, with the generation's own logprobs for as long as it had the history of `tokens`."""
+    if generated.top is None:
+        return scored
+    same = [own == led for own, led in zip(generated.tokens, tokens, strict=False)]
+    steps, width = len(same) if all(same) else same.index(False) + 1, generated.top.ids.shape[1]
+    for part, own, absent in zip(scored, generated.top, (ABSENT, -torch.inf), strict=True):
+        part[:steps, :width], part[:steps, width:] = own[:steps], absent
+    return scored
 
 
 def compare_tops(baseline: Sequence[Top], candidate: Sequence[Top]) -> pd.DataFrame:

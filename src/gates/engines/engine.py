@@ -15,6 +15,7 @@ from gates.engines.protocols import (
     Experts,
     Generated,
     Placement,
+    Runner,
     Scored,
     See,
     Session,
@@ -166,6 +167,9 @@ class Engine(ABC):
     def describe(self) -> Description:
         return Description(describe_device(self.device), self.placements, self.notes)
 
+    def finish(self) -> None:  # noqa: B027 (an engine has nothing to close)
+        pass
+
 
 class ProbedEngine(Engine):
     """An engine with `Ability.PROBES`: what a search needs to weigh one matrix against another."""
@@ -183,3 +187,8 @@ def slot_lengths(prompts: Tokens, settings: GenerationSettings) -> list[int]:
     """The slots that generation opens."""
     lengths = (len(prompt) + settings.max_new_tokens - 1 for prompt in prompts)
     return sorted(lengths, reverse=True)[: settings.batch_size]
+
+
+def all_invariant(runners: Sequence[Runner]) -> bool:
+    """Whether no batch size changes a bit of any of them."""
+    return all(isinstance(runner, Engine) and runner.invariant for runner in runners)

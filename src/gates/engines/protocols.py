@@ -190,6 +190,9 @@ class Runner(Protocol):
 
     def describe(self) -> Description: ...
 
+    def finish(self) -> None:
+        """Called after the last check. A server closes its connections, and writes its recording."""
+
 
 class Footprint(NamedTuple):
     weight_bytes: int

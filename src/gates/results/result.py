@@ -28,6 +28,7 @@ from gates.results.routing import Routing
 from gates.results.server import ServerResult
 from gates.results.throughput import ThroughputCheck
 from gates.results.trace import Trace
+from gates.settings.gate import GATES
 
 if TYPE_CHECKING:
     from gates.results.search import Search
@@ -175,7 +176,7 @@ class Result(TypedDict):
     notes: list[str]
     """Sentences to stand beside the verdict."""
     warnings: NotRequired[list[str]]
-    """Likewise, on risks that the verdict does not cover. Results of release 0.1 lack the key."""
+    """Likewise, on risks that the verdict does not cover."""
     config: dict[str, Any]
     """The resolved settings. Empty where they could not be read."""
 
@@ -248,11 +249,14 @@ def promotes(gates: Gates) -> bool:
     """The checks that the gate rests on decide, and every check that decides has passed."""
     checks = cast(dict[str, Check], gates)
     deciding = {name: check["passed"] for name, check in checks.items() if check.get("decides")}
-    if "release" in checks:  # between two servers, the batch check only reports
-        complete = "release" in deciding and "artifact" in deciding and "batch" in checks
-    else:
-        complete = "batch" in deciding and ("tokens" in deciding or "quality" in deciding)
+    complete = any(deciding.keys() >= set(gate.required) for gate in GATES.values())
     return complete and all(passed is True for passed in deciding.values())
+
+
+def failures(gates: Gates) -> list[str]:
+    """The summaries of the deciding checks that have not passed."""
+    checks = cast(dict[str, Check], gates).values()
+    return [check["summary"] for check in checks if check["decides"] and not check["passed"]]
 
 
 def exit_code(result: Result) -> int:

@@ -1,9 +1,30 @@
-"""What decides the verdict."""
+"""The gates, and the settings of their checks."""
 
 import math
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from gates.common.errors import InputError, require_one_of
+
+
+class Gate(NamedTuple):
+    """A rule for the verdict. Each check says for itself under which gates it decides."""
+
+    main: str
+    """The check whose summary explains a promotion."""
+    required: tuple[str, ...]
+    """The checks that must have decided in a promotion."""
+    teacher_forced: bool
+    """The verdict rests on both sides' scores for the same tokens, and not on equal tokens."""
+    tolerates_variation: bool = False
+    """A server may give other tokens under load than alone."""
+
+
+GATES = {
+    "strict": Gate("tokens", ("tokens", "batch"), teacher_forced=False),
+    "quality": Gate("quality", ("quality", "batch"), teacher_forced=True),
+    "release": Gate("release", ("release", "artifact"), teacher_forced=True, tolerates_variation=True),
+}
 
 
 @dataclass
@@ -105,13 +126,16 @@ class GateSettings:
     """Write such a file."""
 
     @property
-    def logits_decide(self) -> bool:
-        """The verdict rests on a teacher-forced comparison, and not on equal tokens."""
-        return self.name != "strict"
+    def rule(self) -> Gate:
+        return GATES[self.name]
+
+    @property
+    def teacher_forced(self) -> bool:
+        return self.rule.teacher_forced
 
     def validate(self) -> None:
-        require_one_of("gate.name", self.name, ("strict", "quality", "release"))
-        if self.logits_decide and all(limit is None for limit in vars(getattr(self, self.name)).values()):
+        require_one_of("gate.name", self.name, GATES)
+        if self.teacher_forced and all(limit is None for limit in vars(getattr(self, self.name)).values()):
             raise InputError(
                 f"Every limit under gate.{self.name} is null, so gate={self.name} would pass anything. "
                 f"Set gate.{self.name}.max_mean_kl."
@@ -119,7 +143,7 @@ class GateSettings:
         for section in (self.quality, self.release, self.top_k, self.prefill, self.throughput):
             section.validate()
         _require_range("gate.tie_margin", self.tie_margin, 0)
-        if self.baseline_tokens is not None and self.logits_decide:
+        if self.baseline_tokens is not None and self.teacher_forced:
             raise InputError(
                 f"gate.baseline_tokens holds tokens, but gate={self.name} compares logits, so the file "
                 "would decide nothing. Use gate=strict, or remove gate.baseline_tokens."

@@ -1,1 +1,1 @@
-"""The two sides of a run: opened, described, loaded and accounted for."""
+"""The sides of a run: opening and loading them, what they compute, and the result that describes them."""

@@ -1,8 +1,8 @@
-"""What the results of all modes hold: which sides ran, how, and on what."""
+"""Builds a result: which sides ran, how and on what, and the sections that its mode adds."""
 
 import json
 import time
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, cast
@@ -48,9 +48,18 @@ def fingerprints(job: Job) -> dict[str, str]:
     return found
 
 
-def account(job: Job, runners: Sequence[Runner] | None, verdict: Verdict, summary: str) -> Result:
-    """`runners` is None where no side was loaded."""
-    baseline, candidate = described = (
+def build_result(
+    job: Job,
+    runners: Sequence[Runner] | None,
+    verdict: Verdict,
+    summary: str,
+    notes: Sequence[str] = (),
+    warnings: Sequence[str] = (),
+    baseline_cached: bool | None = None,
+    **sections: Any,
+) -> Result:
+    """`runners` is None where no side was loaded. `sections` are keys of `Result`; None leaves one out."""
+    described = (
         [runner.describe() for runner in runners]
         if runners
         else [
@@ -58,44 +67,50 @@ def account(job: Job, runners: Sequence[Runner] | None, verdict: Verdict, summar
             for side in job.sides
         ]
     )
-    warnings = [warning for model in _models(job) for warning in model.warnings]
-    warnings += job.prompts[0].warnings if job.prompts else ()
-    notes = [note for side in job.sides for note in side.model.notes]
-    notes += job.prompts[0].notes if job.prompts else ()
-    placed = [_placement_notes(each.placements) for each in described]
-    for side, description, own in zip(job.sides, described, placed, strict=True):
-        notes += description.notes
-        for note in own:
-            where = "On both sides" if all(note in each for each in placed) else f"In the {side.name}"
-            notes.append(f"{where}, {note}")
-        notes += filter(None, [kept_experts_note(side.policy, side.key, side.model)])
+    own_warnings = [warning for model in _models(job) for warning in model.warnings]
+    own_warnings += job.prompts[0].warnings if job.prompts else ()
+    sides = {side.name: _side_result(side, each) for side, each in zip(job.sides, described, strict=True)}
+    if baseline_cached is not None:
+        sides["baseline"]["cached"] = baseline_cached
     devices = {
         (side.device, each.device_name): each.device_name
         for side, each in zip(job.sides, described, strict=True)
     }
-    return {
+    result = {
         "schema_version": SCHEMA_VERSION,
         "mode": job.settings.mode,
         "verdict": verdict,
         "summary": summary,
         "control": job.control,
         "device": " against ".join(reversed(devices.values())),
-        "notes": list(dict.fromkeys(notes)),
-        "warnings": list(dict.fromkeys(warnings)),
+        "notes": list(dict.fromkeys([*_notes(job, described), *notes])),
+        "warnings": list(dict.fromkeys([*own_warnings, *warnings])),
         "gates": {},
         "model": {
             "name": job.model.name,
             "engine": job.settings.model.engine,
             "random": any(side.model.random for side in job.sides),
         },
-        "baseline": _side_result(job.baseline, baseline),
-        "candidate": _side_result(job.candidate, candidate),
+        **sides,
         "prompts": [],
         "config": json.loads(json.dumps(asdict(job.settings))),
         "versions": provenance.versions(),
         "fingerprints": fingerprints(job),
         "seconds": round(time.perf_counter() - job.started, 3),
     }
+    return cast(Result, {key: value for key, value in (result | sections).items() if value is not None})
+
+
+def _notes(job: Job, described: Sequence[Description]) -> Iterator[str]:
+    yield from (note for side in job.sides for note in side.model.notes)
+    yield from job.prompts[0].notes if job.prompts else ()
+    placed = [_placement_notes(each.placements) for each in described]
+    for side, description, own in zip(job.sides, described, placed, strict=True):
+        yield from description.notes
+        for note in own:
+            where = "On both sides" if all(note in each for each in placed) else f"In the {side.name}"
+            yield f"{where}, {note}"
+        yield from filter(None, [kept_experts_note(side.policy, side.key, side.model)])
 
 
 def _models(job: Job) -> list[Model]:

@@ -2,56 +2,63 @@
 
 import logging
 import os
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Self
 
 from gates.common.files import read_sealed, write_sealed
 from gates.common.hashing import digest
 from gates.common.paths import cache_root
-from gates.engines.protocols import Advance, Generated, Runner
+from gates.engines.protocols import Generated, Runner
 from gates.sides import provenance
 from gates.sides.job import Job
+from gates.sides.side import Side
+from gates.sides.workload import Workload
 
 log = logging.getLogger(__name__)
 
 
-def baseline_generation(
-    job: Job, runner: Runner, on_progress: Advance | None = None
-) -> tuple[list[Generated], bool]:
-    """The baseline's sequences, and whether they came from the cache."""
-    if (known := recall(job)) is not None:
-        return known, True
-    generated = runner.generate(job.prompt_tokens, job.settings.generation, job.model.end_tokens, on_progress)
-    remember(job, generated)
-    return generated, False
+@dataclass(frozen=True)
+class BaselineCache:
+    """The cache's entry for one baseline and one workload."""
 
+    baseline: Side
+    workload: Workload
+    enabled: bool
 
-def recall(job: Job) -> list[Generated] | None:
-    sequences = read_entry(_key(job)) if _caches(job) else None
-    return None if sequences is None else [Generated(tokens) for tokens in sequences]
+    @classmethod
+    def of(cls, job: Job) -> Self:
+        remote = job.baseline.policy.remote  # a URL's model can change
+        return cls(job.baseline, job.workload, job.settings.gate.cache_baseline and not remote)
 
+    def generate(self, runner: Runner) -> tuple[list[Generated], bool]:
+        """The baseline's sequences, and whether they came from the cache."""
+        if (known := self.recall()) is not None:
+            return known, True
+        generated = self.workload.run(runner.generate, "Generating with the baseline")
+        self.remember(generated)
+        return generated, False
 
-def remember(job: Job, generated: list[Generated]) -> None:
-    if _caches(job) and all(each.finite for each in generated):
-        write_entry(_key(job), [each.tokens for each in generated])
+    def recall(self) -> list[Generated] | None:
+        sequences = read_entry(self._key()) if self.enabled else None
+        return None if sequences is None else [Generated(tokens) for tokens in sequences]
 
+    def remember(self, generated: list[Generated]) -> None:
+        if self.enabled and all(each.finite for each in generated):
+            write_entry(self._key(), [each.tokens for each in generated])
 
-def _caches(job: Job) -> bool:
-    return job.settings.gate.cache_baseline and not job.baseline.policy.remote  # a URL's model can change
-
-
-def _key(job: Job) -> str:
-    return digest(
-        {
-            "arithmetic": job.baseline.arithmetic.key(),
-            "prompts": job.prompt_tokens,
-            "generation": asdict(job.settings.generation),
-            "end_tokens": sorted(job.model.end_tokens),
-            "machine": provenance.machine(job.baseline.device),
-            "versions": provenance.versions(),
-            "code": provenance.code_fingerprint(),
-        }
-    )
+    def _key(self) -> str:
+        return digest(
+            {
+                "arithmetic": self.baseline.arithmetic.key(),
+                "prompts": self.workload.prompts,
+                "generation": asdict(self.workload.settings),
+                "end_tokens": sorted(self.workload.end_tokens),
+                "machine": provenance.machine(self.baseline.device),
+                "versions": provenance.versions(),
+                "code": provenance.code_fingerprint(),
+            }
+        )
 
 
 def _path(key: str) -> Path:

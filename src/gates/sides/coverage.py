@@ -8,6 +8,7 @@ from gates.engines.protocols import Placement, Runner
 from gates.engines.rounding import scheme_label
 from gates.formats.inputs import UNROUNDED
 from gates.formats.registry import is_lossless
+from gates.settings.generation import GenerationSettings
 from gates.sides.arithmetic import Use
 from gates.sides.job import Job
 from gates.sides.side import Side
@@ -15,9 +16,9 @@ from gates.sides.side import Side
 PHASES = ("prefill", "decode")
 
 
-def require_decode_step(job: Job) -> None:
+def require_decode_step(generation: GenerationSettings, control: bool) -> None:
     """The part of `require_compared` that the settings alone decide."""
-    if job.settings.generation.max_new_tokens == 1 and not job.control:
+    if generation.max_new_tokens == 1 and not control:
         raise InputError(
             "generation.max_new_tokens=1 compares only the token that prefill chooses, so the candidate's "
             "decode would never run. Set it to 2 or more."
@@ -27,9 +28,10 @@ def require_decode_step(job: Job) -> None:
 def require_applied(job: Job, runners: Sequence[Runner]) -> None:
     """Each engine runs the formats that its policy names, and the sides differ unless it is a control."""
     for side, runner in zip(job.sides, runners, strict=True):
-        _require_formats(side, runner)
-        _require_rounding(side, runner)
-    if not job.control and not _differing(job, runners):
+        if not side.policy.remote:
+            _require_formats(side, runner)
+            _require_rounding(side, runner)
+    if not job.control and not job.served and not _differing(job, runners):
         raise InputError(
             f"policy={job.candidate.policy.name} changes nothing on this model: every matrix runs in the "
             "baseline's format and kernel. Choose another policy, or the baseline's own for a control run."
@@ -57,8 +59,6 @@ def _require_formats(side: Side, runner: Runner) -> None:
 
 
 def _require_rounding(side: Side, runner: Runner) -> None:
-    if side.policy.remote:
-        return
     asked, placements = side.arithmetic, runner.describe().placements
     named = side.policy.activations
     if named not in ("stored", "bf16") and all(layer is None for _, layer, _ in asked.inputs):
@@ -112,11 +112,11 @@ def require_compared(
                 )
 
 
-def require_decode_compared(job: Job, steps: Sequence[int]) -> None:
+def require_decode_compared(steps: Sequence[int], control: bool) -> None:
     """`steps` counts each prompt's compared steps. Calls alone prove nothing: a batch runs past its ends."""
     if sum(steps) == 0:
         raise InputError("No token was compared. Use other prompts.")
-    if max(steps) == 1 and not job.control:
+    if max(steps) == 1 and not control:
         raise InputError(
             "Every sequence ended at its first token, which prefill chooses, so the candidate's decode was "
             "never compared. Use prompts with longer answers, or set generation.stop_at_eos=false."

@@ -2,13 +2,15 @@
 
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Self
 
 import torch
 
 from gates.checkpoint import Model, require_same_model
 from gates.engines.devices import resolve_device
+from gates.engines.protocols import Ability
 from gates.engines.registry import make_backend
 from gates.formats.registry import require_formats
 from gates.prompts import Prompt, encode_prompts
@@ -67,12 +69,25 @@ class Job:
         baseline, candidate = ((side.arithmetic, side.device) for side in self.sides)
         return baseline == candidate and not self.stored_baseline
 
+    def require(self, ability: Ability, what: str) -> None:
+        """Raises `InputError` if a side lacks the ability that the setting `what` needs."""
+        for side in self.sides:
+            side.require(ability, what, "Use gate=release without it, which judges a server by its top k.")
+
+    def with_candidate(self, policy: SideSettings) -> Self:
+        """The same baseline and prompts against another policy. Checkpoints and loaded weights are shared."""
+        return replace(self, candidate=replace(self.candidate, policy=policy))
+
     def text(self, tokens: Sequence[int]) -> str:
-        """Special tokens included. Without a tokenizer, the ids."""
-        tokenizer = self.model.tokenizer()
-        if tokenizer is None:
-            return "".join(f"<{token}>" for token in tokens)
-        return str(tokenizer.decode(list(tokens), clean_up_tokenization_spaces=False))
+        return model_text(self.model, tokens)
+
+
+def model_text(model: Model, tokens: Sequence[int]) -> str:
+    """The tokens as text, special ones included. Without a tokenizer, their ids."""
+    tokenizer = model.tokenizer()
+    if tokenizer is None:
+        return "".join(f"<{token}>" for token in tokens)
+    return str(tokenizer.decode(list(tokens), clean_up_tokenization_spaces=False))
 
 
 def open_job(settings: Settings, folder: Path, arguments: Sequence[str] = ()) -> Job:

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from gates.checkpoint import Model
 from gates.common.commands import rerun_command
@@ -32,11 +32,6 @@ _DIFFERENCES = {
 }
 
 
-class StoredTokens(NamedTuple):
-    sequences: list[Generated]
-    note: str
-
-
 def save_tokens(name: str, baseline: Side, workload: Workload, sequences: Sequence[Generated]) -> str:
     """Returns a note that says what became of the file."""
     if not all(each.finite for each in sequences):
@@ -57,8 +52,10 @@ def save_tokens(name: str, baseline: Side, workload: Workload, sequences: Sequen
     return f"The baseline's tokens were written to {name}."
 
 
-def load_tokens(name: str, baseline: Side, workload: Workload, arguments: Sequence[str]) -> StoredTokens:
-    """Raises `InputError` unless the file holds this baseline's answers to this workload."""
+def load_tokens(
+    name: str, baseline: Side, workload: Workload, arguments: Sequence[str]
+) -> tuple[list[Generated], str]:
+    """The sequences and a note on them. Raises `InputError` unless they answer this very workload."""
     stored = TOKENS_FILE.read(name)
     if not isinstance(stored.get("conditions"), dict) or not isinstance(stored.get("tokens"), list):
         raise TOKENS_FILE.damaged(name)
@@ -76,7 +73,7 @@ def load_tokens(name: str, baseline: Side, workload: Workload, arguments: Sequen
             "Restore it, or write it again with gate.save_baseline_tokens."
         )
     note = f"The baseline's tokens come from {name}, written on {stored.get('device')}."
-    return StoredTokens([Generated(tokens) for tokens in sequences], note)
+    return [Generated(tokens) for tokens in sequences], note
 
 
 def _conditions(baseline: Side, workload: Workload) -> dict[str, Any]:

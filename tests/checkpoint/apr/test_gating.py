@@ -7,12 +7,12 @@ from support.tiny import CHAT_TEMPLATE, edit_json, make_tokenizer, open_path, wr
 
 from gates.common.errors import InputError
 from gates.engines.server.model import BareModel
-from gates.modes.gate.checks.artifact import known_differences
+from gates.modes.gate.checks.artifact import file_differences
 from gates.sides.job import open_job
 
 
 def differences(folder, path):
-    found = known_differences(open_job(settings_for(folder, policy__checkpoint=str(path)), folder.parent))
+    found = file_differences(open_job(settings_for(folder, policy__checkpoint=str(path)), folder.parent))
     return [f"{each['name']}: {each['summary']}" for each in found]
 
 

@@ -11,7 +11,7 @@ from support.tiny import edit_json, load_reference, write_checkpoint, write_vari
 from support.tiny_quantized import edit_tensors, write_quantized
 
 from gates import report
-from gates.modes.gate.checks import experts
+from gates.modes.gate.differences import experts
 from gates.results.result import NamedResult, read_result
 
 EXPERTS = 24

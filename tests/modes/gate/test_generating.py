@@ -8,11 +8,11 @@ import torch
 from support.planted import plant, run_gate, settings_for, with_logits, with_steps
 from support.tiny import edit_json, write_variant
 
-from gates.compare import leaders
+from gates.compare import divergence
 from gates.engines.engine import Engine
 from gates.engines.protocols import Step
-from gates.modes.gate.checks import rehearsal
-from gates.sides import width
+from gates.modes.gate import spot_check
+from gates.sides import loading
 from gates.sides.job import open_job
 
 TEXTS = [f"{count} times {'7' * count}" for count in range(1, 8)]
@@ -22,7 +22,7 @@ GATES = pytest.mark.parametrize("gate", ["strict", "quality"])
 
 @pytest.fixture
 def wide(monkeypatch):
-    monkeypatch.setitem(width.WIDTHS, "cpu", (5, 3))
+    monkeypatch.setitem(loading.WIDTHS, "cpu", (5, 3))
 
 
 def outputs(result):
@@ -45,7 +45,7 @@ def test_margins_need_no_second_pass_and_are_those_of_one(model, monkeypatch, de
         patch.delattr(Engine, "score")
         kept = [each["divergence"] for each in run_gate(model, **settings)["prompts"]]
     assert any(each and each["margin"] for each in kept)
-    monkeypatch.setattr(leaders, "KEPT", 1)
+    monkeypatch.setattr(divergence, "KEPT_LOGITS", 1)
     assert kept == [each["divergence"] for each in run_gate(model, **settings)["prompts"]]
 
 
@@ -102,7 +102,7 @@ def test_a_side_that_differs_only_in_a_wide_batch_is_rejected(model, wide, monke
     assert (result["verdict"], batch["bit_identical"], batch[side]["relative_l2"]) == ("reject", False, 0)
     assert "at a batch of 5, have other bits" in result["summary"]
     assert any(tmp_path.glob("baselines/*")) == (side == "candidate")
-    monkeypatch.setitem(width.WIDTHS, "cpu", ())
+    monkeypatch.setitem(loading.WIDTHS, "cpu", ())
     assert run_gate(model, **settings)["verdict"] == "promote"
 
 
@@ -130,7 +130,7 @@ def when_fed_its_own(edit):
 
 
 def test_a_candidate_that_breaks_only_in_its_own_generation_is_rejected(model, monkeypatch):
-    monkeypatch.setattr(rehearsal, "TOKENS", 1)  # so that the second row is a filler
+    monkeypatch.setattr(spot_check, "TOKENS", 1)  # so that the second row is a filler
     assert run_gate(model, **SMALL, gate__name="quality")["verdict"] == "promote"
     plant(monkeypatch, when_fed_its_own(lambda logits: logits * 2))
     result = run_gate(model, **SMALL, gate__name="quality")
@@ -155,8 +155,9 @@ def test_a_flip_that_its_own_generation_does_not_repeat_is_rejected(model, monke
 
 def test_the_batch_widens_as_far_as_the_memory_allows(model, wide, monkeypatch):
     def widest(free, **overrides):
-        monkeypatch.setattr(width, "free_bytes", lambda device: free)
-        return width.widest_batch(open_job(settings_for(model, **SMALL | overrides), model))
+        monkeypatch.setattr(loading, "free_bytes", lambda device: free)
+        job = open_job(settings_for(model, **SMALL | overrides), model)
+        return loading.widest_batch(job.sides, job.workload)
 
     # A row of 2,000 tokens takes 0.5 MB on each side, and half of the memory is left alone.
     long = {"generation__max_new_tokens": 2000}

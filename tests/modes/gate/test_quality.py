@@ -7,7 +7,8 @@ from support.planted import plant, run_gate, with_logits
 from support.tiny import load_reference, write_checkpoint
 
 from gates.common.errors import InputError
-from gates.compare.logits import compare_pairs, interval
+from gates.compare.confidence import estimate_over_prompts
+from gates.compare.logits import compare_pairs
 from gates.formats.registry import find_format
 
 QUALITY = {"gate__name": "quality", "generation__max_new_tokens": 12}
@@ -117,11 +118,13 @@ def test_a_rescoring_head_is_judged_on_what_it_returns(model):
 
 
 def test_intervals_resample_whole_prompts():
-    means = np.random.default_rng(0).normal(size=100)
+    means = np.random.default_rng(0).normal(10, size=100)
     steps = pd.DataFrame({"prompt": np.repeat(range(100), 50), "kl": np.repeat(means, 50)})
     half = 1.96 * means.std() / 10
-    assert interval(steps, "kl") == pytest.approx([means.mean() - half, means.mean() + half], abs=half / 8)
-    assert interval(steps[:50], "kl") is None
+    found = estimate_over_prompts(steps.kl, steps.prompt)
+    expected = [means.mean() - half, means.mean() + half]
+    assert [found.low, found.high - found.unseen] == pytest.approx(expected, abs=half / 8)
+    assert estimate_over_prompts(steps.kl[:50], steps.prompt[:50]) is None
 
 
 def swap_second_and_third(logits, positions, phase):

@@ -5,9 +5,11 @@ from support.planted import plant, run_gate, with_logits
 
 from gates.common.errors import InputError
 from gates.compare.divergence import Texts
+from gates.compare.top_k import TopKBound
 from gates.config.app import App
 from gates.engines.protocols import Generated
-from gates.modes.gate.judging import Bound, Outputs, judge_outputs
+from gates.modes.gate.checks import judge_outputs
+from gates.modes.gate.observations import Outputs
 from gates.report import outcome
 from gates.report.html import to_html
 from gates.report.run import run_document
@@ -110,7 +112,7 @@ def bounded(means, covered=0.95):
     [(0.4, "promote"), (0.7, "inconclusive"), (0.95, "inconclusive"), (1.2, "reject")],
 )
 def test_a_bound_is_corrected_to_promote_and_rejects_as_it_stands(budgets, expected):
-    gates = judge(bounded(around(budgets * BUDGET)), bound=Bound(5, 0.5))
+    gates = judge(bounded(around(budgets * BUDGET)), bound=TopKBound(5, 0.5))
     quality = gates["quality"]
     assert (word(gates), gates["release"]["prompts_needed"]) == (expected, None)
     assert (quality["top_k"], quality["relative_l2"], quality["max_abs_error"]) == (5, None, None)
@@ -120,16 +122,16 @@ def test_a_bound_is_corrected_to_promote_and_rejects_as_it_stands(budgets, expec
 def test_a_bound_is_corrected_for_a_prompt_and_a_band_too():
     means, long = [0.001] * 499, [[index] for index in range(499)] + [[0] * 300]
     for kl, prompts in ((0.15, None), (0.04, long)):
-        assert word(judge(bounded([*means, kl]), prompts, Bound(5, 1.0))) == "promote"
-        assert word(judge(bounded([*means, kl]), prompts, Bound(5, 0.5))) == "inconclusive"
+        assert word(judge(bounded([*means, kl]), prompts, TopKBound(5, 1.0))) == "promote"
+        assert word(judge(bounded([*means, kl]), prompts, TopKBound(5, 0.5))) == "inconclusive"
 
 
 @pytest.mark.parametrize("covered", [0.7, np.repeat([0.1] + [0.99] * 63, 50)])
 def test_a_bound_that_covers_too_little_never_promotes(covered):
-    release = judge(bounded(around(0.001), covered), bound=Bound(5, 0.7))["release"]
+    release = judge(bounded(around(0.001), covered), bound=TopKBound(5, 0.7))["release"]
     assert release["inconclusive"]
     assert "of the baseline's probability" in release["summary"]
-    assert word(judge(bounded(around(0.1), covered), bound=Bound(5, 0.7))) == "reject"
+    assert word(judge(bounded(around(0.1), covered), bound=TopKBound(5, 0.7))) == "reject"
 
 
 def test_a_step_that_is_not_finite_rejects_on_any_evidence():

@@ -9,7 +9,7 @@ from support.planted import plant, run_gate, with_steps
 from support.tiny import write_variant
 
 from gates.engines.native.session import NativeSession
-from gates.modes.gate.checks import timing
+from gates.modes.gate import timing
 from gates.report.throughput import throughput_section
 
 TIMED = {"gate__throughput__enabled": True, "policy__weights__gate_up": "lossless12"}

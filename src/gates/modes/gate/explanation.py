@@ -3,13 +3,11 @@
 from collections.abc import Sequence
 from typing import cast
 
-import numpy as np
-
 from gates.common.text import counted
 from gates.compare.divergence import flipped
-from gates.compare.logits import finite_steps
-from gates.modes.gate.judging import Outputs
+from gates.compare.logits import depths, finite_steps
 from gates.modes.gate.next_steps import Lead, next_steps
+from gates.modes.gate.observations import Outputs
 from gates.results.quality import ComparedStep, QualityCheck
 from gates.results.release import BAND_FACTOR, PROMPT_FACTOR, ReleaseCheck
 from gates.results.result import Divergence, Explanation, Gates
@@ -23,7 +21,7 @@ def explain(job: Job, gates: Gates, outputs: Outputs, measured: bool) -> Explana
     if outputs.broken_at is None and not _rejected_by_outputs(gates):
         return None
     flips: Sequence[Flip] = flipped(outputs.divergences)
-    if job.settings.gate.logits_decide:
+    if job.settings.gate.teacher_forced:
         flips = cast(QualityCheck, gates["quality"]).get("flips", [])
     widest = max(flips, key=lambda flip: abs(flip["margin"] or 0), default=None)
     explanation: Explanation = {
@@ -44,7 +42,7 @@ def explain(job: Job, gates: Gates, outputs: Outputs, measured: bool) -> Explana
         if "release" in gates:
             lead, sentence = _largest_kl(outputs, gates["release"])
             explanation["sentence"] += f" {sentence}"
-    elif not job.settings.gate.logits_decide and (parted := next(filter(None, outputs.divergences), None)):
+    elif not job.settings.gate.teacher_forced and (parted := next(filter(None, outputs.divergences), None)):
         lead, explanation["kind"] = Lead(parted["prompt"], parted["step"]), "no_flip"
         explanation["sentence"] = (
             f"No token flipped, but one side ends at prompt {lead.prompt}, step {lead.step}."
@@ -86,14 +84,13 @@ def _class_flips(explanation: Explanation, flips: Sequence[Flip], widest: Flip) 
 
 def _largest_kl(outputs: Outputs, release: ReleaseCheck | None) -> tuple[Lead, str]:
     """The step with the largest KL, within the prompt or the depth that is beyond its budget if one is."""
-    assert outputs.comparison is not None
-    steps, scope = finite_steps(outputs.comparison), ""
+    steps, scope = finite_steps(outputs.scores), ""
     if release:
         budget, band = release["max_mean_kl"], release["worst_band"]
         if (release["worst_prompt_kl"] or 0) > PROMPT_FACTOR * budget:
             steps, scope = steps[steps.prompt == release["worst_prompt"]], " of the worst prompt"
         elif band and band["mean_kl"] > BAND_FACTOR * budget:
-            depth = steps.step + np.array([len(prompt) for prompt in outputs.texts.prompts])[steps.prompt]
+            depth = depths(steps, outputs.texts.prompts)
             steps, scope = steps[depth.between(band["first"], band["last"])], " at the worst depth"
     worst = steps.loc[steps.kl.idxmax()]
     lead = Lead(int(worst.prompt), int(worst.step), bool(scope))

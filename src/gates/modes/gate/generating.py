@@ -1,136 +1,162 @@
-"""Lets two engines generate. Where both are invariant, that may run wide, and compare in the same pass."""
+"""Lets the sides generate. Batch-invariant engines may run in a wider batch, and be compared as they go."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+import gc
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import NamedTuple, cast
 
 import pandas as pd
+import torch
 
 from gates.common.progress import progress
+from gates.compare.divergence import Scores, TopLogits, logprobs_at
 from gates.compare.following import generate_and_compare, own_tokens
-from gates.compare.leaders import Leaders
-from gates.engines.engine import Engine, slot_lengths
+from gates.compare.routing import RouteLog
+from gates.engines.engine import Engine
 from gates.engines.generation import PromptStep
-from gates.engines.protocols import NOT_FINITE, Generated, Placement, Session, Step
-from gates.engines.route_log import RouteLog
-from gates.modes.gate.checks.peak import measuring_peak
-from gates.modes.gate.checks.rehearsal import Rehearsal
+from gates.engines.protocols import NOT_FINITE, Generated, Placement, Runner, Session, Step
+from gates.modes.gate.observations import SideRecord
+from gates.modes.gate.spot_check import SpotCheck
 from gates.results.throughput import Memory
-from gates.sides import baseline_cache
+from gates.sides.baseline_cache import BaselineCache
 from gates.sides.coverage import recording_calls
 from gates.sides.job import Job
-from gates.sides.loading import Engines
-from gates.sides.tokens_file import StoredTokens
+from gates.sides.side import Side
+from gates.sides.workload import Workload
 
 
-@dataclass
-class Generation:
-    """That of one side."""
-
-    sequences: list[Generated]
-    memory: Memory
-    """At `generation.batch_size`."""
-    ran: list[Placement] = field(default_factory=list)
-    recalled: bool = False
-    problems: list[str] = field(default_factory=list)
-    """For the batch check: how it broke the promise on which a wide or a shared pass rests."""
-    log: RouteLog | None = None
-    leaders: Leaders = field(default_factory=Leaders)
-    """Empty after a shared pass, whose comparison has the margins."""
-
-
-class _Watcher:
-    """Of one side in a wide or a shared pass, which it rehearses first."""
-
-    def __init__(self, job: Job, engine: Engine) -> None:
-        self._settings = job.settings.generation
-        with measuring_peak(engine, _lengths(job)) as self._memory:
-            self._rehearsal = Rehearsal(engine, job.prompt_tokens, self._settings)
-        self._log = RouteLog(job.prompt_tokens) if engine.routed else None
-
-    def __call__(self, places: Sequence[PromptStep], step: Step, session: Session) -> None:
-        self._rehearsal.watch(places, step)
-        if self._log:
-            self._log.add(places, session)
-
-    def generation(self, fed: Sequence[Generated], ran: list[Placement], width: int) -> Generation:
-        departure = (
-            f"the compared steps, at a batch of {width}, have other bits than its own generation at "
-            f"generation.batch_size={self._settings.batch_size}"
-        )
-        problems = [] if self._rehearsal.agrees(fed) else [departure]
-        return Generation(list(fed), self._memory, ran, problems=problems, log=self._log)
+class Generation(NamedTuple):
+    records: tuple[SideRecord, ...]
+    ran: list[Placement]
+    """The matrices that ran in it."""
+    scores: Sequence[Scores]
+    """For each side, what it gave its likeliest tokens as it generated."""
+    comparison: pd.DataFrame | None = None
 
 
 def generate_apart(
-    job: Job, engines: Engines, width: int, stored: StoredTokens | None
-) -> tuple[Generation, Generation]:
-    if (known := stored.sequences if stored else baseline_cache.recall(job)) is None:
-        baseline = _generate(job, "baseline", engines.baseline, width)
-        _remember(job, baseline)
-    else:
-        with measuring_peak(engines.baseline, _lengths(job)) as memory:
-            if memory["peak_measured"]:
-                Rehearsal(engines.baseline, job.prompt_tokens, job.settings.generation)
-        baseline = Generation(known, memory, recalled=True)
-    return baseline, _generate(job, "candidate", engines.candidate, width)
+    job: Job, runners: Sequence[Runner], width: int, stored: list[Generated] | None
+) -> Generation:
+    """`stored` stands in for the baseline's generation, as the cache of baselines otherwise may."""
+    workload, cache = job.workload, BaselineCache.of(job)
+    known = stored or cache.recall()
+    parts = [
+        _recalled(side, runner, workload, known)
+        if side is job.baseline and known
+        else _generate(side, runner, workload, width)
+        for side, runner in zip(job.sides, runners, strict=True)
+    ]
+    records, ran, scores = zip(*parts, strict=True)
+    if not known and not records[0].problems:  # a later run would take its tokens unchecked
+        cache.remember(records[0].sequences)
+    return Generation(records, [placement for each in ran for placement in each], scores)
 
 
-def generate_together(job: Job, engines: Engines, width: int) -> tuple[Generation, Generation, pd.DataFrame]:
+def generate_together(job: Job, runners: Sequence[Runner], width: int) -> Generation:
     """With the comparison. The candidate generates by itself only where it has left the baseline's tokens."""
-    watchers = [_Watcher(job, engine) for engine in engines]
-    prompts, settings = job.prompt_tokens, replace(job.settings.generation, batch_size=width)
+    engines, wide = cast(Sequence[Engine], runners), job.workload.at_batch(width)
+    watchers = [_Watcher(side, engine, job.workload) for side, engine in zip(job.sides, engines, strict=True)]
     top_k = job.settings.gate.top_k.k or 1
-    with (
-        progress("Generating and comparing logits", len(prompts) * settings.max_new_tokens) as advance,
-        recording_calls(engines[:1]) as baseline_ran,
-        recording_calls(engines[1:]) as candidate_ran,
-    ):
-        led, comparison = generate_and_compare(
-            engines, prompts, settings, job.model.end_tokens, top_k, advance, watchers
-        )
-    baseline = watchers[0].generation(led, baseline_ran, width)
-    candidate = watchers[1].generation(led, candidate_ran, width)
-    _remember(job, baseline)
+    with progress("Generating and comparing logits", wide.steps) as advance, recording_calls(engines) as ran:
+        led, comparison = generate_and_compare(engines, wide, top_k, advance, watchers)
+    baseline, candidate = (watcher.record(led, width) for watcher in watchers)
+    if not baseline.problems:
+        BaselineCache.of(job).remember(led)
 
     forced = own_tokens(led, comparison)
     parted = [prompt for prompt, each in enumerate(led) if not each.finite or each.tokens != forced[prompt]]
-    with progress("Generating with the candidate", len(parted) * settings.max_new_tokens) as advance:
-        own = engines.candidate.generate(
-            [prompts[i] for i in parted], settings, job.model.end_tokens, advance
+    again = wide.only(parted).run(engines[1].generate, "Generating with the candidate")
+    own = dict(zip(parted, again, strict=True))
+    candidate = candidate._replace(sequences=[own.get(prompt, each) for prompt, each in enumerate(led)])
+    if not all(_begins_with(own[prompt], forced[prompt]) for prompt in parted):
+        problem = "left to itself, it chooses other tokens than when it is fed the same ones"
+        candidate = candidate._replace(problems=[*candidate.problems, problem])
+    return Generation((baseline, candidate), ran, [_no_scores] * 2, comparison)
+
+
+def _generate(
+    side: Side, runner: Runner, workload: Workload, width: int
+) -> tuple[SideRecord, list[Placement], Scores]:
+    label, top_logits = f"Generating with the {side.name}", TopLogits()
+    if not isinstance(runner, Engine):
+        sequences = workload.run(runner.generate, label)
+        return SideRecord(side, runner, sequences), [], partial(logprobs_at, sequences)
+    if width == workload.settings.batch_size:
+        with _measuring_peak(runner, workload) as memory, recording_calls([runner]) as ran:
+            sequences = workload.run(partial(runner.generate, watch=top_logits), label)
+        return SideRecord(side, runner, sequences, memory), ran, top_logits.scores
+    watcher = _Watcher(side, runner, workload)
+
+    def watch(places: Sequence[PromptStep], step: Step, session: Session) -> None:
+        watcher(places, step, session)
+        top_logits(places, step, session)
+
+    with recording_calls([runner]) as ran:
+        sequences = workload.at_batch(width).run(partial(runner.generate, watch=watch), label)
+    return watcher.record(sequences, width), ran, top_logits.scores
+
+
+def _recalled(
+    side: Side, engine: Runner, workload: Workload, sequences: list[Generated]
+) -> tuple[SideRecord, list[Placement], Scores]:
+    assert isinstance(engine, Engine)
+    with _measuring_peak(engine, workload) as memory:
+        if memory["peak_measured"]:  # a few steps allocate what the whole generation would
+            SpotCheck(engine, workload.prompts, workload.settings)
+    return SideRecord(side, engine, sequences, memory, recalled=True), [], _no_scores
+
+
+def _no_scores(prompt: int, step: int) -> dict[int, float]:
+    return {}
+
+
+class _Watcher:
+    """Watches one engine in a pass that is wider than the user's batch, or that is teacher-forced."""
+
+    def __init__(self, side: Side, engine: Engine, workload: Workload) -> None:
+        self._side, self._engine, self._batch_size = side, engine, workload.settings.batch_size
+        with _measuring_peak(engine, workload) as self._memory:
+            self._spot_check = SpotCheck(engine, workload.prompts, workload.settings)
+        self._routes = RouteLog(workload.prompts) if engine.routed else None
+
+    def __call__(self, places: Sequence[PromptStep], step: Step, session: Session) -> None:
+        self._spot_check.watch(places, step)
+        if self._routes:
+            self._routes.add(places, session)
+
+    def record(self, fed: list[Generated], width: int) -> SideRecord:
+        departure = (
+            f"the compared steps, at a batch of {width}, have other bits than its own generation at "
+            f"generation.batch_size={self._batch_size}"
         )
-    for prompt, each in zip(parted, own, strict=True):
-        candidate.sequences[prompt] = each
-    if not all(_begins_with(candidate.sequences[prompt], forced[prompt]) for prompt in parted):
-        candidate.problems.append("left to itself, it chooses other tokens than when it is fed the same ones")
-    return baseline, candidate, comparison
+        problems = [] if self._spot_check.agrees(fed) else [departure]
+        return SideRecord(self._side, self._engine, fed, self._memory, problems=problems, routes=self._routes)
 
 
-def _generate(job: Job, name: str, engine: Engine, width: int) -> Generation:
-    prompts, settings, ends = job.prompt_tokens, job.settings.generation, job.model.end_tokens
-    leaders = Leaders()
-    with progress(f"Generating with the {name}", len(prompts) * settings.max_new_tokens) as advance:
-        if width == settings.batch_size:
-            with measuring_peak(engine, _lengths(job)) as memory, recording_calls([engine]) as ran:
-                sequences = engine.generate(prompts, settings, ends, advance, leaders)
-            return Generation(sequences, memory, ran, leaders=leaders)
-        watcher = _Watcher(job, engine)
-
-        def watch(places: Sequence[PromptStep], step: Step, session: Session) -> None:
-            watcher(places, step, session)
-            leaders(places, step, session)
-
-        with recording_calls([engine]) as ran:
-            sequences = engine.generate(prompts, replace(settings, batch_size=width), ends, advance, watch)
-    return replace(watcher.generation(sequences, ran, width), leaders=leaders)
-
-
-def _lengths(job: Job) -> list[int]:
-    return slot_lengths(job.prompt_tokens, job.settings.generation)
-
-
-def _remember(job: Job, baseline: Generation) -> None:
-    if not baseline.problems:  # a later run would take its tokens unchecked
-        baseline_cache.remember(job, baseline.sequences)
+@contextmanager
+def _measuring_peak(engine: Engine, workload: Workload) -> Iterator[Memory]:
+    """One side's peak memory, as if no other side were loaded. It is complete when the block ends."""
+    memory: Memory = {
+        "weight_bytes_held": engine.bytes_held,
+        "weight_bytes_in_format": engine.format_bytes,
+        "weight_bytes_read": engine.bytes_read,
+        "peak_bytes": engine.bytes_held + engine.cache_bytes_read(1) * sum(workload.slot_lengths),
+        "peak_measured": engine.device.type == "cuda",
+    }
+    if not memory["peak_measured"]:  # the CPU has no counter, so the computed figure stands
+        yield memory
+        return
+    # cuBLAS keeps the workspaces of its first call, which would count against the first side alone.
+    engine.open([2]).prefill(0, [0, 0], 0)
+    gc.freeze()  # older garbage that was freed inside the block would hide as much of the peak
+    try:
+        torch.cuda.reset_peak_memory_stats(engine.device)
+        before = torch.cuda.memory_allocated(engine.device)
+        yield memory
+    finally:
+        gc.unfreeze()
+    memory["peak_bytes"] = engine.bytes_held + torch.cuda.max_memory_allocated(engine.device) - before
 
 
 def _begins_with(generated: Generated, tokens: list[int]) -> bool:

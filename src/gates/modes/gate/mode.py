@@ -1,76 +1,54 @@
-"""`mode=gate`: check the input, load both sides, generate, judge, and explain."""
+"""`mode=gate`, one way down: open the sides, observe them, check, and give the verdict."""
 
-from gates.common.errors import InputError
-from gates.engines.protocols import Ability
-from gates.modes.gate.checks.artifact import add_artifact, known_differences
-from gates.modes.gate.checks.prefill import require_long_prompt
-from gates.modes.gate.early import early_rejection
-from gates.modes.gate.local import check_local
-from gates.modes.gate.verdict import gate_result
-from gates.results.result import Result
+from gates.modes.gate.checks import asked_checks, gates_of, run_checks
+from gates.modes.gate.checks.artifact import file_differences
+from gates.modes.gate.checks.spec import Need
+from gates.modes.gate.observations import Observations
+from gates.modes.gate.observe import observe, require_observable
+from gates.modes.gate.verdict import early_rejection, gate_result
+from gates.results.result import Result, promotes
 from gates.sides import coverage
 from gates.sides.job import Job
-from gates.sides.tokens_file import TOKENS_FILE, load_tokens, save_tokens
+from gates.sides.tokens_file import load_tokens, save_tokens
 
 
 def run_gate(job: Job) -> Result:
-    gate = job.settings.gate
+    gate, checks = job.settings.gate, asked_checks(job.settings.gate)
     require_checkable(job)
-    name = gate.baseline_tokens
-    stored = None if name is None else load_tokens(name, job.baseline, job.workload, job.arguments)
-    differences = known_differences(job)
+    stored, notes = None, []
+    if gate.baseline_tokens is not None:
+        stored, note = load_tokens(gate.baseline_tokens, job.baseline, job.workload, job.arguments)
+        notes.append(note)
+    differences = file_differences(job)
     if rejection := early_rejection(job, differences):
         return rejection
 
-    if job.served:
-        from gates.modes.gate.served import check_served
+    seen = observe(job, _needs_scores(job), stored, differences)
+    outcomes = run_checks(checks, seen)
+    if promotes(gates_of(outcomes)):
+        _require_covered(seen)
 
-        runners, record, gates, notes, routing = check_served(job, stored, differences)
-    else:
-        runners, record, gates, notes, routing = check_local(job, stored, differences)
-    result = gate_result(job, runners, record, gates)
-    add_artifact(result, gates["artifact"])
-    result["notes"] += notes
-    if routing:
-        result["routing"] = routing
-        result["notes"].append(routing["summary"])
-    if other := [
-        each
-        for each in gates["artifact"]["differences"]
-        if each["name"] == "model" and "model" not in gate.allow
-    ]:
-        result["summary"] = other[0]["summary"]  # its tokens and logits are no damage
-        result.pop("explanation", None)
-    if stored:
-        result["notes"].append(stored.note)
-    if gate.save_baseline_tokens is not None:
-        note = save_tokens(gate.save_baseline_tokens, job.baseline, job.workload, record.outputs.baseline)
-        result["notes"].append(note)
-    return result
+    for runner in seen.runners:
+        runner.finish()
+    if (name := gate.save_baseline_tokens) is not None:
+        notes.append(save_tokens(name, job.baseline, job.workload, seen.outputs.baseline))
+    return gate_result(seen, outcomes, notes)
 
 
 def require_checkable(job: Job) -> None:
-    gate = job.settings.gate
-    limits = gate.quality.max_relative_l2, gate.quality.max_abs_error, gate.quality.max_mean_kl
-    needs = {
-        "gate=quality": (gate.name == "quality" and limits != (None,) * len(limits), Ability.LOGITS),
-        "gate.top_k.k": (gate.top_k.k, Ability.LOGITS),
-        "gate.noise_floor": (gate.noise_floor, Ability.LOGITS),
-        "gate.prefill.enabled": (gate.prefill.enabled, Ability.SESSIONS),
-    }
-    for check, (asked, ability) in needs.items():
-        for side in job.sides if asked else ():
-            side.require(ability, check, "Use gate=release without it, which judges a server by its top k.")
-    if job.served:
-        from gates.modes.gate.served import require_servable
+    """Raises `InputError` for all that can be refused before any weights load."""
+    for check in asked_checks(job.settings.gate):
+        check.require(job)
+    require_observable(job, _needs_scores(job))
+    coverage.require_decode_step(job.settings.generation, job.control)
 
-        require_servable(job)
-    coverage.require_decode_step(job)
-    if gate.prefill.enabled:
-        require_long_prompt(job.prompt_tokens)
-    if gate.top_k.k and gate.top_k.k > job.vocab_size:
-        raise InputError(
-            f"gate.top_k.k={gate.top_k.k} is more than the model's {job.vocab_size} tokens. Lower it."
-        )
-    if gate.save_baseline_tokens is not None:
-        TOKENS_FILE.require_writable(gate.save_baseline_tokens)
+
+def _needs_scores(job: Job) -> bool:
+    return any(Need.SCORES in check.needs for check in asked_checks(job.settings.gate))
+
+
+def _require_covered(seen: Observations) -> None:
+    """Refuse a promotion that would vouch for something which never ran."""
+    coverage.require_decode_compared(seen.steps, seen.job.control)
+    baseline_ran = not seen.records[0].recalled or seen.gate.teacher_forced
+    coverage.require_compared(seen.job, seen.runners, seen.ran, baseline_ran=baseline_ran)

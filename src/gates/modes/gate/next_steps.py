@@ -1,18 +1,14 @@
 """The commands that look further into a rejection. Each repeats the run's own prompts."""
 
-import shlex
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from gates.common.commands import override_key, rerun_command
 from gates.engines.protocols import Ability
 from gates.formats.registry import is_lossless
 from gates.modes.gate.checks.release import LEAST_PROMPTS
 from gates.results.result import NextStep
 from gates.sides.job import Job
-
-# A later run must not write these files again, nor be held to this one's verdict.
-_THIS_RUN_ONLY = {"expect", "resume", "gate.save_baseline_tokens", "export.path"}
-_THIS_RUN_ONLY |= {"policy.server.record", "baseline.server.record"}
 
 
 class Lead(NamedTuple):
@@ -31,7 +27,7 @@ def next_steps(job: Job, lead: Lead, finite: bool) -> list[NextStep]:
 
 
 def _offers(job: Job, lead: Lead, finite: bool) -> Iterator[tuple[str, list[str]]]:
-    gate, remote = job.settings.gate, any(side.policy.remote for side in job.sides)
+    gate, remote = job.settings.gate, job.served
     if finite and gate.name != "release" and (remote or _is_lossy(job)):
         few = f" (a verdict needs {LEAST_PROMPTS} prompts: prompts=large has them)"
         yield "Judge it by a budget of KL" + few * (len(job.prompts) < LEAST_PROMPTS), _gate(job, "release")
@@ -69,7 +65,7 @@ def _can_rank(job: Job) -> bool:
 
 def _gate(job: Job, name: str) -> list[str]:
     """The overrides for another gate. A gate's file may choose a suite, as that of `release` does."""
-    given = {_key(each): each.partition("=")[2] for each in job.arguments}
+    given = {override_key(each): each.partition("=")[2] for each in job.arguments}
     own_files = any(each.startswith("-") for each in job.arguments)
     if own_files or given.get("gate", "strict") not in ("strict", "quality"):
         return [f"gate.name={name}"]  # every file stays, whichever of them chose the prompts
@@ -77,12 +73,6 @@ def _gate(job: Job, name: str) -> list[str]:
 
 
 def _command(job: Job, added: list[str]) -> str:
-    dropped = set(map(_key, added))
-    if dropped & {"gate", "gate.name"}:
-        dropped |= {"gate.name", "gate.baseline_tokens"}  # only a strict gate can read a file of tokens
-    kept = [each for each in job.arguments if _key(each) not in dropped | _THIS_RUN_ONLY]
-    return shlex.join(["python", "-m", "gates", *kept, *added])
-
-
-def _key(argument: str) -> str:
-    return argument.partition("=")[0].lstrip("+")
+    other_gate = {"gate", "gate.name"} & set(map(override_key, added))
+    # Only a strict gate can read a file of tokens.
+    return rerun_command(job.arguments, added, ["gate.name", "gate.baseline_tokens"] if other_gate else [])

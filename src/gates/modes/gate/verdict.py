@@ -1,60 +1,124 @@
-"""Puts a gate run's result together from its record and its checks."""
+"""Gives a gate run its verdict, and builds its result."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, cast
 
 from gates.compare.divergence import flipped, transcripts
-from gates.engines.protocols import Runner
+from gates.engines.protocols import Generated
 from gates.formats.registry import HEAD_ONLY
+from gates.modes.gate.checks import gates_of
+from gates.modes.gate.checks.artifact import artifact_check
+from gates.modes.gate.checks.spec import Outcome
 from gates.modes.gate.explanation import explain
-from gates.modes.gate.judging import failures
-from gates.modes.gate.recording import Record
-from gates.results.result import Gates, Result, promotes
-from gates.settings.gate import QualityLimits
-from gates.sides.account import account
+from gates.modes.gate.observations import Observations
+from gates.results.artifact import UNCHECKED, ArtifactCheck, ArtifactDifference
+from gates.results.result import Gates, Result, failures, promotes
+from gates.sides.account import build_result
 from gates.sides.job import Job
 
 
-def gate_result(job: Job, runners: Sequence[Runner], record: Record, gates: Gates) -> Result:
-    gate, outputs = job.settings.gate, record.outputs
-    release = gates.get("release")
-    main = release or (gates["quality"] if gate.logits_decide else gates["tokens"])
-    if promotes(gates):
-        control = job.control and not gates["artifact"]["differences"]
+def gate_result(seen: Observations, outcomes: Mapping[str, Outcome], notes: Sequence[str]) -> Result:
+    job, outputs, gates = seen.job, seen.outputs, gates_of(outcomes)
+    differences = [each for check in _with_differences(gates) for each in check["differences"]]
+    control = job.control and not differences
+    sections: dict[str, Any] = {
+        key: value for each in outcomes.values() for key, value in each.sections.items()
+    }
+    if seen.noise_floor:
+        sections["noise_floor"] = seen.noise_floor
+
+    if promoted := promotes(gates):
         label = "Control run: the candidate is the baseline. " if control else ""
-        result = account(job, runners, "promote", label + main["summary"])
+        summary = label + outcomes[seen.gate.rule.main].check["summary"]
+    elif other := [
+        each for each in differences if each["name"] == "model" and "model" not in seen.gate.allow
+    ]:
+        summary = other[0]["summary"]  # another model's tokens and logits are no damage to explain
     else:
-        result = account(job, runners, "reject", " ".join(failures(gates)))
+        summary = " ".join(failures(gates))
+        if explanation := explain(job, gates, outputs, bool(seen.noise_floor and seen.noise_floor["margin"])):
+            sections["explanation"] = explanation
 
-    result["gates"] = gates
-    result["tokens_compared"] = sum(record.steps)
-    depths = zip(outputs.texts.prompts, record.steps, strict=True)
-    result["longest_context"] = max((len(prompt) + steps - 1 for prompt, steps in depths if steps), default=0)
-    result["prompts"] = transcripts(
-        job, outputs.baseline, outputs.candidate, outputs.divergences, outputs.comparison
+    depths = zip(outputs.texts.prompts, seen.steps, strict=True)
+    return build_result(
+        job,
+        seen.runners,
+        "promote" if promoted else "reject",
+        summary,
+        notes=[*_notes(seen, gates), *(note for each in outcomes.values() for note in each.notes), *notes],
+        warnings=list(_warnings(gates)),
+        baseline_cached=seen.records[0].recalled and not job.stored_baseline,
+        control=control,
+        gates=gates,
+        tokens_compared=sum(seen.steps),
+        longest_context=max((len(prompt) + steps - 1 for prompt, steps in depths if steps), default=0),
+        prompts=transcripts(
+            job.prompts,
+            job.text,
+            outputs.baseline,
+            outputs.candidate,
+            outputs.divergences,
+            outputs.comparison,
+        ),
+        **sections,
     )
-    result["baseline"]["cached"] = record.recalled and not job.stored_baseline
-    result["notes"] += _notes(job, record, gates)
-    if record.floor:
-        result["noise_floor"] = record.floor
-    if explanation := explain(job, gates, outputs, measured=bool(record.floor and record.floor["margin"])):
-        result["explanation"] = explanation
-    return result
 
 
-def _notes(job: Job, record: Record, gates: Gates) -> list[str]:
-    notes, head = [], job.candidate.policy.head
-    if gates["quality"]["passed"] is False and head in HEAD_ONLY and (rows := HEAD_ONLY[head].exact_rows):
-        notes.append(
-            f"The {head} head scores exactly only the rows {rows}. All other logits keep "
-            "their FP8 error, and the quality figures count them: it is made for greedy tokens (gate=strict)."
-        )
-    if "release" in gates and job.settings.gate.quality != QualityLimits():
-        notes.append("The limits under gate.quality were not applied: set gate.release.max_mean_kl instead.")
-    if record.floor and record.floor["margin"] == 0:
-        notes.append("The baseline runs in fp32 itself, so it has no noise to class flips by.")
-    if job.stored_baseline and any((flip["margin"] or 0) < 0 for flip in flipped(record.outputs.divergences)):
-        notes.append(
+def early_rejection(job: Job, differences: Sequence[ArtifactDifference]) -> Result | None:
+    """The rejection of a candidate by its files alone, before any weights load. None if the run goes on."""
+    gate = job.settings.gate
+    # Unequal fused parts reject only after the run, whose figures show whether a new export is worthwhile.
+    at_once = [each for each in differences if each["name"] not in ("fused_scales", "fused_schemes")]
+    if artifact_check(at_once, gate)["passed"]:
+        return None
+    check, unanswered = artifact_check(differences, gate), [Generated()] * len(job.prompts)
+    gates = gates_of({"artifact": Outcome(check)}, "Not run: the candidate's files reject it.")
+    unsaved = f"{gate.save_baseline_tokens} was not written, as the baseline did not run."
+    return build_result(
+        job,
+        None,
+        "reject",
+        check["summary"],
+        notes=[] if gate.save_baseline_tokens is None else [unsaved],
+        warnings=list(_warnings(gates)),
+        control=False,
+        gates=gates,
+        tokens_compared=0,
+        prompts=transcripts(job.prompts, job.text, unanswered, unanswered, [None] * len(unanswered), None),
+    )
+
+
+def _with_differences(gates: Gates) -> list[ArtifactCheck]:
+    return [check for check in cast(dict[str, ArtifactCheck], gates).values() if "differences" in check]
+
+
+def _warnings(gates: Gates) -> Iterator[str]:
+    """A difference that does not reject is a warning."""
+    for check in _with_differences(gates):
+        for each in check["differences"]:
+            if each["name"] in check["allowed"]:
+                yield f"Allowed as {each['name']}: {each['summary']}"
+            elif each["name"] == UNCHECKED:
+                yield each["summary"]
+
+
+def _notes(seen: Observations, gates: Gates) -> Iterator[str]:
+    job = seen.job
+    if seen.noise_floor and seen.noise_floor["margin"] == 0:
+        yield "The baseline runs in fp32 itself, so it has no noise to class flips by."
+    if job.stored_baseline and any((flip["margin"] or 0) < 0 for flip in flipped(seen.outputs.divergences)):
+        yield (
             "Run here, the baseline also departs from the stored tokens (a margin below 0), so look at what "
             "changed in the code, the libraries or the machine."
         )
-    return notes
+    head = job.candidate.policy.head
+    if gates["quality"]["passed"] is False and head in HEAD_ONLY and (rows := HEAD_ONLY[head].exact_rows):
+        yield (
+            f"The {head} head scores exactly only the rows {rows}. All other logits keep "
+            "their FP8 error, and the quality figures count them: it is made for greedy tokens (gate=strict)."
+        )
+    if job.baseline.policy.recording and job.candidate.policy.server.url and seen.gate.teacher_forced:
+        yield (
+            "Where the candidate's tokens part from the recording's, it scores the rest, mostly in prefill. "
+            "So KL sees less of a fault in its decode than it would if the candidate were the recording."
+        )

@@ -11,7 +11,7 @@ from gates.modes.rank.costs import rank_of, summary_of, warnings_of
 from gates.modes.search.sensitivity import ANSWER_TOKENS, Prober
 from gates.results.result import Result
 from gates.sides import coverage
-from gates.sides.account import account
+from gates.sides.account import build_result
 from gates.sides.job import Job
 from gates.sides.loading import load_engines
 
@@ -36,12 +36,18 @@ def run_rank(asked: Job) -> Result:
             advance()
     rank = rank_of(measured, whole, floor, chosen, sum(map(len, answers)))
 
-    result = account(job, engines, "ranked", summary_of(rank))
-    result["rank"], result["tokens_compared"], result["control"] = rank, rank["steps"], asked.control
-    result["warnings"] += warnings_of(rank)
-    if any(side.policy.prefill == "bf16" for side in asked.sides):
-        result["notes"].append("Despite prefill=bf16, each part read the prompt too, which adds to its cost.")
-    return result
+    in_prefill = "Despite prefill=bf16, each part read the prompt too, which adds to its cost."
+    return build_result(
+        job,
+        engines,
+        "ranked",
+        summary_of(rank),
+        notes=[in_prefill] if any(side.policy.prefill == "bf16" for side in asked.sides) else [],
+        warnings=warnings_of(rank),
+        control=asked.control,
+        rank=rank,
+        tokens_compared=rank["steps"],
+    )
 
 
 def _require_rankable(job: Job) -> None:

@@ -8,10 +8,10 @@ import numpy as np
 import pandas as pd
 
 from gates.common.errors import InputError
+from gates.compare.logits import finite_steps
+from gates.modes.gate.checks.quality import estimate_metric
 from gates.results.quality import Metric
 from gates.results.release import BAND_FACTOR, PROMPT_FACTOR, ReleaseCheck
-
-_INTERVAL_WIDTH = 2 * 1.96  # in standard errors
 
 
 def narrow_metrics(
@@ -21,12 +21,12 @@ def narrow_metrics(
     errors = margin * math.sqrt(1 + comparison.prompt.nunique() / held_out)
     problems = []
     for metric in metrics:
-        value, limit, interval = metric["value"], metric["limit"], metric["interval"]
+        value, limit = metric["value"], metric["limit"]
         if limit is None:
             continue
         assert value is not None
-        if interval:
-            error = (interval[1] - interval[0]) / _INTERVAL_WIDTH
+        if estimate := estimate_metric(finite_steps(comparison), metric["name"], metric["bound"]):
+            error = estimate.error
         else:  # the largest of many maxima scatters about as widely as each of them
             error = comparison.groupby("prompt").abs_error.max().std()
         if abs(limit - value) < errors * error:

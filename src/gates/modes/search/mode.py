@@ -9,13 +9,13 @@ from typing import cast
 from gates.common.errors import InputError
 from gates.common.progress import progress
 from gates.common.text import counted
-from gates.engines.engine import Engine, slot_lengths
+from gates.engines.engine import Engine
 from gates.engines.protocols import Ability
 from gates.formats.registry import HEAD_ONLY
-from gates.modes.gate.checks.artifact import known_differences
+from gates.modes.gate.checks.artifact import file_differences
 from gates.modes.gate.checks.release import LEAST_PROMPTS, LEAST_STEPS
-from gates.modes.gate.early import early_rejection
 from gates.modes.gate.mode import require_checkable, run_gate
+from gates.modes.gate.verdict import early_rejection
 from gates.modes.search.margin import Split, split_prompts
 from gates.modes.search.ranking import descend, rank_moves
 from gates.modes.search.sensitivity import Prober, Sensitivities, measure_sensitivities, plan_probes
@@ -42,8 +42,8 @@ from gates.results.search import (
 from gates.settings.policy import ROUTED_ROLES
 from gates.settings.side import SideSettings
 from gates.sides import coverage
-from gates.sides.account import account
-from gates.sides.baseline_cache import baseline_generation
+from gates.sides.account import build_result
+from gates.sides.baseline_cache import BaselineCache
 from gates.sides.job import Job
 from gates.sides.loading import Engines, load_engines
 
@@ -58,20 +58,21 @@ def run_search(job: Job) -> Result:
     formats = search_formats(job)
     changed = mixed_policy(job, uniform_changes(job, formats[0]))
     require_checkable(_narrowed(job, split.held_out, changed))
-    if rejection := early_rejection(job, known_differences(job)):
+    if rejection := early_rejection(job, file_differences(job)):
         return rejection
 
     result, winner = _search(job, _narrowed(job, split.searched, changed), split)
     if winner is not None:
         gc.collect()  # the formats that lost leave before the winner's memory and speed are measured
-        _confirm(result, _narrowed(job, split.held_out, winner))
+        result = _confirmed(result, _narrowed(job, split.held_out, winner))
+    notes = []
     if repeats := len(job.prompts) - len(split.searched) - len(split.held_out):
-        result["notes"].append(f"The search left out {counted(repeats, 'repeated prompt')}.")
+        notes.append(f"The search left out {counted(repeats, 'repeated prompt')}.")
     if left_out := [name for name in job.settings.search.formats if name not in formats]:
-        result["notes"].append(f"The search left out what vLLM could not load: {', '.join(left_out)}.")
+        notes.append(f"The search left out what vLLM could not load: {', '.join(left_out)}.")
     if result["search"]["out_of_budget"]:
-        result["notes"].append("The budget ran out. A larger search.budget may find a smaller policy.")
-    return result
+        notes.append("The budget ran out. A larger search.budget may find a smaller policy.")
+    return result | {"notes": result["notes"] + notes}
 
 
 def _require_searchable(job: Job) -> None:
@@ -101,7 +102,7 @@ def _require_searchable(job: Job) -> None:
 def _require_evidence(job: Job, split: Split, steps_each: float) -> None:
     """A search that could only end inconclusive is refused before it starts."""
     needed = max(LEAST_PROMPTS, math.ceil(LEAST_STEPS / steps_each - 1e-9))
-    if job.settings.gate.name == "release" and min(map(len, split)) < needed:
+    if job.settings.gate.rule.main == "release" and min(map(len, split)) < needed:
         raise InputError(
             f"gate=release needs {LEAST_PROMPTS} distinct prompts and {LEAST_STEPS:,} steps, both to search "
             f"on and to confirm on. At {steps_each:.0f} steps a prompt that is {needed} prompts each, but "
@@ -113,9 +114,8 @@ def _require_evidence(job: Job, split: Split, steps_each: float) -> None:
 def _narrowed(job: Job, indices: Sequence[int], policy: SideSettings) -> Job:
     """The gate of `policy` on some of the prompts. It shares the job's checkpoints and loaded weights."""
     return dataclasses.replace(
-        job,
+        job.with_candidate(policy),
         settings=dataclasses.replace(job.settings, mode="gate", policy=policy),
-        candidate=dataclasses.replace(job.candidate, policy=policy),
         prompts=[job.prompts[index] for index in indices],
     )
 
@@ -127,7 +127,7 @@ def _search(job: Job, seen: Job, split: Split) -> tuple[Result, SideSettings | N
     with progress("Loading each format"):
         mixes = [{}, *(uniform_changes(job, name) for name in search_formats(job))]
         later = [dataclasses.replace(job.candidate, policy=mixed_policy(job, each)) for each in mixes]
-        engines = load_engines(seen, slot_lengths(seen.prompt_tokens, job.settings.generation), later)
+        engines = load_engines(seen, seen.workload.slot_lengths, later)
         space = Space(seen)
     plan = plan_probes(space, budget)
 
@@ -137,7 +137,7 @@ def _search(job: Job, seen: Job, split: Split) -> tuple[Result, SideSettings | N
     if answers:
         _require_evidence(job, split, sum(map(len, answers)) / len(answers))
         prober = Prober(space.engine({}, prefill="same"), seen.prompt_tokens, answers, settings.probe_prompts)
-        found = measure_sensitivities(space, prober, plan, budget, not job.settings.gate.logits_decide)
+        found = measure_sensitivities(space, prober, plan, budget, not job.settings.gate.teacher_forced)
         del prober
         try:
             with progress(f"Trying mixes, with {counted(budget.left, 'evaluation')} left"):
@@ -175,12 +175,10 @@ def _search(job: Job, seen: Job, split: Split) -> tuple[Result, SideSettings | N
 
 def _answers(seen: Job, baseline: Engine) -> list[list[int]] | None:
     """None if the baseline's own logits are not finite."""
-    total = len(seen.prompts) * seen.settings.generation.max_new_tokens
-    with progress("Generating with the baseline", total) as advance:
-        generated, _ = baseline_generation(seen, baseline, advance)
+    generated, _ = BaselineCache.of(seen).generate(baseline)
     if not all(each.finite for each in generated):
         return None
-    coverage.require_decode_compared(seen, [len(each.tokens) for each in generated])
+    coverage.require_decode_compared([len(each.tokens) for each in generated], seen.control)
     return [each.tokens for each in generated]
 
 
@@ -196,39 +194,35 @@ def _rejection(job: Job, search: Search, engines: Engines, finite: bool) -> Resu
         )
     else:
         summary = "No mix of search.formats is smaller than the baseline."
-    result = account(job, engines, "reject", summary)
-    del result["candidate"]
-    result["control"], result["search"] = False, search
-    return result
+    return build_result(job, engines, "reject", summary, control=False, candidate=None, search=search)
 
 
-def _confirm(result: Result, held_out: Job) -> None:
-    """Run the whole gate, once, and put its verdict into `result`."""
-    search = result["search"]
-    winner = search["winner"]
+def _confirmed(rejection: Result, held_out: Job) -> Result:
+    """Run the whole gate, once, on the search's winner. Its verdict replaces that of `rejection`."""
+    search, gate = rejection["search"], run_gate(held_out)
+    winner, promoted = search["winner"], gate["verdict"] == "promote"
     assert winner is not None
-    search["evaluations"] += 1
-    gate = run_gate(held_out)
-    if "explanation" in gate:
-        gate["explanation"]["next_steps"] = []  # they would name prompts by their held-out numbers
-    kept = {key: value for key, value in gate.items() if key in Confirmation.__annotations__}
-    search["confirmation"] = cast(Confirmation, kept)
-    result["verdict"], result["seconds"] = gate["verdict"], gate["seconds"]
-    result["candidate"], result["tokens_compared"] = gate["candidate"], gate["tokens_compared"]
-    result["notes"], result["longest_context"] = gate["notes"], gate["longest_context"]
-    result["warnings"] = gate["warnings"]
+    confirmation = cast(
+        Confirmation, {key: value for key, value in gate.items() if key in Confirmation.__annotations__}
+    )
+    if "explanation" in gate:  # its next steps would name prompts by their held-out numbers
+        confirmation["explanation"] = gate["explanation"] | {"next_steps": []}
 
     size, before = (bytes_of(each, search["minimize"]) for each in (winner, search["baseline"]))
     subject = f"A policy with {size / before:.1%} of the baseline's bytes {search['minimize']}"
-    unseen = counted(len(held_out.prompts), "unseen prompt")
-    if gate["verdict"] == "promote":
-        search["outcome"], winner["path"] = "found", str(held_out.folder / POLICY_FILE)
-        result["summary"] = f"{subject} passes on {unseen}. {gate['summary']}"
-    else:
-        search["outcome"] = "failed_confirmation"
-        release = gate["gates"].get("release")
-        failed = "is not confirmed" if release and release["inconclusive"] else "fails"
-        result["summary"] = f"{subject} won the search, but {failed} on {unseen}. {gate['summary']}"
+    release = gate["gates"].get("release")
+    failed = "is not confirmed" if release and release["inconclusive"] else "fails"
+    outcome = "passes" if promoted else f"won the search, but {failed}"
+    search = search | {
+        "outcome": "found" if promoted else "failed_confirmation",
+        "evaluations": search["evaluations"] + 1,
+        "winner": winner | {"path": str(held_out.folder / POLICY_FILE)} if promoted else winner,
+        "confirmation": confirmation,
+    }
+    taken = ("verdict", "seconds", "candidate", "tokens_compared", "longest_context", "notes", "warnings")
+    summary = f"{subject} {outcome} on {counted(len(held_out.prompts), 'unseen prompt')}. {gate['summary']}"
+    changes = {key: value for key, value in gate.items() if key in taken}
+    return cast(Result, {**rejection, **changes, "summary": summary, "search": search})
 
 
 def _file_keys(policy: SideSettings) -> FoundPolicy:

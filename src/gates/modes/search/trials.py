@@ -14,11 +14,12 @@ from gates.compare.logits import compare_pairs
 from gates.engines.devices import free_bytes
 from gates.engines.engine import Engine
 from gates.engines.protocols import Generated, Scored, Scorer, Tokens
-from gates.modes.gate.judging import Outputs, failures, judge_outputs
+from gates.modes.gate.checks import judge_outputs
+from gates.modes.gate.observations import Outputs
 from gates.modes.search.margin import narrow_metrics, narrow_release, narrow_steps
 from gates.modes.search.space import Budget, Changes, Space, size_of
 from gates.results.quality import QualityCheck
-from gates.results.result import Gates
+from gates.results.result import Gates, failures
 from gates.results.search import Trial
 from gates.sides.job import Job
 
@@ -91,7 +92,7 @@ class Trials:
         margin = self._job.settings.search.margin
         if "release" in gates:
             return narrow_release(gates["release"], margin, self._held_out)
-        if self._job.settings.gate.logits_decide:
+        if self._job.settings.gate.teacher_forced:
             metrics = cast(QualityCheck, gates["quality"])["metrics"]
             return narrow_metrics(metrics, comparison, margin, self._held_out)
         if self._leads is None:

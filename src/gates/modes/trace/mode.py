@@ -13,8 +13,8 @@ from gates.modes.trace.tracing import RUNS, trace_sides
 from gates.results.result import PromptResult, Result
 from gates.results.trace import Trace
 from gates.sides import coverage
-from gates.sides.account import account
-from gates.sides.baseline_cache import baseline_generation
+from gates.sides.account import build_result
+from gates.sides.baseline_cache import BaselineCache
 from gates.sides.job import Job
 from gates.sides.loading import Engines, load_engines
 from gates.sides.side import Side
@@ -60,12 +60,16 @@ def run_trace(job: Job) -> Result:
     trace["prompt"] = target.prompt
     trace["notes"] += _notes(target, trace)
 
-    result = account(job, engines, "promote" if trace["aligned"] else "reject", trace["summary"])
-    result["trace"] = trace
-    result["tokens_compared"] = max((point["step"] + 1 for point in trace["breakpoints"]), default=0)
-    result["prompts"] = list(target.generations)
-    result["notes"] += trace["notes"]
-    return result
+    return build_result(
+        job,
+        engines,
+        "promote" if trace["aligned"] else "reject",
+        trace["summary"],
+        notes=trace["notes"],
+        trace=trace,
+        tokens_compared=max((point["step"] + 1 for point in trace["breakpoints"]), default=0),
+        prompts=list(target.generations),
+    )
 
 
 def _generation_lengths(job: Job) -> list[int]:
@@ -93,7 +97,7 @@ def _find_target(job: Job, engines: Engines) -> Target:
         reference, candidate = (_generate(job, engines, side) for side in job.sides)
         texts = Texts(job.prompt_tokens, [each.tokens for each in reference], job.text)
         divergences = find_divergences(reference, candidate, texts)
-        generations = transcripts(job, reference, candidate, divergences, None)
+        generations = transcripts(job.prompts, job.text, reference, candidate, divergences, None)
         prompt = next((each["prompt"] for each in divergences if each), 0)
         history, parting = reference[prompt], first_difference(reference[prompt], candidate[prompt])
     else:
@@ -116,20 +120,17 @@ def _find_target(job: Job, engines: Engines) -> Target:
 def _generate(job: Job, engines: Engines, side: Side, prompt: int | None = None) -> list[Generated]:
     """All prompts, or the one given."""
     engine = engines.baseline if side is job.baseline else engines.candidate
-    settings, prompts = job.settings.generation, job.prompt_tokens
-    chosen = slice(None) if prompt is None else slice(prompt, prompt + 1)
+    workload, label = job.workload, f"Generating with the {side.name}"
     as_gated = side is job.candidate or job.settings.trace.reference == "baseline"
     # An engine that is not invariant repeats the gate's tokens only in the gate's batches.
-    whole = prompt is None or (as_gated and not engine.invariant)
-    if not whole and (step := job.settings.trace.step) is not None:
-        settings = dataclasses.replace(settings, max_new_tokens=max(step, 1))
-    total = (len(prompts) if whole else 1) * settings.max_new_tokens
-    with progress(f"Generating with the {side.name}", total) as advance:
-        if not whole:
-            return engine.generate(prompts[chosen], settings, job.model.end_tokens, advance)
-        if as_gated and side is job.baseline:
-            return baseline_generation(job, engine, advance)[0][chosen]
-        return engine.generate(prompts, settings, job.model.end_tokens, advance)[chosen]
+    if prompt is not None and (engine.invariant or not as_gated):
+        if (step := job.settings.trace.step) is not None:
+            shorter = dataclasses.replace(workload.settings, max_new_tokens=max(step, 1))
+            workload = dataclasses.replace(workload, settings=shorter)
+        return workload.only([prompt]).run(engine.generate, label)
+    cached = as_gated and side is job.baseline
+    generated = BaselineCache.of(job).generate(engine)[0] if cached else workload.run(engine.generate, label)
+    return generated if prompt is None else [generated[prompt]]
 
 
 def _require_decode(job: Job, script: Script) -> None:

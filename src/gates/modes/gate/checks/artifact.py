@@ -1,70 +1,79 @@
 """The artifact check: the candidate differs from the baseline in nothing that the user has not accepted."""
 
 from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, cast
 
 from gates.common.errors import require_one_of
+from gates.modes.gate.checks.spec import CheckSpec, Need, Outcome, judge_differences
+from gates.modes.gate.differences.experts import compare_experts
+from gates.modes.gate.differences.float16 import float16_differences
+from gates.modes.gate.observations import Observations
 from gates.results.artifact import NAMES, UNCHECKED, ArtifactCheck, ArtifactDifference
-from gates.results.result import Result
 from gates.settings.gate import GateSettings
 from gates.sides.job import Job
 
-
-def known_differences(job: Job) -> list[ArtifactDifference]:
-    """Those that show before any weights load."""
-    for name in job.settings.gate.allow:
-        require_one_of("gate.allow", name, NAMES)
-    if job.candidate.model is job.baseline.model:
-        return list(job.candidate.model.serving_issues)
-    from gates.sides.own_files import file_differences  # it imports transformers
-
-    return [*file_differences(job), *job.candidate.model.serving_issues, *_rest_differences(job)]
+if TYPE_CHECKING:
+    from gates.engines.server.remote import Remote
 
 
-def _rest_differences(job: Job) -> Iterator[ArtifactDifference]:
+def file_differences(job: Job) -> list[ArtifactDifference]:
+    """The differences that show before any weights load."""
     baseline, candidate = (side.model for side in job.sides)
-    if any(side.policy.remote for side in job.sides):
-        return
-    if baseline.rest_fingerprint() != candidate.rest_fingerprint():
+    if candidate is baseline:
+        return list(candidate.serving_issues)
+    from gates.sides import own_files  # it imports transformers
+
+    found = [*own_files.file_differences(job), *candidate.serving_issues]
+    if not job.served and baseline.rest_fingerprint() != candidate.rest_fingerprint():
         summary = (
             f"{candidate.name} differs from the baseline outside its text decoder, which no prompt runs."
         )
-        yield {"name": UNCHECKED, "summary": summary}
+        found.append({"name": UNCHECKED, "summary": summary})
+    return found
 
 
 def artifact_check(
     differences: Sequence[ArtifactDifference], gate: GateSettings, served: bool = False
 ) -> ArtifactCheck:
-    tolerated = {*gate.allow, *([] if gate.name == "release" else [UNCHECKED])}
-    stopping = [each for each in differences if each["name"] not in tolerated]
-    if stopping:
-        names = ",".join(dict.fromkeys([*gate.allow, *_names(stopping)]))
-        remedy = f"To accept that, set 'gate.allow=[{names}]'."
-        summary = " ".join([*(each["summary"] for each in stopping), remedy])
-    elif differences:
-        subject = "What is served passes" if served else "The candidate's own files pass"
-        summary = f"{subject} with warnings: {', '.join(_names(differences))}."
-    elif served:
-        summary = "Texts and chats get the model's own ids, and generation ends where the model does."
-    else:
-        summary = "The candidate's own files behave like the baseline's."
-    return {
-        "passed": not stopping,
-        "decides": True,
-        "summary": summary,
-        "differences": list(differences),
-        "allowed": [name for name in _names(differences) if name in gate.allow],
+    healthy = "The candidate's own files behave like the baseline's."
+    if served:
+        healthy = "Texts and chats get the model's own ids, and generation ends where the model does."
+    check = judge_differences(differences, gate.allow, healthy)
+    if not gate.rule.tolerates_variation and any(each["name"] == UNCHECKED for each in differences):
+        known = judge_differences([each for each in differences if each["name"] != UNCHECKED], gate.allow, "")
+        names = ", ".join(dict.fromkeys(each["name"] for each in differences))
+        check["passed"] = known["passed"]
+        check["summary"] = f"It passes with warnings: {names}." if known["passed"] else known["summary"]
+    return check
+
+
+def _judge(seen: Observations, decides: bool) -> Outcome:
+    if seen.job.served:
+        return Outcome(artifact_check([*seen.file_differences, *_of_servers(seen)], seen.gate, served=True))
+    baseline, candidate = seen.records
+    experts = compare_experts(seen)
+    overflows = float16_differences(baseline, candidate, seen.outputs.texts)
+    check = artifact_check([*seen.file_differences, *overflows, *experts.differences], seen.gate)
+    if experts.routing is None:
+        return Outcome(check)
+    return Outcome(check, [experts.routing["summary"]], {"routing": experts.routing})
+
+
+def _of_servers(seen: Observations) -> Iterator[ArtifactDifference]:
+    from gates.modes.gate.differences.server import server_differences  # it imports transformers
+
+    job, strictly = seen.job, seen.gate.rule.tolerates_variation
+    servers = {
+        each.side.name: cast("Remote", each.runner) for each in seen.records if each.side.policy.remote
     }
+    for name, server in servers.items():
+        against = None if name == "baseline" else servers.get("baseline")
+        yield from server_differences(job.model, job.prompts, name, server, against, strictly)
 
 
-def add_artifact(result: Result, check: ArtifactCheck) -> None:
-    """What does not reject is a warning, and a candidate with any difference is no control."""
-    for each in check["differences"]:
-        if each["name"] in check["allowed"]:
-            result["warnings"].append(f"Allowed as {each['name']}: {each['summary']}")
-        elif each["name"] == UNCHECKED:
-            result["warnings"].append(each["summary"])
-    result["control"] = result["control"] and not check["differences"]
+def _require(job: Job) -> None:
+    for name in job.settings.gate.allow:
+        require_one_of("gate.allow", name, NAMES)
 
 
-def _names(differences: Sequence[ArtifactDifference]) -> list[str]:
-    return list(dict.fromkeys(each["name"] for each in differences))
+CHECK = CheckSpec("artifact", _judge, Need.TOKENS | Need.RUNNERS, require=_require)

@@ -3,23 +3,40 @@
 import random
 from collections.abc import Collection, Sequence
 from itertools import cycle, islice
+from typing import TYPE_CHECKING, cast
 
 import torch
 from torch import Tensor
 
 from gates.common.errors import InputError
+from gates.common.progress import progress
 from gates.common.text import counted
 from gates.compare.measures import finite_or_none, relative_l2, same_bits
 from gates.engines.engine import Engine
-from gates.engines.protocols import Session, Step, Tokens
+from gates.engines.protocols import Generated, Session, Step, Tokens
 from gates.kernels.contract import PAGE
+from gates.modes.gate.checks.spec import CheckSpec, Need, Outcome
+from gates.modes.gate.observations import Observations, SideRecord
 from gates.results.batch import BatchCheck, BatchSide
+from gates.sides.job import Job
+from gates.sides.side import Side
+from gates.sides.workload import Workload
+
+if TYPE_CHECKING:
+    from gates.engines.server.remote import Remote
 
 STEPS = 4
 """A graph is replayed from the second step, and the first row enters a new page at the third."""
 MAX_RELATIVE_L2 = 0.1
 # Each row costs a prefill and its steps twice over, which takes seconds on the CPU.
 CPU_ROWS, CPU_LENGTH = 3, 256
+REPORTED_PROMPTS = 16
+"""How many a server repeats alone where that decides nothing. Each takes as long as a whole batch."""
+
+
+def rows_for(job: Job, side: Side) -> list[list[int]]:
+    batch_size = job.settings.generation.batch_size
+    return batch_rows(job.prompt_tokens, batch_size, job.model.context, job.vocab_size, side.device)
 
 
 def batch_rows(
@@ -108,6 +125,39 @@ def _run(session: Session, first: Step, fed: Tensor | None = None) -> Step:
     return Step(*map(torch.stack, zip(*steps, strict=True)))
 
 
+def _server_side(
+    server: "Remote", workload: Workload, generated: Sequence[Generated], count: int
+) -> BatchSide:
+    """A server has no logits to compare, so it must give `count` of the prompts the same tokens alone."""
+    settings, total = workload.settings, len(workload.prompts)
+    chosen = [index * total // count for index in range(count)]
+    prompts, first = [workload.prompts[index] for index in chosen], [generated[index] for index in chosen]
+    # Where the run itself sent one request at a time, it is the second pass that must have company.
+    copies = 1 if min(settings.batch_size, total) > 1 else 2
+    doubled = workload.only(index for index in chosen for _ in range(copies)).at_batch(copies)
+    again = doubled.run(server.generate, "Checking batch invariance")
+    pairs = [(first[index // copies], each) for index, each in enumerate(again)]
+    differing = len({index // copies for index, (before, after) in enumerate(pairs) if before != after})
+    problem = f"its tokens alone and concurrently differ on {differing} of {counted(count, 'prompt')}"
+    return {
+        "passed": not differing,
+        "bit_identical": not differing and all(_same_logprobs(*pair) for pair in pairs),
+        "invariant": False,
+        "relative_l2": None,
+        "argmax_equal": not differing,
+        "sampler_equal": not server.findings.not_greedy,
+        "lengths": [len(prompt) for prompt in prompts],
+        "steps": settings.max_new_tokens,
+        "graph_replays": None,
+        "problems": [problem] if differing else [],
+        "differing": differing,
+    }
+
+
+def _same_logprobs(first: Generated, second: Generated) -> bool:
+    return first.top is not None and second.top is not None and first.top.logprobs.equal(second.top.logprobs)
+
+
 def batch_check(baseline: BatchSide, candidate: BatchSide, excused: Collection[str] = ()) -> BatchCheck:
     """The problems of the sides named in `excused` are reported, and decide nothing."""
     sides = {"baseline": baseline, "candidate": candidate}
@@ -140,3 +190,29 @@ def batch_check(baseline: BatchSide, candidate: BatchSide, excused: Collection[s
         "baseline": baseline,
         "candidate": candidate,
     }
+
+
+def _judge(seen: Observations, decides: bool) -> Outcome:
+    baseline, candidate = (_side(seen, record) for record in seen.records)
+    tolerant = seen.gate.rule.tolerates_variation
+    excused = [side.name for side in seen.job.sides if side.policy.remote and tolerant]
+    return Outcome(batch_check(baseline, candidate, excused))
+
+
+def _side(seen: Observations, record: SideRecord) -> BatchSide:
+    job, policy = seen.job, record.side.policy
+    if not policy.remote:
+        with progress(f"Checking the {record.side.name}'s batch invariance"):
+            return batch_side(record.engine, rows_for(job, record.side), job.model.context, record.problems)
+    server, total = cast("Remote", record.runner), len(job.prompts)
+    if server.live:
+        count = policy.server.alone_prompts or (
+            REPORTED_PROMPTS if seen.gate.rule.tolerates_variation else total
+        )
+        server.findings.batch = _server_side(server, job.workload, record.sequences, min(count, total))
+    if server.findings.batch is None:
+        raise InputError(f"recording={policy.recording} holds no batch check. Record it again.")
+    return server.findings.batch
+
+
+CHECK = CheckSpec("batch", _judge, Need.TOKENS | Need.RUNNERS, placeholder={"bit_identical": None})

@@ -3,15 +3,20 @@
 import torch
 
 from gates.common.errors import InputError
+from gates.common.progress import progress
 from gates.common.text import counted
 from gates.compare.measures import finite_or_none, relative_l2
 from gates.engines.engine import Engine
-from gates.engines.protocols import Advance, Tokens
+from gates.engines.protocols import Ability, Advance, Tokens
+from gates.modes.gate.checks.spec import CheckSpec, Need, Outcome
+from gates.modes.gate.observations import Observations
 from gates.results.quality import PrefillCheck
+from gates.sides.job import Job
 
 
-def require_long_prompt(prompts: Tokens) -> None:
-    if all(len(prompt) < 2 for prompt in prompts):
+def _require(job: Job) -> None:
+    job.require(Ability.SESSIONS, "gate.prefill.enabled")
+    if all(len(prompt) < 2 for prompt in job.prompt_tokens):
         raise InputError(
             "gate.prefill.enabled=true needs a prompt of two tokens or more, or nothing is decoded. "
             "Add one, or switch the check off."
@@ -55,3 +60,12 @@ def prefill_check(
         "argmax_equal": bool(torch.cat(equal).all()),
         "limit": limit,
     }
+
+
+def _judge(seen: Observations, decides: bool) -> Outcome:
+    workload, engine, limit = seen.job.workload, seen.records[1].engine, seen.gate.prefill.max_relative_l2
+    with progress("Comparing prefill with decode", sum(map(len, workload.prompts))) as advance:
+        return Outcome(prefill_check(engine, workload.prompts, workload.settings.batch_size, limit, advance))
+
+
+CHECK = CheckSpec("prefill", _judge, Need.RUNNERS, asked=lambda gate: gate.prefill.enabled, require=_require)

@@ -1,32 +1,37 @@
-"""The quality check, the top-k check and the noise floor, all judged from a teacher-forced comparison."""
+"""The quality check: five figures of a teacher-forced comparison are within their limits."""
 
 from typing import Any, Literal
 
 import pandas as pd
 
 from gates.common.text import counted
-from gates.compare.depth import kl_by_depth
+from gates.compare.confidence import Estimate, estimate_over_prompts
 from gates.compare.divergence import Texts, flip_kind
-from gates.compare.logits import finite_steps, interval
+from gates.compare.logits import finite_steps, kl_by_depth
 from gates.compare.measures import finite_or_none
+from gates.engines.protocols import Ability
+from gates.modes.gate.checks.spec import CheckSpec, Need, Outcome
+from gates.modes.gate.observations import Evidence
 from gates.results.quality import (
     ComparedStep,
-    Distance,
     Metric,
-    NoiseFloor,
     QualityCheck,
-    QualityNotMeasured,
-    TopKCheck,
 )
-from gates.settings.gate import QualityLimits, TopKSettings
+from gates.settings.gate import GateSettings, QualityLimits
+from gates.sides.job import Job
 
 WORST_STEPS = 5
-NOT_MEASURED: QualityNotMeasured = {
-    "passed": None,
-    "decides": False,
-    "summary": "Not measured. Add gate.measure_quality=true, or let it decide with gate=quality.",
-    "mean_kl": None,
-}
+NO_LIMITS = QualityLimits(None, None, None, None, None)
+_COLUMNS = {"mean_kl": "kl", "max_abs_error": "abs_error"}
+"""The comparison's column for each metric, where it has another name."""
+
+
+def estimate_metric(steps: pd.DataFrame, name: str, bound: str) -> Estimate | None:
+    """A metric's distance from the ideal, which is 1 for a share and else 0. None for a maximum."""
+    values = steps[_COLUMNS.get(name, name)]
+    if name == "max_abs_error" or values.isna().all():
+        return None
+    return estimate_over_prompts(1 - values if bound == "min" else values, steps.prompt)
 
 
 def quality_metrics(comparison: pd.DataFrame, limits: QualityLimits) -> list[Metric]:
@@ -34,12 +39,11 @@ def quality_metrics(comparison: pd.DataFrame, limits: QualityLimits) -> list[Met
     steps = finite_steps(comparison)
     sound = 0 < len(steps) == len(comparison)
 
-    def metric(
-        name: str, label: str, column: str, bound: Literal["min", "max"], limit: float | None
-    ) -> Metric:
-        largest = name == "max_abs_error"
-        value = steps[column].max() if largest else steps[column].mean()
-        ends = None if largest or pd.isna(value) else interval(steps, column)
+    def metric(name: str, label: str, bound: Literal["min", "max"], limit: float | None) -> Metric:
+        values, ends = steps[_COLUMNS.get(name, name)], None
+        value = values.max() if name == "max_abs_error" else values.mean()
+        if error := estimate_metric(steps, name, bound):
+            ends = [max(0.0, 1 - error.high), 1 - error.low] if bound == "min" else [error.low, error.high]
 
         def holds(figure: float) -> bool:
             return limit is None or bool(figure >= limit if bound == "min" else figure <= limit)
@@ -56,11 +60,11 @@ def quality_metrics(comparison: pd.DataFrame, limits: QualityLimits) -> list[Met
         }
 
     return [
-        metric("top1_agreement", "top-1 agreement", "top1_agreement", "min", limits.min_top1_agreement),
-        metric("top10_overlap", "top-10 overlap", "top10_overlap", "min", limits.min_top10_overlap),
-        metric("mean_kl", "mean KL", "kl", "max", limits.max_mean_kl),
-        metric("relative_l2", "relative L2", "relative_l2", "max", limits.max_relative_l2),
-        metric("max_abs_error", "largest absolute error", "abs_error", "max", limits.max_abs_error),
+        metric("top1_agreement", "top-1 agreement", "min", limits.min_top1_agreement),
+        metric("top10_overlap", "top-10 overlap", "min", limits.min_top10_overlap),
+        metric("mean_kl", "mean KL", "max", limits.max_mean_kl),
+        metric("relative_l2", "relative L2", "max", limits.max_relative_l2),
+        metric("max_abs_error", "largest absolute error", "max", limits.max_abs_error),
     ]
 
 
@@ -159,49 +163,39 @@ def _compared_step(row: Any, texts: Texts, tie_margin: float) -> ComparedStep:
     }
 
 
-def top_k_check(comparison: pd.DataFrame, settings: TopKSettings) -> TopKCheck:
-    assert settings.k is not None
-    steps, limit = finite_steps(comparison), settings.max_score_error
-    mismatched = len(comparison) - int(steps.top_k_equal.sum())
-    error = finite_or_none(steps.top_k_error.max())
-    scores = "" if error is None else f", and their logits are off by up to {error:.3g}"
-    if scores and limit is not None:
-        scores += f" (limit {limit:g})"
-    return {
-        "passed": mismatched == 0 and error is not None and (limit is None or error <= limit),
-        "decides": True,
-        "summary": (
-            f"The ordered top-{settings.k} ids differ at {mismatched:,} of "
-            f"{counted(len(comparison), 'step')}{scores}."
-        ),
-        "k": settings.k,
-        "steps": len(comparison),
-        "mismatched_steps": mismatched,
-        "max_score_error": error,
-        "limit": limit,
-    }
+def _judge(seen: Evidence, decides: bool) -> Outcome:
+    outputs = seen.outputs
+    finite, k = outputs.broken_at is None, outputs.bound.k if outputs.bound else None
+    # Another check that judges the same scores has limits of its own.
+    overruled = seen.gate.teacher_forced and not decides
+    limits = NO_LIMITS if overruled else seen.gate.quality
+    decides = decides or not finite  # a NaN rejects under every gate, whichever pass comes upon it
+    check = quality_check(outputs.scores, limits, outputs.texts, outputs.tie_margin, decides, finite, k)
+    unused = "The limits under gate.quality were not applied: set gate.release.max_mean_kl instead."
+    return Outcome(check, [unused] if overruled and seen.gate.quality != QualityLimits() else [])
 
 
-# Not the maximum, which grows with the number of steps and would excuse ever larger flips.
-MARGIN_QUANTILE = 0.99
+def _asked(gate: GateSettings) -> bool:
+    """It is reported wherever the sides' scores are compared."""
+    return gate.teacher_forced or gate.measure_quality or gate.noise_floor or bool(gate.top_k.k)
 
 
-def noise_floor(baseline: pd.DataFrame, candidate: pd.DataFrame) -> NoiseFloor:
-    """How far each side lies from fp32. Both are comparisons with that reference as their first side."""
-    return {
-        "steps": len(baseline),
-        "baseline": _distance(baseline),
-        "candidate": _distance(candidate),
-        "margin": finite_or_none(finite_steps(baseline).margin_error.quantile(MARGIN_QUANTILE)),
-    }
+def _require(job: Job) -> None:
+    gate = job.settings.gate
+    of_logits = gate.quality.max_relative_l2, gate.quality.max_abs_error, gate.quality.max_mean_kl
+    if gate.name in CHECK.decides and any(limit is not None for limit in of_logits):
+        job.require(Ability.LOGITS, "gate=quality")
 
 
-def _distance(comparison: pd.DataFrame) -> Distance:
-    steps = finite_steps(comparison)
-    return {
-        "flips": int((steps.top1_agreement == 0).sum()),
-        "top1_agreement": finite_or_none(steps.top1_agreement.mean()),
-        "mean_kl": finite_or_none(steps.kl.mean()),
-        "relative_l2": finite_or_none(steps.relative_l2.mean()),
-        "max_abs_error": finite_or_none(steps.abs_error.max()),
-    }
+CHECK = CheckSpec(
+    "quality",
+    _judge,
+    Need.SCORES,
+    decides=["quality"],
+    asked=_asked,
+    require=_require,
+    placeholder={
+        "summary": "Not measured. Add gate.measure_quality=true, or let it decide with gate=quality.",
+        "mean_kl": None,
+    },
+)

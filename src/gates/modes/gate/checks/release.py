@@ -8,9 +8,10 @@ import pandas as pd
 
 from gates.common.text import counted
 from gates.compare.confidence import Estimate, estimate_mean
-from gates.compare.depth import kl_by_depth
-from gates.compare.logits import finite_steps
+from gates.compare.logits import finite_steps, kl_by_depth
 from gates.engines.protocols import Tokens
+from gates.modes.gate.checks.spec import CheckSpec, Need, Outcome
+from gates.modes.gate.observations import Evidence
 from gates.results.quality import Band
 from gates.results.release import BAND_FACTOR, PROMPT_FACTOR, ReleaseCheck
 
@@ -158,3 +159,13 @@ def _band(band: Band) -> str:
         f"At a depth of {band['first']:,} to {band['last']:,} tokens, mean KL is {band['mean_kl']:.3g} over "
         f"{counted(band['steps'], 'step')}"
     )
+
+
+def _judge(seen: Evidence, decides: bool) -> Outcome:
+    outputs, budget = seen.outputs, seen.gate.release.max_mean_kl
+    assert budget is not None
+    finite, ratio = outputs.broken_at is None, outputs.bound.ratio if outputs.bound else None
+    return Outcome(release_check(outputs.scores, outputs.texts.prompts, budget, finite, ratio))
+
+
+CHECK = CheckSpec("release", _judge, Need.SCORES, asked=lambda gate: gate.rule.main == "release")

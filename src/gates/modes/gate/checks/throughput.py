@@ -1,67 +1,102 @@
 """The throughput check: what the candidate buys, held against the limits where there are any."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import cast
 
+from gates.common.errors import InputError
+from gates.common.progress import progress
 from gates.engines.engine import Engine
+from gates.modes.gate.checks.spec import CheckSpec, Need, Outcome
+from gates.modes.gate.observations import Observations
+from gates.modes.gate.timing import Timed, engine_schedule, time_sides
 from gates.results.check import SIDES
-from gates.results.throughput import Memory, ThroughputCheck, Timing, format_bytes, held_wider
-from gates.settings.gate import ThroughputSettings
+from gates.results.throughput import Memory, NoMemory, ThroughputCheck, Timing, format_bytes, held_wider
+from gates.sides.job import Job
 
 GIB = 2**30
+_UNSEEN: NoMemory = {
+    "weight_bytes_held": None,
+    "weight_bytes_read": None,
+    "peak_bytes": None,
+    "peak_measured": False,
+}
 
 
-def throughput_check(
-    engines: Sequence[Engine], timings: list[Timing], memories: Sequence[Memory], settings: ThroughputSettings
-) -> ThroughputCheck:
-    dequantized = [name for name, engine in zip(SIDES, engines, strict=True) if engine.describe().dequantized]
-    rounding = [name for name, engine in zip(SIDES, engines, strict=True) if engine.describe().rounds_inputs]
-    if not dequantized and not rounding:
-        timings = with_speedups(timings)
-    baseline, candidate = memories
-    speedup, fast, speed = judge_speed(timings, settings.min_speedup)
+def _judge(seen: Observations, decides: bool) -> Outcome:
+    settings = seen.gate.throughput
     most = None if settings.max_memory_gib is None else round(settings.max_memory_gib * GIB)
-    small = most is None or candidate["peak_bytes"] <= most
+    memories: Sequence[Memory | NoMemory]
+    if seen.job.served:
+        from gates.modes.gate.server_timing import time_servers
 
-    peak = "peak memory" if candidate["peak_measured"] else "estimated peak memory"
-    size = f"{peak} is {candidate['peak_bytes'] / baseline['peak_bytes']:.0%} of the baseline's"
-    if any(map(held_wider, memories)):
-        share = format_bytes(candidate) / format_bytes(baseline)
-        size = f"the weights in their formats take {share:.0%} of the baseline's"
-    if most is not None:
-        size = (
-            f"{peak} is {candidate['peak_bytes'] / GIB:.3g} GiB, "
-            f"{'within' if small else 'above'} the limit of {settings.max_memory_gib:g} GiB"
-        )
-
-    notes = []
-    if dequantized:
-        whose = " and the ".join(f"{name}'s" for name in dequantized)
-        notes.append(f"The {whose} weights ran dequantized, so the speeds say nothing about their formats.")
-    if rounding:
-        whose = " and the ".join(f"{name}'s" for name in rounding)
-        notes.append(
-            f"The {whose} activations are rounded only to reproduce a server's arithmetic, "
-            "so the speeds say nothing about that scheme."
-        )
-    if any(engine.device.type == "cpu" for engine in engines):
-        notes.append("Speeds and memory on the CPU tell nothing about a GPU.")
-    if len({engine.device for engine in engines}) > 1:
-        notes.append("The sides ran on different devices, so the speeds compare those too.")
-    return {
+        timed = time_servers(seen.records, settings, seen.job.workload, seen.job.model.context)
+        memories, small, size = [_UNSEEN.copy() for _ in SIDES], True, "a server's memory is not measured"
+    else:
+        timed = _time_engines(seen)
+        memories = measured = [cast(Memory, record.memory) for record in seen.records]
+        small, size = _judge_memory(measured[0], measured[1], settings.max_memory_gib)
+    timings = _with_speedups(timed.timings) if timed.comparable else timed.timings
+    speedup, fast, speed = _judge_speed(timings, settings.min_speedup)
+    check: ThroughputCheck = {
         "passed": fast and small,
         "decides": settings.min_speedup is not None or most is not None,
         "summary": f"{speed}; {size}.",
         "timings": timings,
         "speedup": speedup,
-        "baseline": baseline,
-        "candidate": candidate,
+        "baseline": memories[0],
+        "candidate": memories[1],
         "min_speedup": settings.min_speedup,
         "max_memory_bytes": most,
-        "notes": notes,
+        "notes": timed.notes,
     }
+    return Outcome(check)
 
 
-def judge_speed(timings: list[Timing], least: float | None) -> tuple[float | None, bool, str]:
+def _time_engines(seen: Observations) -> Timed:
+    engines, settings, timings = [record.engine for record in seen.records], seen.gate.throughput, []
+    if settings.enabled:
+        graphs = all(engine.graphs for engine in engines)
+        schedule = engine_schedule(settings, seen.job.workload, seen.job.sides, graphs)
+        with progress("Timing", schedule.rounds) as advance:
+            timings = time_sides(engines, seen.job.prompt_tokens, schedule, advance)
+    notes = list(_simulated(engines))
+    comparable = not notes
+    if any(engine.device.type == "cpu" for engine in engines):
+        notes.append("Speeds and memory on the CPU tell nothing about a GPU.")
+    if len({engine.device for engine in engines}) > 1:
+        notes.append("The sides ran on different devices, so the speeds compare those too.")
+    return Timed(timings, comparable, notes)
+
+
+def _simulated(engines: Sequence[Engine]) -> Iterator[str]:
+    """The reasons why the engines' speeds say nothing about what they run."""
+    sides = {f"{name}'s": engine.describe() for name, engine in zip(SIDES, engines, strict=True)}
+    if whose := " and the ".join(name for name, each in sides.items() if each.dequantized):
+        yield f"The {whose} weights ran dequantized, so the speeds say nothing about their formats."
+    if whose := " and the ".join(name for name, each in sides.items() if each.rounds_inputs):
+        yield (
+            f"The {whose} activations are rounded only to reproduce a server's arithmetic, "
+            "so the speeds say nothing about that scheme."
+        )
+
+
+def _judge_memory(baseline: Memory, candidate: Memory, most_gib: float | None) -> tuple[bool, str]:
+    """Whether the candidate's peak is within the limit, and its size in words."""
+    peak = "peak memory" if candidate["peak_measured"] else "estimated peak memory"
+    if most_gib is not None:
+        small = candidate["peak_bytes"] <= round(most_gib * GIB)
+        side = "within" if small else "above"
+        return (
+            small,
+            f"{peak} is {candidate['peak_bytes'] / GIB:.3g} GiB, {side} the limit of {most_gib:g} GiB",
+        )
+    if held_wider(baseline) or held_wider(candidate):
+        share = format_bytes(candidate) / format_bytes(baseline)
+        return True, f"the weights in their formats take {share:.0%} of the baseline's"
+    return True, f"{peak} is {candidate['peak_bytes'] / baseline['peak_bytes']:.0%} of the baseline's"
+
+
+def _judge_speed(timings: list[Timing], least: float | None) -> tuple[float | None, bool, str]:
     """The speed-up of decode at batch 1, whether it is enough, and both in words."""
     headline = (each["speedup"] for each in timings if (each["phase"], each["batch"]) == ("decode", 1))
     speedup = next((each for each in headline if each is not None), None)
@@ -75,7 +110,7 @@ def judge_speed(timings: list[Timing], least: float | None) -> tuple[float | Non
     return speedup, fast, speed
 
 
-def with_speedups(timings: list[Timing]) -> list[Timing]:
+def _with_speedups(timings: list[Timing]) -> list[Timing]:
     base = {(t["phase"], t["batch"]): t["tokens_per_second"] for t in timings if t["side"] == "baseline"}
     return [
         {**t, "speedup": t["tokens_per_second"] / base[t["phase"], t["batch"]]}
@@ -83,3 +118,26 @@ def with_speedups(timings: list[Timing]) -> list[Timing]:
         else t
         for t in timings
     ]
+
+
+def _require(job: Job) -> None:
+    settings = job.settings.gate.throughput
+    if job.served and settings.max_memory_gib is not None:
+        raise InputError(
+            "gate.throughput.max_memory_gib cannot be measured in a run with a server. Remove it."
+        )
+    running = all(side.policy.server.url for side in job.sides)
+    if job.served and settings.min_speedup is not None and not running:
+        raise InputError(
+            "gate.throughput.min_speedup compares a server only with another running server. "
+            "Set both baseline.server.url and policy.server.url, or remove the limit."
+        )
+
+
+CHECK = CheckSpec(
+    "throughput",
+    _judge,
+    Need.RUNNERS,
+    require=_require,
+    placeholder={"timings": [], "speedup": None, "notes": []},
+)

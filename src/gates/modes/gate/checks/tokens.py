@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from gates.common.text import counted
 from gates.compare.divergence import compared_steps
 from gates.engines.protocols import Generated
+from gates.modes.gate.checks.spec import CheckSpec, Need, Outcome
+from gates.modes.gate.observations import Evidence
 from gates.results.result import Divergence, TokensCheck
 
 
@@ -17,7 +19,7 @@ def tokens_check(
     passed = not found and compared > 0
     flip_rate = 1 - 0.05 ** (1 / compared) if passed else None
     if found:
-        summary = f"Tokens differ on {len(found)} of {prompts}; {describe(found[0])}."
+        summary = f"Tokens differ on {len(found)} of {prompts}; {_describe(found[0])}."
     else:
         summary = f"Both sides generate the same {counted(compared, 'token')} on {prompts}."
     if decides and flip_rate:
@@ -33,7 +35,7 @@ def tokens_check(
     }
 
 
-def describe(divergence: Divergence) -> str:
+def _describe(divergence: Divergence) -> str:
     where = f"at prompt {divergence['prompt']}, step {divergence['step']}"
     if divergence["reason"] == "not_finite":
         return f"{where}, the logits are not finite"
@@ -42,3 +44,16 @@ def describe(divergence: Divergence) -> str:
         return f"{where}, only the {ended} has ended"
     margin = "" if divergence["margin"] is None else f" (margin {divergence['margin']:.3g})"
     return f"{where}, {divergence['baseline_text']!r} becomes {divergence['candidate_text']!r}{margin}"
+
+
+def _judge(seen: Evidence, decides: bool) -> Outcome:
+    return Outcome(tokens_check(seen.outputs.baseline, seen.outputs.divergences, decides))
+
+
+CHECK = CheckSpec(
+    "tokens",
+    _judge,
+    Need.TOKENS,
+    decides=["strict"],
+    placeholder={"first_divergence": None, "compared": 0, "matching_prompts": 0},
+)

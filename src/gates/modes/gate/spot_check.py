@@ -1,4 +1,4 @@
-"""A side's first steps at `generation.batch_size`, by which to check a pass that is wider or is forced."""
+"""Checks a wider or a teacher-forced pass against an engine's first steps at `generation.batch_size`."""
 
 from collections.abc import Sequence
 from itertools import accumulate
@@ -18,8 +18,8 @@ TOKENS = 4096
 """Once it has read this many, the other rows only fill the batch."""
 
 
-class Rehearsal:
-    """Of the longest prompts on a GPU, so that it allocates what generation would. The CPU takes a few."""
+class SpotCheck:
+    """On a GPU it runs the longest prompts, so that it allocates what generation would. On the CPU, a few."""
 
     def __init__(self, engine: Engine, prompts: Tokens, settings: GenerationSettings) -> None:
         order = sorted(range(len(prompts)), key=lambda prompt: len(prompts[prompt]))

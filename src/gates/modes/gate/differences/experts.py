@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from statistics import median_low
 from typing import NamedTuple
 
@@ -10,13 +10,12 @@ import torch
 from torch import Tensor
 
 from gates.common.progress import progress
-from gates.engines.protocols import ByExpert, Tokens
-from gates.engines.route_log import RouteLog
-from gates.modes.gate.checks.routing import compare_choices, routing_of
+from gates.compare.routing import compare_choices, routing_of
+from gates.engines.protocols import ByExpert
+from gates.modes.gate.observations import Observations
 from gates.results.artifact import UNCHECKED, ArtifactDifference
 from gates.results.routing import Routing
-from gates.sides.job import Job
-from gates.sides.loading import Engines
+from gates.sides.loading import batch_width
 
 FAR = 3
 """Times the median error. One format gives the experts of a layer nearly the same error."""
@@ -40,14 +39,21 @@ class _Outlier(NamedTuple):
     tensor: str
 
 
-def compare_experts(
-    job: Job, engines: Engines, sequences: Tokens, logs: Sequence[RouteLog | None]
-) -> ExpertFindings:
-    """`sequences` holds each prompt's compared tokens."""
+def compare_experts(seen: Observations) -> ExpertFindings:
+    engines = [record.engine for record in seen.records]
     originals, experts = (engine.experts() for engine in engines)
     if not experts:
         return ExpertFindings([], None)
-    choices = compare_choices(job, engines, sequences, sorted(experts), logs)
+    prompts, width = seen.outputs.texts.prompts, batch_width(seen.job, engines)
+    compared = [
+        tokens[:count] for tokens, count in zip(seen.outputs.texts.sequences, seen.steps, strict=True)
+    ]
+    with progress("Comparing the routing"):
+        ours, theirs = (
+            each.routes.routes(compared) if each.routes else each.engine.routes(prompts, compared, width)
+            for each in seen.records
+        )
+    choices = compare_choices(ours, theirs, prompts, sorted(experts), seen.job.candidate)
     with progress("Comparing the experts' weights"):
         errors = {
             (layer, name): relative_errors(originals[layer][name], stack)

@@ -1,4 +1,4 @@
-"""Times prefill and decode of both sides, in turns, so that drift in the machine hits both alike."""
+"""Times prefill and decode of both engines, in turns, so that drift in the machine hits both alike."""
 
 import statistics
 import time
@@ -12,11 +12,14 @@ import torch
 from gates.engines.devices import read_bandwidth
 from gates.engines.engine import Engine
 from gates.engines.protocols import Advance, Session, Tokens
-from gates.results.check import SIDES
+from gates.results.check import SIDES, SideName
 from gates.results.throughput import Timing
 from gates.settings.gate import ThroughputSettings
+from gates.sides.side import Side
+from gates.sides.workload import Workload
 
 Phase = Literal["prefill", "decode"]
+PHASES: tuple[Phase, Phase] = ("prefill", "decode")
 
 
 class _Span(NamedTuple):
@@ -49,16 +52,45 @@ class Schedule:
         return len(self.batches) * len(SIDES) * (1 + self.repeats)
 
 
-def timing_schedule(
-    settings: ThroughputSettings, batch_size: int, model_context: int, on_cpu: bool, graphs: bool
+class Timed(NamedTuple):
+    timings: list[Timing]
+    comparable: bool
+    """The ratio of the two sides' speeds means something."""
+    notes: list[str]
+
+
+def engine_schedule(
+    settings: ThroughputSettings, workload: Workload, sides: Sequence[Side], graphs: bool = False
 ) -> Schedule:
-    """The CPU's speeds say nothing about a GPU, and `graphs` hardly vary: both are timed briefly."""
+    """The CPU's speeds say nothing about a GPU, and CUDA graphs hardly vary: both are timed briefly."""
+    on_cpu, room = any(side.device.type == "cpu" for side in sides), min(side.model.context for side in sides)
     brief = graphs and settings.min_speedup is None
     context, steps, repeats = (8, 2, 3) if on_cpu else (256, 16, 3) if brief else (256, 32, 5)
-    steps = min(settings.steps or steps, model_context // 2)
-    context = min(settings.context or context, model_context - 1 - steps)
-    batch = 2 if on_cpu else max(2, batch_size)
+    steps = min(settings.steps or steps, room // 2)
+    context = min(settings.context or context, room - 1 - steps)
+    batch = 2 if on_cpu else max(2, workload.settings.batch_size)
     return Schedule((1, batch), context, steps, settings.repeats or repeats)
+
+
+def timing_row(
+    side: SideName, phase: Phase, batch: int, schedule: Schedule, speeds: Sequence[float]
+) -> Timing:
+    """`speeds` are the tokens a second of each repeat."""
+    return {
+        "side": side,
+        "phase": phase,
+        "batch": batch,
+        "context": schedule.context,
+        "repeats": schedule.repeats,
+        "tokens_per_second": statistics.median(speeds),
+        "spread": spread(speeds),
+        "speedup": None,
+        "bandwidth_share": None,
+    }
+
+
+def spread(values: Sequence[float]) -> float:
+    return (max(values) - min(values)) / statistics.median(values)
 
 
 def time_sides(
@@ -87,28 +119,16 @@ def _time_batch(
             on_progress(1)
 
     timings: list[Timing] = []
-    phases: tuple[Phase, Phase] = ("prefill", "decode")
-    for phase in phases:
+    for phase in PHASES:
         for name, engine, session, (_warm_up, *measured) in zip(
             SIDES, engines, sessions, rounds, strict=True
         ):
-            speeds = [each[phase].speed() for each in measured]
-            median = statistics.median(speeds)
-            timings.append(
-                {
-                    "side": name,
-                    "phase": phase,
-                    "batch": len(rows),
-                    "context": schedule.context,
-                    "repeats": schedule.repeats,
-                    "tokens_per_second": median,
-                    "spread": (max(speeds) - min(speeds)) / median,
-                    "speedup": None,
-                    "bandwidth_share": _share(engine, session, len(rows), schedule, median)
-                    if phase == "decode"
-                    else None,
-                }
-            )
+            row = timing_row(name, phase, len(rows), schedule, [each[phase].speed() for each in measured])
+            if phase == "decode":
+                row["bandwidth_share"] = _share(
+                    engine, session, len(rows), schedule, row["tokens_per_second"]
+                )
+            timings.append(row)
     return timings
 
 

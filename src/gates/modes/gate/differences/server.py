@@ -2,23 +2,24 @@
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 
 from transformers import PreTrainedTokenizerBase
 
+from gates.checkpoint import Model
 from gates.common.errors import InputError
 from gates.common.text import counted, quoted
 from gates.engines.server.live import LiveServer
 from gates.engines.server.remote import Remote
+from gates.prompts import Prompt
 from gates.prompts.request import Request, text_of
 from gates.prompts.template import TEMPLATE_DATE, is_templated, rendered
 from gates.results.artifact import UNCHECKED, ArtifactDifference
-from gates.sides.job import Job
+from gates.sides.job import model_text
 from gates.sides.probes import CONVERSATIONS
 from gates.sides.same_ids import id_differences
-from gates.sides.side import Side
 
 MAX_PROMPTS = 64
 """Of the run's own, evenly spread."""
@@ -27,36 +28,39 @@ _SIZE = re.compile(r"(?<![\d.])(\d+(?:[._]\d+)?)([mb])(?![a-z\d])")
 Differences = Iterator[ArtifactDifference]
 
 
-def served_differences(
-    job: Job, side: Side, remote: Remote, baseline: Remote | None = None
+def server_differences(
+    model: Model,
+    prompts: Sequence[Prompt],
+    side: str,
+    remote: Remote,
+    baseline: Remote | None,
+    strictly: bool,
 ) -> list[ArtifactDifference]:
-    """Once it has generated. `baseline` is the other side, where `remote` is held against a server."""
-    whose = f"The {side.name}'s server"
+    """Once the server has generated. `baseline` is the other side, where that is a server too."""
+    whose = f"The {side}'s server"
     if isinstance(remote, LiveServer) and remote.findings.penalties is None:
-        remote.try_defaults(job.prompts[0].tokens)
+        remote.try_defaults(prompts[0].tokens)
     found = [
-        *_other_model(job, whose, remote),
-        *_text_differences(job, whose, remote),
-        *_generation_differences(job, whose, remote),
-        *_penalties(job, whose, remote, baseline),
+        *_other_model(model, whose, remote),
+        *_text_differences(model, prompts, whose, remote),
+        *_generation_differences(model, whose, remote),
+        *_penalties(model, whose, remote, baseline, strictly),
     ]
     context, before = remote.server["context"], baseline.server["context"] if baseline else None
     if context and before and context < before:
         summary = f"{whose} has a context of {context:,} tokens, and the baseline's of {before:,}."
         found.append({"name": "context", "summary": summary})
-    elif context and context < job.model.context:
-        remote.notes.append(
-            f"{whose} takes {context:,} tokens a request, of the model's {job.model.context:,}."
-        )
+    elif context and context < model.context:
+        remote.notes.append(f"{whose} takes {context:,} tokens a request, of the model's {model.context:,}.")
     return found
 
 
-def _other_model(job: Job, whose: str, remote: Remote) -> Differences:
+def _other_model(model: Model, whose: str, remote: Remote) -> Differences:
     """Models of one family share a tokenizer, and most servers tell no more of a model than its name."""
     served = remote.server["source"] or remote.server["model"]
-    ours, theirs = _sizes(job.model.name), _sizes(served)
+    ours, theirs = _sizes(model.name), _sizes(served)
     if ours and theirs and not any(0.8 < mine / other < 1.25 for mine in ours for other in theirs):
-        yield {"name": "model", "summary": f"{whose} serves another model, {served}, not {job.model.name}."}
+        yield {"name": "model", "summary": f"{whose} serves another model, {served}, not {model.name}."}
 
 
 def _sizes(name: str) -> list[float]:
@@ -95,10 +99,10 @@ class _ServedIds:
         return ids
 
 
-def _text_differences(job: Job, whose: str, remote: Remote) -> Differences:
-    tokenizer, serving = job.model.tokenizer(), job.model.serving()
+def _text_differences(model: Model, prompts: Sequence[Prompt], whose: str, remote: Remote) -> Differences:
+    tokenizer, serving = model.tokenizer(), model.serving()
     if tokenizer is None:
-        yield {"name": UNCHECKED, "summary": f"{job.model.name} has no tokenizer to hold a server's against."}
+        yield {"name": UNCHECKED, "summary": f"{model.name} has no tokenizer to hold a server's against."}
         return
     templates = remote.chat_tokens(CONVERSATIONS[0].chat_request() or {}) is not None
     days = [remote.findings.day + timedelta(days) for days in (0, -1, 1)]  # its clock may be in another zone
@@ -106,7 +110,7 @@ def _text_differences(job: Job, whose: str, remote: Remote) -> Differences:
         found = id_differences(
             tokenizer,
             _ServedIds(remote, tokenizer, templates),
-            [prompt.entry for prompt in job.prompts[:: math.ceil(len(job.prompts) / MAX_PROMPTS)]],
+            [prompt.entry for prompt in prompts[:: math.ceil(len(prompts) / MAX_PROMPTS)]],
             portable=(remote.server["kind"] == "llama_cpp") != bool(serving and serving.gguf),
             dates=[TEMPLATE_DATE, *days],
         )
@@ -122,15 +126,17 @@ def _text_differences(job: Job, whose: str, remote: Remote) -> Differences:
         yield {"name": UNCHECKED, "summary": summary}
 
 
-def _generation_differences(job: Job, whose: str, remote: Remote) -> Differences:
-    found, tokenizer = remote.findings, job.model.tokenizer()
+def _generation_differences(model: Model, whose: str, remote: Remote) -> Differences:
+    found, tokenizer = remote.findings, model.tokenizer()
     extra = found.extra_ends - {tokenizer.eos_token_id if tokenizer else None}  # every server ends at that
     for name, tokens, what in (
         ("added_end_token", extra, "ends at {}, and the model does not"),
         ("lost_end_token", found.missed_ends, "goes on after {}, where the model ends"),
     ):
         if tokens:
-            named = ", ".join(f"{quoted(job.text([token]))} ({token})" for token in sorted(tokens)[:5])
+            named = ", ".join(
+                f"{quoted(model_text(model, [token]))} ({token})" for token in sorted(tokens)[:5]
+            )
             yield {"name": name, "summary": f"{whose} {what.format(named)}."}
     if found.not_greedy:
         steps = counted(found.not_greedy, "step")
@@ -138,12 +144,14 @@ def _generation_differences(job: Job, whose: str, remote: Remote) -> Differences
         yield {"name": "sampling", "summary": summary}
 
 
-def _penalties(job: Job, whose: str, remote: Remote, baseline: Remote | None) -> Differences:
+def _penalties(
+    model: Model, whose: str, remote: Remote, baseline: Remote | None, strictly: bool
+) -> Differences:
     """A warning, which stops a release. Those that users would meet on the baseline too are a note."""
     told = remote.findings.penalties
     if not (told or remote.findings.penalized):
         return
-    serving = job.model.serving()
+    serving = model.serving()
     own = serving.defaults if serving else {}
     if told:
         expected = (baseline.findings.penalties if baseline else None) or own
@@ -160,4 +168,4 @@ def _penalties(job: Job, whose: str, remote: Remote, baseline: Remote | None) ->
     if shared:
         remote.notes.append(summary)
     else:
-        yield {"name": "penalties" if job.settings.gate.name == "release" else UNCHECKED, "summary": summary}
+        yield {"name": "penalties" if strictly else UNCHECKED, "summary": summary}

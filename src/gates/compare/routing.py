@@ -6,18 +6,39 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from gates.common.progress import progress
 from gates.common.text import counted
-from gates.engines.protocols import Tokens
-from gates.engines.route_log import RouteLog
+from gates.engines.generation import PromptStep
+from gates.engines.protocols import Session, Tokens
 from gates.results.routing import Routing
-from gates.sides.job import Job
-from gates.sides.loading import Engines
-from gates.sides.width import batch_width
+from gates.sides.side import Side
+
+
+class RouteLog:
+    """The experts that a generation took, so that no second pass need find them."""
+
+    def __init__(self, prompts: Tokens) -> None:
+        self._lengths = list(map(len, prompts))
+        self._routes: list[Tensor] = []  # on the device, so that the host never waits
+        self._owners: list[int] = []  # the prompt of each of their rows
+
+    def add(self, places: Sequence[PromptStep], session: Session) -> None:
+        self._routes.append(session.routes().short())
+        for prompt, step in places:
+            self._owners += [prompt] * (1 if step else self._lengths[prompt])
+
+    def routes(self, sequences: Tokens) -> list[Tensor]:
+        """What `Engine.routes` gives for `sequences`, with each of which the logged one begins."""
+        owners = torch.tensor(self._owners)
+        ordered = torch.cat([each.cpu() for each in self._routes])[owners.argsort(stable=True)].int()
+        by_prompt = ordered.split(owners.bincount().tolist())
+        return [
+            routes[: length + len(sequence) - 1 if sequence else 0]
+            for routes, length, sequence in zip(by_prompt, self._lengths, sequences, strict=True)
+        ]
 
 
 class Choices(NamedTuple):
-    """Each by routed layer."""
+    """By routed layer: the candidate's experts that ran, and the tokens for which the sides chose others."""
 
     reached: dict[int, set[int]]
     differing: dict[int, int]
@@ -26,17 +47,14 @@ class Choices(NamedTuple):
 
 
 def compare_choices(
-    job: Job, engines: Engines, sequences: Tokens, layers: Sequence[int], logs: Sequence[RouteLog | None]
+    ours: Sequence[Tensor] | None,
+    theirs: Sequence[Tensor] | None,
+    prompts: Tokens,
+    layers: Sequence[int],
+    candidate: Side,
 ) -> Choices:
-    """`sequences` holds each prompt's compared tokens, and `layers` the routed ones in their order."""
-    prompts = job.prompt_tokens
-    batch_size = batch_width(job, engines)
-    with progress("Comparing the routing"):
-        ours, theirs = (
-            log.routes(sequences) if log else engine.routes(prompts, sequences, batch_size)
-            for engine, log in zip(engines, logs, strict=True)
-        )
-    if ours is None or theirs is None or not any(sequences):
+    """From the baseline's and the candidate's `Engine.routes`. `layers` are the routed ones, in order."""
+    if ours is None or theirs is None or not any(map(len, theirs)):
         return Choices({layer: set() for layer in layers}, dict.fromkeys(layers, 0), 0)
     first, second = (torch.cat(list(routes)).sort(dim=2).values for routes in (ours, theirs))
     differing = (first != second).any(dim=2).sum(dim=0).tolist()
@@ -45,18 +63,18 @@ def compare_choices(
         [torch.arange(len(routes)) + 1 - len(prompt) for prompt, routes in zip(prompts, theirs, strict=True)]
     )
     reached = {
-        layer: set(ids[_counted(job, layer, offsets)].unique().tolist())
+        layer: set(ids[_counted(candidate, layer, offsets)].unique().tolist())
         for layer, ids in zip(layers, second.unbind(dim=1), strict=True)
     }
     return Choices(reached, dict(zip(layers, differing, strict=True)), len(second))
 
 
-def _counted(job: Job, layer: int, offsets: Tensor) -> Tensor:
+def _counted(candidate: Side, layer: int, offsets: Tensor) -> Tensor:
     """The tokens whose experts, in the candidate's formats, bear on a compared step."""
-    if job.candidate.policy.prefill == "bf16":
+    if candidate.policy.prefill == "bf16":
         return offsets > 0
     # What the last layer makes of a prompt's earlier tokens is never read.
-    return (offsets >= 0) | (layer < job.candidate.model.layer_count - 1)
+    return (offsets >= 0) | (layer < candidate.model.layer_count - 1)
 
 
 def routing_of(choices: Choices, experts: Mapping[int, int], weighed: int) -> Routing:

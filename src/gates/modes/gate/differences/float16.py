@@ -1,6 +1,5 @@
 """Whether a checkpoint that declares float16 has activations that float16 cannot hold."""
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -8,11 +7,12 @@ from torch import Tensor
 
 from gates.common.progress import progress
 from gates.common.text import number
+from gates.compare.divergence import Texts
 from gates.engines.engine import Engine
-from gates.engines.protocols import Runner, Tokens
+from gates.engines.protocols import Tokens
+from gates.modes.gate.observations import SideRecord
 from gates.results.artifact import UNCHECKED, ArtifactDifference
 from gates.results.trace import place_name
-from gates.sides.job import Job
 from gates.sides.side import Side
 
 LARGEST = torch.finfo(torch.float16).max
@@ -23,26 +23,27 @@ class _Peak(NamedTuple):
     place: str
 
 
-def float16_differences(job: Job, runners: Sequence[Runner], sequences: Tokens) -> list[ArtifactDifference]:
-    """`sequences` holds each prompt's answer."""
-    if job.candidate.model is job.baseline.model:
+def float16_differences(
+    baseline: SideRecord, candidate: SideRecord, texts: Texts
+) -> list[ArtifactDifference]:
+    if candidate.side.model is baseline.side.model:
         return []
-    rows = [[*prompt, *tokens[:-1]] for prompt, tokens in zip(job.prompt_tokens, sequences, strict=True)]
-    peak = _overflow(job.candidate, runners[1], rows)
+    rows = [[*prompt, *tokens[:-1]] for prompt, tokens in zip(texts.prompts, texts.sequences, strict=True)]
+    peak = _overflow(candidate.side, candidate.engine, rows)
     if peak is None:
         return []
     summary = (
         f"The candidate declares float16, in which it would overflow: {peak.place} reaches "
         f"{number(peak.value)}, and float16 ends at {number(LARGEST)}. Declare or serve it as bfloat16."
     )
-    if _overflow(job.baseline, runners[0], rows):
+    if _overflow(baseline.side, baseline.engine, rows):
         return [{"name": UNCHECKED, "summary": f"{summary} The same holds for the baseline."}]
     return [{"name": "float16", "summary": summary}]
 
 
-def _overflow(side: Side, runner: Runner, rows: Tokens) -> _Peak | None:
+def _overflow(side: Side, engine: Engine, rows: Tokens) -> _Peak | None:
     serving = side.model.serving()
-    if serving is None or not serving.float16 or not isinstance(runner, Engine):
+    if serving is None or not serving.float16:
         return None
     peaks: dict[str, Tensor] = {}
 
@@ -58,7 +59,7 @@ def _overflow(side: Side, runner: Runner, rows: Tokens) -> _Peak | None:
             record("the input of down", layer, gate.relu() * up)
         return values
 
-    session = runner.watched(record).open([max(map(len, rows))])
+    session = engine.watched(record).open([max(map(len, rows))])
     with progress(f"Looking for float16 overflow in the {side.name}", len(rows)) as advance:
         for row in rows:
             session.prefill(0, row, 0, tap)

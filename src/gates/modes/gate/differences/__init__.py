@@ -1,0 +1,1 @@
+"""Where the artifact check looks, besides the files of the sides, once they have run."""

@@ -1,0 +1,106 @@
+"""What a gate run observes of its sides. Every check is judged from these records."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import pandas as pd
+
+from gates.compare.divergence import Texts
+from gates.compare.routing import RouteLog
+from gates.compare.top_k import TopKBound
+from gates.engines.engine import Engine
+from gates.engines.protocols import Generated, Placement, Runner
+from gates.results.artifact import ArtifactDifference
+from gates.results.quality import NoiseFloor
+from gates.results.result import Divergence
+from gates.results.throughput import Memory
+from gates.settings.gate import GateSettings
+from gates.sides.job import Job
+from gates.sides.side import Side
+
+
+@dataclass(frozen=True)
+class Outputs:
+    """The tokens and scores of the baseline and of one other side. They outlive the runners."""
+
+    baseline: list[Generated]
+    candidate: list[Generated]
+    texts: Texts
+    """The prompts, and the sequences along which `comparison` was made."""
+    divergences: list[Divergence | None]
+    comparison: pd.DataFrame | None
+    """A row for each teacher-forced step. None unless a check needs scores."""
+    tie_margin: float
+    bound: TopKBound | None = None
+    """Set where a side gives only its top k. `comparison` then has NaN in the columns that need logits."""
+
+    @property
+    def scores(self) -> pd.DataFrame:
+        """`comparison`, for a check with `Need.SCORES`."""
+        assert self.comparison is not None
+        return self.comparison
+
+    @property
+    def broken_at(self) -> tuple[int, int] | None:
+        """The prompt and step of the first logits that were not finite, on either side."""
+        found = [
+            (prompt, len(each.tokens))
+            for side in (self.baseline, self.candidate)
+            for prompt, each in enumerate(side)
+            if not each.finite
+        ]
+        if self.comparison is not None:
+            broken = self.comparison[~self.comparison.finite]
+            found += zip(broken.prompt.tolist(), broken.step.tolist(), strict=True)
+        return min(found, default=None)
+
+
+class SideRecord(NamedTuple):
+    """One side's runner, and what it generated for the run's prompts."""
+
+    side: Side
+    runner: Runner
+    sequences: list[Generated]
+    memory: Memory | None = None
+    """At `generation.batch_size`. None for a server."""
+    recalled: bool = False
+    """The sequences come from the cache of baselines or from a tokens file."""
+    problems: Sequence[str] = ()
+    """How it broke its promise of batch invariance while it generated. The batch check reports them."""
+    routes: RouteLog | None = None
+    """The experts that it took in the compared steps, where they were kept."""
+
+    @property
+    def engine(self) -> Engine:
+        """The runner of a side that runs in this process."""
+        assert isinstance(self.runner, Engine)
+        return self.runner
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """What a check without `Need.RUNNERS` is given. A search's trials have no more than this."""
+
+    gate: GateSettings
+    outputs: Outputs
+
+
+@dataclass(frozen=True)
+class Observations(Evidence):
+    """What a check with `Need.RUNNERS` is given."""
+
+    job: Job
+    records: tuple[SideRecord, ...]
+    """In the order of `job.sides`."""
+    steps: list[int]
+    """For each prompt, the number of steps that the gate's main check compares."""
+    ran: list[Placement]
+    """The matrices that ran in those steps."""
+    file_differences: Sequence[ArtifactDifference]
+    """Those that showed before any weights were loaded."""
+    noise_floor: NoiseFloor | None
+
+    @property
+    def runners(self) -> list[Runner]:
+        return [record.runner for record in self.records]
