@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from gates.engines.devices import describe_device
-from gates.engines.generation import Watch, generate_in
+from gates.engines.generation import Watch, generate_in, tops_of
 from gates.engines.protocols import (
     Advance,
     Description,
@@ -23,7 +23,6 @@ from gates.engines.protocols import (
     Tokens,
     Top,
 )
-from gates.engines.tops import tops_of
 from gates.settings.generation import GenerationSettings
 from gates.settings.policy import EXPERT_ROLES
 

@@ -1,11 +1,20 @@
 """The sections of a gate run: its checks, where the tokens part, and what to do next."""
 
-from gates.common.text import MISSING, number, quoted, tail
+from gates.common.text import MISSING, number, percent, quoted, tail
 from gates.report import outcome
-from gates.report.document import Block, Command, Line, Paragraph, Section, SideBySide, Span, Table
-from gates.report.quality import flip_kind, noise_section, quality_section
-from gates.report.release import depth_section, release_section
-from gates.report.routing import routing_section
+from gates.report.document import (
+    Block,
+    Chart,
+    Command,
+    Line,
+    Paragraph,
+    Point,
+    Section,
+    SideBySide,
+    Span,
+    Table,
+)
+from gates.report.quality import depth_section, flip_kind, noise_section, quality_section, release_section
 from gates.report.throughput import throughput_section
 from gates.results.check import SideName
 from gates.results.result import Divergence, Result
@@ -131,3 +140,21 @@ def _prompt_sections(result: Result) -> list[Section]:
         Section("Prompts that diverge", [Table(columns, rows, "rrlllrl")] if rows else []),
         Section("Both texts", [SideBySide(prompts, anchors=True)] if prompts else []),
     ]
+
+
+def routing_section(result: Result, brief: bool) -> Section:
+    routing = result.get("routing")
+    if routing is None or brief or not routing["choices"]:
+        return Section("Routing", [])
+    layers = routing["by_layer"]
+    rows: list[list[Line]] = [
+        [str(each["layer"]), f"{each['reached']:,}", percent(each["differing_share"])] for each in layers
+    ]
+    rows.append(
+        ["all", f"{routing['reached']:,} of {routing['experts']:,}", percent(routing["differing_share"])]
+    )
+    blocks: list[Block] = [Table(["layer", "experts reached", "choices that differ"], rows, "rrr")]
+    if routing["differing"]:
+        points = [Point(each["layer"], 100 * (each["differing_share"] or 0)) for each in layers]
+        blocks.insert(0, Chart("layer", "choices that differ (%)", {"both sides on the same tokens": points}))
+    return Section("Routing", blocks)

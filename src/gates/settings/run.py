@@ -1,18 +1,73 @@
-"""All settings of one run."""
+"""All settings of one run, with those of the search, the ranking and the export."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Any
 
 from gates.common.errors import InputError, require_one_of
-from gates.settings.export import ExportSettings
 from gates.settings.gate import GateSettings
 from gates.settings.generation import GenerationSettings
 from gates.settings.model import ModelSettings
 from gates.settings.prompts import PromptSettings
-from gates.settings.rank import RankSettings
-from gates.settings.search import SearchSettings
 from gates.settings.side import SideSettings
 from gates.settings.trace import TraceSettings
+
+
+@dataclass
+class SearchSettings:
+    formats: list[str] = field(default_factory=lambda: ["lossless12", "block_fp8", "row_fp8", "nvfp4"])
+    """What a matrix may take in place of the baseline's format. Head-only ones are tried on the head."""
+    minimize: str = "held"
+    """`held` for the weights in memory, `read` for those that one decode step reads."""
+    budget: int = 200
+    """The most evaluations: probes, trials and the confirmation together."""
+    held_out: float = 0.5
+    """The share of the prompts that only the confirmation sees."""
+    margin: float = 2.5
+    """How far inside each limit a trial must stay, in standard errors."""
+    probe_prompts: int = 8
+    """Search prompts on which each sensitivity is measured."""
+
+    def validate(self) -> None:
+        require_one_of("search.minimize", self.minimize, ("held", "read"))
+        if self.budget < 2:
+            raise InputError(
+                f"search.budget={self.budget} is too small for a trial and the confirmation. Raise it."
+            )
+        if not 0 < self.held_out < 1:
+            raise InputError(f"search.held_out={self.held_out} is not valid. Set it between 0 and 1.")
+        if not 0 <= self.margin < math.inf:
+            raise InputError(f"search.margin={self.margin} is not valid. Set it to a number, 0 or more.")
+        if self.probe_prompts < 1:
+            raise InputError(f"search.probe_prompts={self.probe_prompts} is too few. Set it to 1 or more.")
+
+
+@dataclass
+class RankSettings:
+    probe_prompts: int = 8
+    """The number of prompts on which each part is measured, spread evenly over the input."""
+    prompt: int | None = None
+    """The index of one prompt, to measure on it alone."""
+
+    def validate(self) -> None:
+        if self.probe_prompts < 1:
+            raise InputError(f"rank.probe_prompts={self.probe_prompts} is too few. Set it to 1 or more.")
+        if self.prompt is not None and self.prompt < 0:
+            raise InputError(f"rank.prompt={self.prompt} is negative. Indices start at 0.")
+
+
+@dataclass
+class ExportSettings:
+    path: str | None = None
+    """A new folder. On a promotion, and only then, the candidate is written there as a checkpoint."""
+
+    def validate(self, mode: str) -> None:
+        if self.path is None:
+            return
+        if not self.path.strip():
+            raise InputError("export.path is empty. Name a new folder, or set export.path=null.")
+        if mode not in ("gate", "search"):
+            raise InputError(f"mode={mode} promotes no policy, so it has none to export. Remove export.path.")
 
 
 @dataclass

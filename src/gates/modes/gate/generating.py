@@ -11,7 +11,7 @@ import torch
 
 from gates.common.progress import progress
 from gates.compare.divergence import Scores, TopLogits, logprobs_at
-from gates.compare.following import generate_and_compare, own_tokens
+from gates.compare.logits import generate_and_compare, own_tokens
 from gates.compare.routing import RouteLog
 from gates.engines.engine import Engine
 from gates.engines.generation import PromptStep
