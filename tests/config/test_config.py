@@ -14,7 +14,7 @@ from omegaconf import OmegaConf
 from gates.cli import main
 from gates.common.errors import InputError
 from gates.config.app import App
-from gates.config.literal import escape, unescape
+from gates.config.files import escape, unescape
 from gates.settings.policy import ROLES, RoleFormats
 from gates.settings.side import SideSettings
 

@@ -1,6 +1,7 @@
 """How Hydra reads the shipped config files and the user's."""
 
 import os
+import re
 from pathlib import Path
 from typing import Any, cast
 
@@ -13,7 +14,6 @@ from gates.common.bounded_yaml import MAX_VALUES, require_bounded
 from gates.common.errors import InputError
 from gates.config.concealing import conceal_given
 from gates.config.hydra_adapter import OmegaConfLoader
-from gates.config.literal import escape_prompts
 
 SUFFIXES = (".yaml", ".yml")
 LABELLED_GROUPS = ("policy", "baseline", "model", "prompts")
@@ -157,3 +157,22 @@ def _add(mapping: dict[Any, Any], entries: dict[Any, Any], place: str, parent: s
 def _name(key: object) -> object:
     """`3`, `"3"` and `"03"` name one layer."""
     return int(key) if isinstance(key, str) and key.isdecimal() else key
+
+
+def escape(text: str) -> str:
+    # Backslashes are special only right before `${`, where each pair stands for one.
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", text)
+
+
+def unescape(text: str) -> str:
+    return re.sub(r"(\\*)\1\\\$\{", r"\1${", text)
+
+
+def escape_prompts(node: object) -> object:
+    """A file's content with every `texts` in it escaped."""
+    if not isinstance(node, dict):
+        return node
+    escaped = {key: escape_prompts(value) for key, value in node.items()}
+    if isinstance(texts := node.get("texts"), list):
+        escaped["texts"] = [escape(text) if isinstance(text, str) else text for text in texts]
+    return escaped

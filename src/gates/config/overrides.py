@@ -13,7 +13,7 @@ from hydra.errors import HydraException
 from gates.common.errors import InputError
 from gates.common.passwords import masked
 from gates.config.concealing import conceal_given
-from gates.config.literal import escape, unescape
+from gates.config.files import escape, unescape
 from gates.config.schema import SECTIONS, check_names, type_of
 from gates.settings.policy import Policy
 from gates.settings.run import Settings

@@ -11,7 +11,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from gates.common.errors import InputError
 from gates.config.concealing import conceal_resolved
-from gates.config.literal import unescape
+from gates.config.files import unescape
 from gates.settings.run import Settings
 
 SECTIONS = tuple(get_type_hints(Settings))

@@ -1,4 +1,4 @@
-"""The sections for the quality gate and the noise floor."""
+"""The sections for the quality and release gates, for KL by depth, and for the noise floor."""
 
 from collections.abc import Callable
 

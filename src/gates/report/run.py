@@ -2,17 +2,30 @@
 
 import json
 
-from gates.common.text import ranges
+from gates.common.text import MISSING, counted, number, percent, ranges
 from gates.report import outcome
-from gates.report.document import Command, Document, Line, Paragraph, Section, Span, Table
+from gates.report.document import (
+    Block,
+    Chart,
+    Command,
+    Document,
+    Line,
+    Paragraph,
+    Point,
+    Section,
+    Span,
+    Table,
+)
 from gates.report.gate import gate_sections
-from gates.report.rank import rank_sections
 from gates.report.search import search_sections
 from gates.report.trace import trace_sections
 from gates.results.check import SIDES
 from gates.results.export import Export
+from gates.results.rank import Rank
 from gates.results.result import PlacementResult, Result
 from gates.results.trace import Trace
+
+ROWS_ON_SCREEN = 8
 
 
 def run_document(result: Result, brief: bool = False) -> Document:
@@ -117,3 +130,50 @@ def _origin_section(result: Result) -> Section:
     if "seconds" in result:
         rows.append(["time", f"{result['seconds']:,.1f} s"])
     return Section("This run", [Table([], rows, "ll")] if rows else [])
+
+
+def rank_sections(rank: Rank, brief: bool) -> list[Section]:
+    if not rank["parts"]:
+        return []
+    shown = slice(ROWS_ON_SCREEN if brief else None)
+    total = sum(part["cost"] or 0 for part in rank["parts"])
+
+    def cells(cost: float | None) -> list[Line]:
+        return [_kl(cost), percent(cost / total) if cost is not None and total else MISSING]
+
+    parts = [
+        [
+            part["role"],
+            "" if part["layer"] is None else str(part["layer"]),
+            _kl(part["mean_kl"]),
+            *cells(part["cost"]),
+        ]
+        for part in rank["parts"][shown]
+    ]
+    roles = [[each["role"], *cells(each["cost"])] for each in rank["by_role"]]
+    layers = [[str(each["layer"]), *cells(each["cost"])] for each in rank["by_layer"][shown]]
+    by_layer: list[Block] = [_chart(rank), Table(["layer", "cost", "share"], layers, "rrr")]
+    method = (
+        f"Each part ran alone in the baseline, over {counted(rank['steps'], 'step')} of "
+        f"{counted(len(rank['prompts']), 'prompt')}. Its cost is its mean KL less the "
+        f"{number(rank['rounding_floor'])} that rounding alone gives."
+    )
+    by_part = Table(["part", "layer", "mean KL", "cost", "share"], parts, "lrrrr")
+    return [
+        Section("Cost by role", [Table(["role", "cost", "share"], roles, "lrr")]),
+        Section("Cost by layer", by_layer if layers else []),
+        Section("Cost by part", [Paragraph(method), by_part]),
+    ]
+
+
+def _kl(value: float | None) -> str:
+    return "not finite" if value is None else number(value)
+
+
+def _chart(rank: Rank) -> Chart:
+    lines: dict[str, list[Point]] = {}
+    for part in sorted(rank["parts"], key=lambda part: part["layer"] or 0):
+        if part["layer"] is not None and part["mean_kl"] is not None:
+            lines.setdefault(part["role"], []).append(Point(part["layer"], part["mean_kl"]))
+    floor = ("rounding floor", rank["rounding_floor"])
+    return Chart("layer", "mean KL (nats)", lines, log_y=True, y_limit=floor)

@@ -1,4 +1,4 @@
-"""The check of the candidate's own files in result.json."""
+"""The artifact check in result.json, and the routing that it finds in a mixture of experts."""
 
 from typing import Literal
 

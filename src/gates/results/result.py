@@ -15,13 +15,7 @@ from gates.results.artifact import ArtifactCheck, BatchNotRun, ThroughputNotRun,
 from gates.results.batch import BatchCheck
 from gates.results.check import Check, FlipKind
 from gates.results.export import Export
-from gates.results.quality import (
-    NoiseFloor,
-    PrefillCheck,
-    QualityCheck,
-    QualityNotMeasured,
-    TopKCheck,
-)
+from gates.results.quality import NoiseFloor, PrefillCheck, QualityCheck, QualityNotMeasured, TopKCheck
 from gates.results.rank import Rank
 from gates.results.release import ReleaseCheck
 from gates.results.routing import Routing

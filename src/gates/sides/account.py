@@ -68,7 +68,6 @@ def build_result(
         ]
     )
     own_warnings = [warning for model in _models(job) for warning in model.warnings]
-    own_warnings += job.prompts[0].warnings if job.prompts else ()
     sides = {side.name: _side_result(side, each) for side, each in zip(job.sides, described, strict=True)}
     if baseline_cached is not None:
         sides["baseline"]["cached"] = baseline_cached

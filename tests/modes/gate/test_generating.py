@@ -11,7 +11,7 @@ from support.tiny import edit_json, write_variant
 from gates.compare import divergence
 from gates.engines.engine import Engine
 from gates.engines.protocols import Step
-from gates.modes.gate import spot_check
+from gates.modes.gate import generating
 from gates.sides import loading
 from gates.sides.job import open_job
 
@@ -130,7 +130,7 @@ def when_fed_its_own(edit):
 
 
 def test_a_candidate_that_breaks_only_in_its_own_generation_is_rejected(model, monkeypatch):
-    monkeypatch.setattr(spot_check, "TOKENS", 1)  # so that the second row is a filler
+    monkeypatch.setattr(generating, "SPOT_TOKENS", 1)  # so that the second row is a filler
     assert run_gate(model, **SMALL, gate__name="quality")["verdict"] == "promote"
     plant(monkeypatch, when_fed_its_own(lambda logits: logits * 2))
     result = run_gate(model, **SMALL, gate__name="quality")

@@ -6,15 +6,35 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from gates.checkpoint.spec import Mixture, ModelSpec
+from gates.checkpoint.spec import Mixture, ModelSpec, Rope
 from gates.engines.native import torch_ops
-from gates.engines.native.angles import Angles
 from gates.engines.native.cache import PagedCache
 from gates.engines.native.linear import Linear, Matrix
 from gates.engines.native.mixture import ExpertLinear, mix
 from gates.engines.native.ops import Ops
 from gates.engines.protocols import Tap
 from gates.kernels.contract import KEYS, Batch, Rotation, Routing
+
+
+class Angles:
+    def __init__(self, spec: ModelSpec, positions: int, device: torch.device) -> None:
+        ropes = {attention.rope for attention in spec.attention}
+        tables = {rope: _table(rope, positions, device, rope.short_context) for rope in ropes}
+        long = {rope: _table(rope, positions, device, 0) for rope in ropes if rope.short_context}
+        self._layers = [(each.rope, tables[each.rope], long.get(each.rope)) for each in spec.attention]
+
+    def of(self, layer: int, prompt_length: int = 0) -> tuple[Tensor, Tensor]:
+        """[positions, pairs] each. A prompt past the short context is all read at the long frequencies."""
+        rope, table, long = self._layers[layer]
+        return long if long and prompt_length > (rope.short_context or 0) else table
+
+
+def _table(rope: Rope, positions: int, device: torch.device, long_from: int | None) -> tuple[Tensor, Tensor]:
+    counts = torch.arange(positions, device=device)[:, None]
+    angles = counts * torch.tensor(rope.frequencies, dtype=torch.float32, device=device)
+    if long_from is not None:
+        angles[long_from:] = counts[long_from:] * angles.new_tensor(rope.long_frequencies)
+    return (angles.double().cos() * rope.gain).float(), (angles.double().sin() * rope.gain).float()
 
 
 @dataclass

@@ -10,11 +10,11 @@ from torch import Tensor
 from gates.checkpoint.spec import FINAL_NORM
 from gates.engines.devices import activate
 from gates.engines.engine import ProbedEngine, Routed
+from gates.engines.native.backend import token_bytes
 from gates.engines.native.cache import PREFILL_CHUNK
 from gates.engines.native.decoder import Decoder, Layer
 from gates.engines.native.heads import Head, make_head
 from gates.engines.native.linear import Linear
-from gates.engines.native.memory import token_bytes
 from gates.engines.native.mixture import ExpertLinear
 from gates.engines.native.ops import ops_for
 from gates.engines.native.rounded import RoundedExperts, RoundedLinear

@@ -9,9 +9,8 @@ import torch
 from torch import Tensor
 
 from gates.engines.devices import activate
-from gates.engines.native.angles import Angles
 from gates.engines.native.cache import PagedCache
-from gates.engines.native.decoder import Decoder, Pass
+from gates.engines.native.decoder import Angles, Decoder, Pass
 from gates.engines.native.graphs import GraphPool
 from gates.engines.native.passes import PrefillPass, longest_shared, plan
 from gates.engines.protocols import Session, Step, Tap, Tokens

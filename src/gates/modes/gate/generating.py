@@ -4,26 +4,35 @@ import gc
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from itertools import accumulate
 from typing import NamedTuple, cast
 
 import pandas as pd
 import torch
+from torch import Tensor
 
 from gates.common.progress import progress
 from gates.compare.divergence import Scores, TopLogits, logprobs_at
 from gates.compare.logits import generate_and_compare, own_tokens
+from gates.compare.measures import same_bits
 from gates.compare.routing import RouteLog
-from gates.engines.engine import Engine
+from gates.engines.engine import Engine, slot_lengths
 from gates.engines.generation import PromptStep
-from gates.engines.protocols import NOT_FINITE, Generated, Placement, Runner, Session, Step
+from gates.engines.protocols import NOT_FINITE, Generated, Placement, Runner, Session, Step, Tokens
+from gates.modes.gate.checks.batch import CPU_ROWS
 from gates.modes.gate.observations import SideRecord
-from gates.modes.gate.spot_check import SpotCheck
 from gates.results.throughput import Memory
+from gates.settings.generation import GenerationSettings
 from gates.sides.baseline_cache import BaselineCache
 from gates.sides.coverage import recording_calls
 from gates.sides.job import Job
 from gates.sides.side import Side
 from gates.sides.workload import Workload
+
+SPOT_STEPS = 4
+"""A spot check runs prefill, a plain decode step, one that captures a graph, and a replay."""
+SPOT_TOKENS = 4096
+"""Once a spot check has read this many, the other rows only fill the batch."""
 
 
 class Generation(NamedTuple):
@@ -162,3 +171,45 @@ def _measuring_peak(engine: Engine, workload: Workload) -> Iterator[Memory]:
 def _begins_with(generated: Generated, tokens: list[int]) -> bool:
     chosen = generated.tokens if generated.finite else [*generated.tokens, NOT_FINITE]
     return chosen[: len(tokens)] == tokens
+
+
+class SpotCheck:
+    """Holds a wider or a teacher-forced pass against an engine's first steps at the user's batch size.
+
+    On a GPU it runs the longest prompts, so that it allocates what generation would. On the CPU, a few.
+    """
+
+    def __init__(self, engine: Engine, prompts: Tokens, settings: GenerationSettings) -> None:
+        order = sorted(range(len(prompts)), key=lambda prompt: len(prompts[prompt]))
+        count = settings.batch_size
+        chosen = order[::-1][:count] if engine.device.type == "cuda" else order[: min(count, CPU_ROWS)]
+        rows, slots = [prompts[prompt] for prompt in chosen], list(range(len(chosen)))
+        session = engine.open(slot_lengths(rows, settings))
+        whole = 1 + sum(total < SPOT_TOKENS for total in accumulate(map(len, rows)))
+        rows[whole:] = [row[:1] for row in rows[whole:]]
+        self._rows = dict(zip(chosen[:whole], slots, strict=False))
+        self._steps: list[Step] = []
+        self._equal: dict[PromptStep, Tensor] = {}
+        step = session.prefill_many(slots, rows, settings.max_new_tokens - 1)
+        for index in range(min(SPOT_STEPS, settings.max_new_tokens)):
+            step = session.decode(slots, step.tokens) if index else step
+            self._steps.append(Step(*(part.to("cpu", copy=True) for part in step)))  # out of the peak
+
+    def watch(self, places: Sequence[PromptStep], step: Step) -> None:
+        for row, (prompt, index) in enumerate(places):
+            if index < len(self._steps) and prompt in self._rows:
+                logits, token = (
+                    part[self._rows[prompt]].to(step.logits.device) for part in self._steps[index]
+                )
+                same = same_bits(logits[None], step.logits[row : row + 1])
+                self._equal[prompt, index] = same & (token == step.tokens[row])
+
+    def agrees(self, fed: Sequence[Generated]) -> bool:
+        """Whether the watched pass, along `fed`, had the same bits wherever it had the same history."""
+        for prompt, row in self._rows.items():
+            for index, (step, token) in enumerate(zip(self._steps, fed[prompt].tokens, strict=False)):
+                if not self._equal[prompt, index]:
+                    return False
+                if step.tokens[row] != token:
+                    break
+        return True

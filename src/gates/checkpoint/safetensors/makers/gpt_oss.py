@@ -3,11 +3,7 @@
 import re
 
 from gates.checkpoint.safetensors.layouts import Mx
-from gates.checkpoint.safetensors.makers.base import (
-    Config,
-    ModuleScheme,
-    Quantization,
-)
+from gates.checkpoint.safetensors.makers.base import Config, ModuleScheme, Quantization
 from gates.checkpoint.safetensors.shards import Shards
 
 _STACK = re.compile(r"(.+\.experts\.\w+_proj)_(blocks|scales)")

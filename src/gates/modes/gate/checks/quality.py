@@ -12,11 +12,7 @@ from gates.compare.measures import finite_or_none
 from gates.engines.protocols import Ability
 from gates.modes.gate.checks.spec import CheckSpec, Need, Outcome
 from gates.modes.gate.observations import Evidence
-from gates.results.quality import (
-    ComparedStep,
-    Metric,
-    QualityCheck,
-)
+from gates.results.quality import ComparedStep, Metric, QualityCheck
 from gates.settings.gate import GateSettings, QualityLimits
 from gates.sides.job import Job
 
