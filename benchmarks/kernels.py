@@ -9,8 +9,8 @@ from torch import Tensor
 
 from benchmarks.common import gpu, markdown, parser, save
 from benchmarks.own_engine import median_seconds
-from gates.engines.native.graphs import GraphPool
 from gates.engines.native.heads import make_head, score_slack
+from gates.engines.native.session import GraphPool
 from gates.formats.registry import BUILT_IN, find_format
 from gates.kernels import ops
 from gates.kernels.linear import PackedMatrix

@@ -6,8 +6,8 @@ from support.tiny_quantized import edit_tensors
 
 from gates.common.errors import InputError
 from gates.engines.devices import resolve_device
-from gates.engines.native.backend import cache_bytes, weight_bytes
 from gates.engines.native.engine import NativeEngine
+from gates.engines.native.memory import cache_bytes, weight_bytes
 from gates.settings.policy import Policy, RoleFormats
 
 

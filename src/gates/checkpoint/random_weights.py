@@ -1,7 +1,9 @@
 """A model's shape with seeded random weights, for timing without a download."""
 
+import hashlib
 import logging
 import math
+from collections.abc import Iterator
 from functools import partial
 from importlib import metadata
 from statistics import fmean
@@ -13,7 +15,6 @@ from torch import Tensor
 
 from gates.checkpoint.architecture import describe, matrix_shapes, vector_sizes
 from gates.checkpoint.base import Checkpoint, storage_notes
-from gates.checkpoint.noise import STD, bell, uniform_bytes
 from gates.checkpoint.quant_config import QuantConfig, StoredMatrix
 from gates.checkpoint.safetensors.layouts import Fp4, Plain
 from gates.checkpoint.safetensors.makers.base import Foreign
@@ -30,6 +31,10 @@ from gates.formats.inputs import InputScheme
 from gates.formats.nvfp4 import E2M1_MAX, E2M1_VALUES, GROUP, Nvfp4
 from gates.settings.policy import EXPERT_ROLES
 
+STD = 0.02
+_UNIT = STD * math.sqrt(3) / 0x10000
+_LOW_32 = 0xFFFFFFFF
+_PIECE = 1 << 16  # The int64 temporaries stay in the cache.
 _VERSION = 1
 """Part of the fingerprint: raise it when the same config gives other weights."""
 _SOURCE = "model.random"
@@ -37,6 +42,54 @@ _LARGEST_INPUT = 32.0
 _SCALES = range(128, 256, 16)
 """The E4M3 values whose bytes are 0x70 to 0x77."""
 _TENSOR_SCALE = STD / math.sqrt(fmean(code**2 * scale**2 for code in E2M1_VALUES for scale in _SCALES))
+
+
+def bell(name: str, shape: tuple[int, ...], device: torch.device) -> Tensor:
+    """Nearly normal bf16 values: each is the sum of four uniform ones."""
+    seed, values = _seed(name), torch.empty(shape, dtype=torch.bfloat16, device=device)
+    if device.type == "cuda":
+        from gates.kernels.noise import fill_bell
+
+        fill_bell(values, seed, _UNIT)
+        return values
+    for piece, first in _hashes(values, seed):
+        second = _mix(first + seed)
+        total = (first & 0xFFFF) + (first >> 16) + (second & 0xFFFF) + (second >> 16) - 2 * 0xFFFF
+        piece.copy_(total.float() * _UNIT)
+    return values
+
+
+def uniform_bytes(name: str, shape: tuple[int, ...], device: torch.device) -> Tensor:
+    count = math.prod(shape)
+    words = torch.empty(-(-count // 4), dtype=torch.int32, device=device)
+    if device.type == "cuda":
+        from gates.kernels.noise import fill_words
+
+        fill_words(words, _seed(name))
+    else:
+        for piece, hashes in _hashes(words, _seed(name)):
+            piece.copy_(hashes)  # keeps the low 32 bits
+    return words.view(torch.uint8)[:count].view(shape)
+
+
+def _seed(name: str) -> int:
+    return int.from_bytes(hashlib.sha256(name.encode()).digest()[:4], "little")
+
+
+def _hashes(out: Tensor, seed: int) -> Iterator[tuple[Tensor, Tensor]]:
+    """Each piece of `out`, with the hashes of its positions."""
+    for start in range(0, out.numel(), _PIECE):
+        piece = out.view(-1)[start : start + _PIECE]
+        yield piece, _mix(torch.arange(start, start + len(piece), device=out.device) * 0x61C88647 + seed)
+
+
+def _mix(values: Tensor) -> Tensor:
+    """Scramble the low 32 bits. The factors are below 2^31, so that no product overflows."""
+    values = values & _LOW_32
+    for factor in (0x21F0AAAD, 0x735A2D97):
+        values ^= values >> 16
+        values.mul_(factor).bitwise_and_(_LOW_32)
+    return values ^ (values >> 15)
 
 
 class RandomCheckpoint(Checkpoint):

@@ -1,4 +1,4 @@
-// Random weights from a hash of each position, with the bits of checkpoint/noise.py.
+// Random weights from a hash of each position, with the bits of checkpoint/random_weights.py.
 
 __device__ unsigned int mix(unsigned int value) {
   value = (value ^ value >> 16) * 0x21F0AAADu;

@@ -2,7 +2,8 @@
 
 import copy
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -10,22 +11,22 @@ from torch import Tensor
 from gates.checkpoint.spec import FINAL_NORM
 from gates.engines.devices import activate
 from gates.engines.engine import ProbedEngine, Routed
-from gates.engines.native.backend import token_bytes
 from gates.engines.native.cache import PREFILL_CHUNK
-from gates.engines.native.decoder import Decoder, Layer
+from gates.engines.native.decoder import Decoder, Layer, Pass
 from gates.engines.native.heads import Head, make_head
 from gates.engines.native.linear import Linear
+from gates.engines.native.memory import token_bytes
 from gates.engines.native.mixture import ExpertLinear
 from gates.engines.native.ops import ops_for
 from gates.engines.native.rounded import RoundedExperts, RoundedLinear
 from gates.engines.native.session import NativeSession
-from gates.engines.native.watched import watched
 from gates.engines.native.weights import LoadedWeights, WeightStore
 from gates.engines.protocols import Experts, Placement, See, Tap
 from gates.engines.rounding import Rounding, scheme_label
 from gates.formats.bf16 import Bf16
 from gates.formats.inputs import UNROUNDED, InputScheme
 from gates.formats.registry import AS_STORED, HEAD_ONLY
+from gates.kernels.contract import Route
 from gates.settings.policy import EXPERT_ROLES, Policy
 
 
@@ -200,3 +201,46 @@ class NativeEngine(ProbedEngine):
             return head(x)
 
         return counted
+
+
+def watched(decoder: Decoder, see: See) -> Decoder:
+    """A copy of `decoder` that calls `see` with those values. It shares every weight."""
+    layers = list(decoder.layers)
+    for index, layer in enumerate(layers):
+        if layer.expert_gate_up and layer.expert_down:
+            gate_up, down = (
+                _WatchedExperts(each.stack, each.invariant, each.placement, each, see)
+                for each in (layer.expert_gate_up, layer.expert_down)
+            )
+            layers[index] = replace(layer, expert_gate_up=gate_up, expert_down=down)
+    return _WatchedDecoder(**vars(replace(decoder, layers=layers)), see=see)
+
+
+@dataclass
+class _WatchedExperts(ExpertLinear):
+    rounds: ClassVar[bool] = True  # so that no kernel fuses its product with the next step
+    inner: ExpertLinear
+    see: See
+
+    def __call__(self, x: Tensor, route: Route) -> Tensor:
+        role, layer = self.placement.role, self.placement.layer
+        self.see(f"the input of {role}", layer, x)
+        self.see(role, layer, product := self.inner(x, route))
+        return product
+
+
+@dataclass(kw_only=True)
+class _WatchedDecoder(Decoder):
+    see: See
+
+    def hidden(self, run: Pass) -> tuple[Tensor, Tensor | None]:
+        tap = run.tap
+
+        def also(op: str, layer: int | None, output: Tensor) -> Tensor:
+            scale = None if layer is None else self.layers[layer].layer_scale
+            if layer is not None and scale is not None and op == "layer_output":
+                self.see("the sum before the layer's scalar", layer, output / scale)
+            return tap(op, layer, output) if tap else output
+
+        run.tap = also
+        return super().hidden(run)

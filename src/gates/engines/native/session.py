@@ -1,9 +1,12 @@
 """Sequences in a paged cache, advanced by prefill and by decode steps. On a GPU, decode replays graphs."""
 
+import functools
+import gc
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -11,14 +14,47 @@ from torch import Tensor
 from gates.engines.devices import activate
 from gates.engines.native.cache import PagedCache
 from gates.engines.native.decoder import Angles, Decoder, Pass
-from gates.engines.native.graphs import GraphPool
 from gates.engines.native.passes import PrefillPass, longest_shared, plan
 from gates.engines.protocols import Session, Step, Tap, Tokens
 from gates.kernels.contract import PAGE, Batch
 
+Captured = TypeVar("Captured")
 _ROW_GROUP = 32
 _Output = tuple[Step, list[list[Tensor]]]
 """A call's step, and the `routes` of each of its passes."""
+
+
+@functools.cache
+def _capture_stream(device: torch.device) -> torch.cuda.Stream:
+    """One for each device, since cuBLAS keeps a workspace for every stream that it has seen."""
+    return torch.cuda.Stream(device)
+
+
+class GraphPool:
+    """Graphs that share their scratch memory. Replaying one may overwrite the outputs of another."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._stream = _capture_stream(device)
+        self._pool = torch.cuda.graph_pool_handle()
+        with torch.cuda.stream(self._stream):  # so that cuBLAS makes its workspace outside any graph
+            ones = torch.ones(16, 16, dtype=torch.bfloat16, device=device)
+            torch.mm(ones, ones, out_dtype=torch.float32)
+
+    def capture(self, work: Callable[[], Captured]) -> tuple[torch.cuda.CUDAGraph, Captured]:
+        """Record `work` without running it. `torch.cuda.graph` would also wait, and drop caches."""
+        graph = torch.cuda.CUDAGraph()
+        collecting = gc.isenabled()
+        gc.disable()  # freeing an old graph in the middle of a capture would void it
+        try:
+            with torch.cuda.stream(self._stream):
+                graph.capture_begin(self._pool, capture_error_mode="thread_local")
+                try:
+                    return graph, work()
+                finally:
+                    graph.capture_end()
+        finally:
+            if collecting:
+                gc.enable()
 
 
 @dataclass

@@ -8,7 +8,7 @@ from gates.common.errors import InputError
 from gates.common.progress import progress
 from gates.common.text import counted
 from gates.engines.engine import Engine
-from gates.engines.protocols import Ability, Tokens
+from gates.engines.protocols import Ability
 from gates.engines.swaps import Part, Swaps
 from gates.modes.search.sensitivity import ANSWER_TOKENS, Prober
 from gates.results.rank import Rank, RankedPart
@@ -18,6 +18,7 @@ from gates.sides import coverage
 from gates.sides.account import build_result
 from gates.sides.job import Job
 from gates.sides.loading import load_engines
+from gates.sides.workload import Workload
 
 # Independent errors add up in KL. A part that costs this many times the whole is not such an error.
 BEYOND_WHOLE = 3
@@ -28,17 +29,18 @@ _LAST = ("final_norm", "head")
 def run_rank(asked: Job) -> Result:
     _require_rankable(asked)
     job, chosen = _quantized_in_prefill(asked), _chosen(asked)
-    prompts = [job.prompt_tokens[index] for index in chosen]
-    lengths = sorted((len(prompt) + ANSWER_TOKENS for prompt in prompts), reverse=True)
-    engines = load_engines(job, lengths[: job.settings.generation.batch_size])
+    generation = job.settings.generation
+    short = dataclasses.replace(generation, max_new_tokens=min(generation.max_new_tokens, ANSWER_TOKENS))
+    workload = dataclasses.replace(job.workload.only(chosen), settings=short)
+    engines = load_engines(job, workload.slot_lengths)
     if job.baseline.arithmetic != job.candidate.arithmetic:
         coverage.require_applied(job, engines)
-    answers = _answers(job, engines.baseline, prompts)
+    answers = _answers(engines.baseline, workload, job.vocab_size)
 
     swaps = Swaps(*engines)
     measured = {}
     with progress("Measuring each part", len(swaps.parts)) as advance:
-        prober = Prober(swaps.host, prompts, answers, len(prompts))
+        prober = Prober(swaps.host, workload.prompts, answers, len(chosen))
         floor, whole = prober.rounding_floor(), prober.mean_kl(swaps.donor)
         for part, engine in swaps.parts.items():
             measured[part] = prober.mean_kl(engine)
@@ -90,18 +92,15 @@ def _chosen(job: Job) -> list[int]:
     return [settings.prompt]
 
 
-def _answers(job: Job, baseline: Engine, prompts: Tokens) -> list[list[int]]:
-    steps = min(job.settings.generation.max_new_tokens, ANSWER_TOKENS)
-    settings = dataclasses.replace(job.settings.generation, max_new_tokens=steps)
-    with progress("Generating with the baseline", len(prompts) * steps) as advance:
-        generated = baseline.generate(prompts, settings, job.model.end_tokens, advance)
+def _answers(baseline: Engine, workload: Workload, vocab_size: int) -> list[list[int]]:
+    generated = workload.run(baseline.generate, "Generating with the baseline")
     if not all(each.finite for each in generated):
         raise InputError(
             "The baseline's own logits are not finite, so no KL can be measured from them. "
             "Find the op with mode=trace, or choose another baseline."
         )
     # The baseline may have chosen a row of padding that the candidate lacks.
-    return [[token if token < job.vocab_size else 0 for token in each.tokens] for each in generated]
+    return [[token if token < vocab_size else 0 for token in each.tokens] for each in generated]
 
 
 def rank_of(

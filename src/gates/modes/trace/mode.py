@@ -84,8 +84,7 @@ def _generation_lengths(job: Job) -> list[int]:
             f"trace.step={settings.step} is past the generation's end. Give 0 to "
             f"{generation.max_new_tokens - 1}, or raise generation.max_new_tokens."
         )
-    lengths = sorted((len(tokens) + generation.max_new_tokens for tokens in job.prompt_tokens), reverse=True)
-    return lengths[: generation.batch_size]
+    return [length + 1 for length in job.workload.slot_lengths]
 
 
 def _find_target(job: Job, engines: Engines) -> Target:
