@@ -1,13 +1,17 @@
-"""A small server on loopback that speaks as vLLM 0.26 or SGLang 1.0 does, and can be given faults."""
+"""A small server on loopback that speaks as vLLM or SGLang does, and can be given faults."""
 
 import json
+import random
 import threading
+from collections.abc import Iterator
 from functools import lru_cache
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import numpy as np
 import torch
 import transformers
 
+from support.stand_in_chat import Chats
 from support.tiny import EOS, load_reference
 
 
@@ -33,7 +37,7 @@ def model_logits(folder):
     return logits
 
 
-class StandIn:
+class StandIn(Chats):
     """`before(path, body)` may raise or wait, and `after(path, body, answer)` gives the answer to send."""
 
     owner = None
@@ -46,12 +50,22 @@ class StandIn:
     """Its default repetition penalty."""
     hidden = ()
     """The paths that it lacks."""
+    block = 2
+    """The tokens in a block of its prefix cache."""
+    cached_logits = None
+    """A fault: the logits of a completion that hit the prefix cache."""
+    crowded_logits = None
+    """A fault: the logits of a completion that runs among at least `crowd` at once."""
+    crowd = 8
+    drafts = None
+    """With speculation, the tokens that each completion proposes and accepts."""
 
     def __init__(self, folder, **changes):
         self.logits = model_logits(folder)
         self.tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
         self.before, self.after = lambda path, body: None, lambda path, body, answer: answer
         self.requests = []
+        self._prefixes, self._company, self._running, self._crowds = set(), threading.Condition(), 0, 0
         vars(self).update(changes)
         self._http = _Server(("127.0.0.1", 0), _Handler)
         self._http.stand_in = self
@@ -84,29 +98,75 @@ class StandIn:
             return {
                 "tokens": self.tokenizer.encode(body["prompt"], add_special_tokens=body["add_special_tokens"])
             }
+        return {"tokens": self.templated(body)}
+
+    def templated(self, body):
+        if not self.tokenizer.chat_template:
+            raise Refusal(400, "You must provide a chat template")
         text = self.tokenizer.apply_chat_template(
-            body["messages"], add_generation_prompt=True, tokenize=False
+            body["messages"], tools=body.get("tools"), add_generation_prompt=True, tokenize=False
         )
-        return {"tokens": self.tokenizer.encode(text, add_special_tokens=False)}
+        return self.tokenizer.encode(text, add_special_tokens=False)
 
     def logprobs(self, tokens):
         return self.logits(tuple(tokens)).log_softmax(1)
+
+    def complete(self, prompt, count, sampling, salt):
+        """`decode` through the prefix cache and among the other requests, with the count of cached tokens."""
+        prefixes = {(salt, *prompt[:end]) for end in range(self.block, len(prompt), self.block)}
+        with self._company:
+            cached = self.block * len(prefixes & self._prefixes)
+            self._prefixes |= prefixes
+            self._running, crowds = self._running + 1, self._crowds
+            self._crowds += self._running >= self.crowd
+            self._company.notify_all()
+            # It answers so fast that requests would seldom overlap, unless each waits a little for company.
+            waits = self.crowded_logits and count > 1
+            crowded = waits and self._company.wait_for(lambda: self._crowds > crowds, 0.3)
+        faulty = self.crowded_logits if crowded else self.cached_logits if cached else None
+        try:
+            return *self.decode(prompt, count, sampling | {"logits": faulty}), cached
+        finally:
+            with self._company:
+                self._running -= 1
 
     def decode(self, prompt, count, sampling):
         """The tokens, each one's raw logprobs, and the reason that they end."""
         assert sampling["temperature"] == 0
         if len(prompt) + count > self.context:
             raise Refusal(400, f"This model's maximum context length is {self.context} tokens.")
-        tokens, rows, penalty = [], [], sampling.get("repetition_penalty", self.penalty)
-        while len(tokens) < count:
-            seen = [*prompt, *tokens]
-            logits = self.logits(tuple(seen))[-1].clone()
-            rows.append(logits.log_softmax(0))
-            logits[seen] = torch.where(logits[seen] > 0, logits[seen] / penalty, logits[seen] * penalty)
-            tokens.append(int(logits.argmax()))
-            if tokens[-1] in self.ends and not sampling.get("ignore_eos"):
-                return tokens, rows, "stop"
-        return tokens, rows, "length"
+        steps = list(self.steps(prompt, count, sampling))
+        return [step[0] for step in steps], [step[1] for step in steps], steps[-1][2] if steps else "length"
+
+    def steps(self, prompt, count, sampling, forced=()):
+        """Each token with its raw logprobs, and with the last the finish reason."""
+        seen, draws = list(prompt), random.Random(sampling.get("seed"))
+        penalty = sampling.get("repetition_penalty", self.penalty)
+        for step in range(count):
+            raw = (sampling.get("logits") or self.logits)(tuple(seen))[-1]
+            logits = raw.numpy().astype(float)
+            if penalty != 1:
+                logits[seen] = np.where(logits[seen] > 0, logits[seen] / penalty, logits[seen] * penalty)
+            for token, bias in sampling.get("logit_bias", {}).items():
+                logits[int(token)] += bias
+            seen.append(forced[step] if forced else sample(logits, sampling, draws))
+            ended = seen[-1] in self.ends and not sampling.get("ignore_eos")
+            yield seen[-1], raw.log_softmax(0), "stop" if ended else "length" if step + 1 == count else None
+            if ended:
+                return
+
+
+def sample(logits, sampling, draws):
+    """In vLLM's order: the temperature, min-p, top-k, then top-p."""
+    if sampling["temperature"] == 0:
+        return int(logits.argmax())
+    order = np.argsort(-logits)
+    weights = np.exp((logits[order] - logits.max()) / sampling["temperature"])
+    weights[weights < sampling.get("min_p", 0)] = 0
+    if sampling.get("top_k", 0) > 0:
+        weights[sampling["top_k"] :] = 0
+    weights[weights.cumsum() - weights >= sampling.get("top_p", 1) * weights.sum()] = 0
+    return int(order[np.searchsorted(weights.cumsum(), draws.random() * weights.sum())])
 
 
 def _top(row, k):
@@ -116,27 +176,62 @@ def _top(row, k):
 
 class Vllm(StandIn):
     owner = "vllm"
+    scale_out = False
+    """Whether it was started with --enable-scale-out."""
 
     def at_version(self, body):
         return {"version": "0.26.0"}
 
     def at_metrics(self, body):
-        return (
-            b'# TYPE vllm:cache_config_info gauge\nvllm:cache_config_info{cache_dtype="fp8",engine="0"} 1.0\n'
-        )
+        lines = [
+            "# TYPE vllm:cache_config_info gauge",
+            'vllm:cache_config_info{cache_dtype="fp8",engine="0"} 1.0',
+        ]
+        completions = sum(path == "/v1/completions" for path, _, _ in self.requests)
+        for name, count in zip(("draft", "accepted"), self.drafts or (), strict=False):
+            lines.append(
+                f'vllm:spec_decode_num_{name}_tokens_total{{engine="0"}} {float(count * completions)}'
+            )
+        return "\n".join(lines).encode()
 
     def at_v1_completions_render(self, body):
-        return [{"token_ids": body["prompt"], "sampling_params": {"repetition_penalty": self.penalty}}]
+        if not self.scale_out:
+            raise Refusal(403, "Start the server with --enable-scale-out")
+        sampling = {"repetition_penalty": self.penalty, **(self.chat_defaults or {})}
+        return [{"token_ids": body["prompt"], "sampling_params": sampling}]
+
+    def chat_prompt(self, body):
+        if body.get("tools") and body.get("tool_choice") != "none" and not self.tool_parser:
+            raise Refusal(400, "tool choice requires --tool-call-parser to be set")
+        return self.templated(body)
+
+    def choice_ids(self, steps, body):
+        """As in vLLM, the sampled token comes first among the top logprobs, and may push the last one out."""
+
+        def entry(token, logprob):
+            return {"token": f"token_id:{token}", "logprob": logprob}
+
+        def listed(token, row, *_):
+            top = list(({token: row[token].item()} | _top(row, body["top_logprobs"])).items())
+            return entry(*top[0]) | {"top_logprobs": [entry(*each) for each in top[: body["top_logprobs"]]]}
+
+        ids = {"token_ids": [step[0] for step in steps]} if body.get("return_token_ids") else {}
+        return ids | {
+            "logprobs": {"content": [listed(*step) for step in steps]} if body.get("logprobs") else None
+        }
+
+    def answer_ids(self, prompt, steps, body):
+        return {"prompt_token_ids": prompt} if body.get("return_token_ids") else {}
 
     def at_v1_completions(self, body):
         prompt, k = body["prompt"], body["logprobs"]
         if (k or 0) > self.max_logprobs:
             raise Refusal(400, f"Requested sample logprobs of {k}, over max allowed: {self.max_logprobs}")
-        tokens, rows, reason = self.decode(prompt, body["max_tokens"], body)
+        tokens, rows, reason, cached = self.complete(prompt, body["max_tokens"], body, body.get("cache_salt"))
         usage = {
             "prompt_tokens": len(prompt),
             "completion_tokens": len(tokens),
-            "prompt_tokens_details": None,
+            "prompt_tokens_details": {"cached_tokens": cached},
         }
         if body.get("stream"):
             chunks = [{"choices": [{"text": "x", "finish_reason": None}]} for _ in tokens]
@@ -165,13 +260,37 @@ class Sglang(StandIn):
     """After srt/entrypoints/http_server.py, srt/managers/tokenizer_manager.py and its logprob processor."""
 
     owner = "sglang"
+    reasoning_field = "reasoning_content"
+    cache_tokens = 1 << 20
+    """The capacity of its cache, which may be less than the context that /v1/models gives."""
     SAMPLING = frozenset(
         ["max_new_tokens", "temperature", "ignore_eos"]
         + [f"{kind}_penalty" for kind in ("repetition", "presence", "frequency")]
     )
 
     def at_server_info(self, body):
-        return {"version": "1.0.1", "kv_cache_dtype": "auto", "tp_size": 1, "admin_api_key": "its own secret"}
+        longest = min(self.context, self.cache_tokens)
+        told = {"version": "1.0.1", "kv_cache_dtype": "auto", "tp_size": 1, "admin_api_key": "its own secret"}
+        told |= {"speculative_algorithm": "NGRAM" if self.drafts else None}
+        return told | {"max_req_len": longest, "max_req_input_len": longest - 6}
+
+    def sampling_of(self, body):
+        """`penalty` is that of /generate. A chat has its own, in `chat_defaults`."""
+        return {"repetition_penalty": 1} | body
+
+    def chat_prompt(self, body):
+        if body.get("stream") and body.get("return_token_ids"):
+            raise Refusal(400, "return_token_ids is not supported with streaming")
+        if body.get("top_k") == 0:
+            raise Refusal(400, "top_k must be -1 (disable) or at least 1")
+        return self.templated(body)
+
+    def choice_ids(self, steps, body):
+        return {}
+
+    def answer_ids(self, prompt, steps, body):
+        ids = {"input_ids": prompt, "output_ids": [[step[0] for step in steps]]}
+        return {"sglext": {name: each for name, each in ids.items() if body.get(f"return_{name}_in_sglext")}}
 
     def at_model_info(self, body):
         preferred = None if self.penalty == 1 else {"repetition_penalty": self.penalty}
@@ -184,8 +303,10 @@ class Sglang(StandIn):
         prompt, sampling, k = body["input_ids"], body["sampling_params"], body["top_logprobs_num"]
         if not sampling.keys() <= self.SAMPLING:
             raise Refusal(400, "Unexpected keyword argument")
-        tokens, rows, reason = self.decode(prompt, sampling["max_new_tokens"], sampling)
-        meta = {"prompt_tokens": len(prompt), "completion_tokens": len(tokens), "cached_tokens": 0}
+        count, salt = sampling["max_new_tokens"], body.get("extra_key")
+        tokens, rows, reason, cached = self.complete(prompt, count, sampling, salt)
+        meta = {"prompt_tokens": len(prompt), "completion_tokens": len(tokens), "cached_tokens": cached}
+        meta |= zip(("spec_num_proposed_drafts", "spec_num_correct_drafts"), self.drafts or (), strict=False)
         if body.get("stream"):
             counts = range(1, len(tokens) + 1)
             return tuple(
@@ -224,6 +345,12 @@ class _Handler(BaseHTTPRequestHandler):
         except Refusal as refusal:
             status, headers, answer = refusal.status, refusal.headers, {"error": {"message": refusal.message}}
         except Dropped:
+            return
+        if isinstance(answer, Iterator):  # made as it is sent, so that the client can hang up
+            self.send_response(status)
+            self.end_headers()
+            for event in answer:
+                self.wfile.write(f"data: {json.dumps(event)}\n\n".encode())
             return
         if isinstance(answer, tuple):
             answer = "".join(f"data: {each}\n\n" for each in (*map(json.dumps, answer), "[DONE]")).encode()

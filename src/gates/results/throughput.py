@@ -31,6 +31,8 @@ class ServedTiming(Timing):
     """A request's median wait: for its first token in prefill, and for each later one in decode."""
     latency_spread: float
     """Over the repeats, as `spread`."""
+    acceptance: NotRequired[float]
+    """In decode with speculation, the share of the drafted tokens that were accepted."""
 
 
 class Memory(TypedDict):

@@ -198,6 +198,14 @@ def test_a_field_that_it_ignores_is_found_out_at_once(edit, words, serve, connec
         connect(serve(Gateway, after=editing(edit)).url)
 
 
+def test_an_error_inside_a_stream_is_shown(serve, connect):
+    server = serve()
+    remote = connect(server.url)
+    server.after = lambda *_: ({"error": {"message": "out of \x1b memory"}},)
+    with pytest.raises(ServerError, match=r"failed at /v1/completions \(out of \\x1b memory\)"):
+        remote.stream(PROMPTS, 2)
+
+
 def test_scores_that_are_missing_are_a_fault(serve, connect):
     def forget(path, body, answer):
         answer["meta_info"]["input_top_logprobs"].pop()
@@ -260,7 +268,7 @@ def test_a_recording_is_used_only_whole_and_for_what_it_was_made_of(serve, conne
     for damaged, words in (
         (text[:-50], "not a whole recording"),
         (text.replace('"tokens": [', '"tokens": [1'), "not a whole recording"),
-        (text.replace('"version": 1,', '"version": 2,'), "has version 2"),
+        (text.replace('"version": 2,', '"version": 3,'), "has version 3"),
         ("[]", "not a whole recording"),
     ):
         path.write_text(damaged)

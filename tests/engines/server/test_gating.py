@@ -136,7 +136,7 @@ def no_start_token(server):
 
 
 def biased(server):
-    decode = server.decode
+    decode, server.scale_out = server.decode, True
     server.decode = lambda prompt, count, sampling: decode(
         prompt, count, sampling | {"repetition_penalty": 0.1}
     )
@@ -177,9 +177,9 @@ def test_a_template_may_print_the_date(serve, served_model, tmp_path):
     assert differences(gate(folder, today, stale, **CHAT)) == ["chat_template"]
 
 
-@pytest.mark.parametrize("hidden", [(), ("/v1/completions/render",)])
-def test_a_default_penalty_is_a_warning_that_stops_a_release(hidden, serve, served_model, tmp_path):
-    plain, penalized = serve(hidden=hidden), serve(hidden=hidden, penalty=0.1)
+@pytest.mark.parametrize("told", [True, False])
+def test_a_default_penalty_is_a_warning_that_stops_a_release(told, serve, served_model, tmp_path):
+    plain, penalized = serve(scale_out=told), serve(scale_out=told, penalty=0.1)
     result = gate(served_model, plain, penalized)
     assert (result["verdict"], differences(result)) == ("promote", ["unchecked"])
     assert "by default" in result["warnings"][0]
@@ -217,6 +217,20 @@ def test_speeds_are_tokens_over_time(limit, verdict, serve, served_model, monkey
             for key in ("tokens_per_second", "latency_seconds")
         ]
         assert figures == pytest.approx([640 * batch, 0.1, 50 * batch, 0.02, 100 * batch, 0.01])
+
+
+@pytest.mark.parametrize("kind", [Vllm, Sglang])
+def test_speculation_is_timed_on_answers_to_whole_prompts_with_its_acceptance(kind, serve, served_model):
+    plain, drafting = serve(logits=chain()), serve(kind, logits=chain(), drafts=(8, 2))
+    timed = {"gate__throughput__enabled": True, "gate__throughput__repeats": 1, "generation__batch_size": 2}
+    result = gate(served_model, plain, drafting, **timed)
+    check = result["gates"]["throughput"]
+    drafted = [(t["side"], t["phase"], t["acceptance"]) for t in check["timings"] if "acceptance" in t]
+    assert drafted == [("candidate", "decode", 0.25)] * 2
+    assert "accepted 25% with 1 at once" in check["notes"][-1]
+    ends = {tuple(each["prompt_tokens"][-3:]) for each in result["prompts"]}
+    streamed = [body for _, body, _ in plain.requests if body and body.get("stream")]
+    assert {(tuple(body["prompt"][-3:]) in ends, body["max_tokens"]) for body in streamed} == {(True, 65)}
 
 
 def test_an_answer_that_is_held_back_is_not_fast(serve, served_model, monkeypatch):

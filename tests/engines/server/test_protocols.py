@@ -10,7 +10,9 @@ from support.driving import random_tokens
 from support.stand_in import Gateway, Sglang, Vllm
 from support.tiny import edit_json, load_reference, write_checkpoint
 
+from gates.common.errors import InputError
 from gates.engines.protocols import ABSENT, Top
+from gates.engines.server import vllm
 from gates.engines.server.backend import ServerBackend
 from gates.settings.generation import GenerationSettings
 from gates.settings.model import ModelSettings
@@ -78,6 +80,37 @@ def test_no_two_requests_share_a_prefix_cache(kind, field, serve, connect):
     connect(server.url).generate([PROMPTS[1]] * 3, SIX, {2})
     salts = [body[field] for path, body, _ in server.requests if path in ("/generate", "/v1/completions")]
     assert len(set(salts)) == len(salts) > 3
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_it_goes_through_the_prefix_cache_only_on_purpose(kind, serve, connect, expected):
+    remote = connect(serve(KINDS[kind], cached_logits=lambda tokens: torch.eye(301)[[7]]).url)
+    answers = [
+        remote.generate(PROMPTS[2:], SIX, {2}, through_cache=through)[0].tokens
+        for through in (True, False, True)
+    ]
+    assert answers == [expected[2][0], expected[2][0], [7] * 6]
+    assert (remote.cache_hits, remote.findings.cached) == (8, 0)
+
+
+def test_vllm_scores_a_long_prompt_without_its_logprobs(serve, connect, expected, monkeypatch):
+    monkeypatch.setattr(vllm, "LONGEST_PREFILL", 8)
+    server, (tokens, logprobs) = serve(), expected[2]
+    assert_top(connect(server.url).score_top(PROMPTS[2:], [tokens], 1, [])[0], logprobs, 20)
+    bodies = [body for path, body, _ in server.requests[-6:]]
+    assert len({body["cache_salt"] for body in bodies}) == 1
+    assert not any("prompt_logprobs" in body for body in bodies)
+
+
+def test_the_rust_front_end_is_vllm(serve, connect):
+    assert connect(serve(owner="vllm-frontend-rs").url).server["kind"] == "vllm"
+
+
+def test_sglang_has_no_more_context_than_its_cache_holds(serve, connect, expected):
+    remote = connect(serve(Sglang, cache_tokens=20).url)
+    assert remote.server["context"] == 20
+    with pytest.raises(InputError, match="can score 14 tokens"):
+        remote.score_top(PROMPTS[2:], [expected[2][0]], 1, [])
 
 
 @pytest.mark.parametrize("kind", KINDS)

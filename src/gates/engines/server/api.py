@@ -1,5 +1,6 @@
 """The interface that each kind of server implements, with its requests and answers."""
 
+import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -12,6 +13,8 @@ Row = dict[int, float | None]
 """Id -> logprob at one step. Empty where the server gave none. JSON writes a NaN as None."""
 PENALTIES = {"repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0}
 """OpenAI-style penalties, each with the value that switches it off."""
+PLAIN_SAMPLING = {"temperature": 1, "top_k": -1, "top_p": 1, "min_p": 0}
+"""The settings under which a server samples from the model's own probabilities."""
 
 
 @dataclass
@@ -33,16 +36,21 @@ class Identity:
     version: str | None = None
     source: str | None = None
     context: int | None = None
+    longest_prompt: int | None = None
+    """Where that is less than the context allows."""
     width: int | None = None
     """The model's hidden size."""
     penalties: dict[str, Setting] | None = None
     """The defaults that change greedy decoding. None where it does not tell."""
+    sampling: dict[str, Setting] | None = None
+    """Its other sampling defaults that differ from plain sampling. None where it does not tell."""
+    speculative: bool = False
     settings: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class CompletionRequest:
-    """A request for `count` greedy tokens that bypasses the prefix cache."""
+    """A request for `count` greedy tokens."""
 
     prompt: Sequence[int]
     count: int
@@ -51,6 +59,12 @@ class CompletionRequest:
     """Go on after an end token, if the server can without changing its choices."""
     neutral: bool = True
     """Switch the server's default penalties off."""
+    shared_salt: str | None = None
+    """Requests with the same salt may share the prefix cache. With none, a request bypasses it."""
+
+    @property
+    def salt(self) -> str:
+        return self.shared_salt or uuid.uuid4().hex
 
 
 class Completion(NamedTuple):
@@ -59,8 +73,8 @@ class Completion(NamedTuple):
     ended: bool
     """The server took the last token for an end token."""
     prompt_length: int
-    cached: int
-    """Tokens of the prompt that came from a prefix cache."""
+    cached: int | None
+    """Tokens of the prompt that came from a prefix cache. None where the server does not tell."""
     partial: bool = False
     """Only some of the tokens were requested from the server. The caller asks again for the rest."""
 
@@ -73,6 +87,13 @@ class Stream(NamedTuple):
     tokens: int
 
 
+class Drafts(NamedTuple):
+    """The counts of speculative decoding."""
+
+    proposed: int = 0
+    accepted: int = 0
+
+
 @dataclass
 class _Tokenized:
     tokens: list[int]
@@ -82,9 +103,13 @@ class Api(ABC):
     kind: ClassVar[str]
     scorers: int | None = None
     """The most sequences that it should score at once."""
+    no_penalties: ClassVar[Mapping[str, Any]] = PENALTIES
+    """The fields of a request that switch off all that can change a greedy answer."""
+    plain_sampling: ClassVar[Mapping[str, Any]] = PLAIN_SAMPLING
 
     def __init__(self, client: Client, card: ModelCard) -> None:
         self.client, self.card = client, card
+        self._drafts: list[Drafts] = []
         self.identity = self.identify()
 
     @abstractmethod
@@ -96,6 +121,14 @@ class Api(ABC):
     @abstractmethod
     def stream(self, prompt: Sequence[int], count: int) -> Stream:
         """Stream `count` tokens without logprobs, to time them."""
+
+    @abstractmethod
+    def chat_fields(self, request: Body, top_k: int | None, cached: bool) -> Body:
+        """The fields to add to a chat request to get its ids and `top_k` logprobs, or neither with None."""
+
+    def drafts(self) -> Drafts:
+        """Running totals, which include every call of `stream` so far."""
+        return Drafts(*map(sum, zip(*self._drafts, strict=True)))
 
     def score(
         self, prompt: Sequence[int], sequence: Sequence[int], top_k: int, wanted: Sequence[Sequence[int]]
@@ -123,4 +156,6 @@ def active(values: Mapping[str, Any], neutral: Mapping[str, object]) -> dict[str
     """The numeric settings in `values` that differ from their `neutral` value."""
     numbers = {name: values[name] for name in neutral if isinstance(values.get(name), int | float)}
     rounded = {name: round(each, 4) if type(each) is float else each for name, each in numbers.items()}
+    if rounded.get("top_k") in (0, -1):  # both switch it off
+        del rounded["top_k"]
     return {name: each for name, each in rounded.items() if each != neutral[name]}

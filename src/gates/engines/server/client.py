@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import re
 import ssl
 from collections.abc import Iterator
 from contextlib import suppress
@@ -24,6 +25,7 @@ MAX_BYTES = 256 << 20
 MAX_QUOTED = 300
 BUSY = (429, 502, 503, 504)
 FIRST_PAUSE, LONGEST_PAUSE = 0.25, 15.0
+_ERROR = re.compile(rb'\s*\{\s*"(error"|object":\s*"error")')
 
 T = TypeVar("T")
 Body = dict[str, Any]
@@ -42,6 +44,15 @@ class Answer(NamedTuple):
     @property
     def content(self) -> bytes:
         return b"".join(piece for _, piece in self.pieces)
+
+    def events(self) -> Iterator[tuple[float, bytes]]:
+        """The data of each server-sent event, with the seconds from the request to its arrival."""
+        rest = b""
+        for seconds, piece in self.pieces:
+            *lines, rest = (rest + piece).split(b"\n")
+            for line in lines:
+                if line.startswith(b"data:") and (data := line.removeprefix(b"data:").strip()) != b"[DONE]":
+                    yield seconds, data
 
 
 class Client:
@@ -103,25 +114,27 @@ class Client:
 
     def text(self, path: str, body: Body | None = None) -> str:
         """Empty where the server does not offer it."""
-        answer = self._send(path, body)
+        answer = self.send(path, body)
         return answer.content.decode(errors="replace") if answer.status == httpx.codes.OK else ""
 
     def events(self, path: str, shape: type[T], body: Body) -> Iterator[tuple[float, T]]:
         """Server-sent events, each with the seconds from the request to its arrival."""
-        rest = b""
-        for seconds, piece in self._accepted(path, body).pieces:
-            *lines, rest = (rest + piece).split(b"\n")
-            for line in lines:
-                if line.startswith(b"data:") and (data := line.removeprefix(b"data:").strip()) != b"[DONE]":
-                    yield seconds, self.read(path, shape, data)
+        for seconds, data in self._accepted(path, body).events():
+            yield seconds, self.read(path, shape, data)
 
     def read(self, path: str, shape: type[T], content: bytes) -> T:
         try:
             return _adapter(shape).validate_json(content, strict=True)
         except ValidationError as error:
+            if _ERROR.match(content):  # as in a stream, whose status has been sent already
+                raise self.fault(f"failed at {path} ({self.error_in(content)})", "Read its log.") from None
             first = error.errors()[0]
             detail = self.quote(f"{'.'.join(map(str, first['loc'])) or 'body'}: {first['msg']}")
             raise self.fault(f"gave a malformed answer at {path} ({detail})") from None
+
+    def error_in(self, content: bytes) -> str:
+        """The server's own message in the body of a failure."""
+        return self._complaint(Answer(httpx.codes.OK, [(0, content)], 0))
 
     def quote(self, text: str) -> str:
         """A server's words, fit to print and to store."""
@@ -133,7 +146,7 @@ class Client:
         return ServerError(f"The server at {self.url} {what}. {remedy}")
 
     def _accepted(self, path: str, body: Body | None) -> Answer:
-        answer = self._send(path, body)
+        answer = self.send(path, body)
         status = answer.status
         if status == httpx.codes.OK:
             return answer
@@ -158,11 +171,12 @@ class Client:
             said = said.get(key, said) if isinstance(said, dict) else said
         return self.quote(str(said)).rstrip(".") or "no reason given"
 
-    def _send(self, path: str, body: Body | None) -> Answer:
+    def send(self, path: str, body: Body | None, events: int | None = None) -> Answer:
+        """The answer, whatever its status, after any retries. A stream is closed after `events` events."""
         for attempt in count():
             asked_pause = 0.0
             try:
-                answer = self._exchange(path, body)
+                answer = self._exchange(path, body, events)
             except (httpx.ReadTimeout, httpx.WriteTimeout) as error:
                 raise self._stalled(path) from error
             except httpx.RequestError as error:
@@ -181,16 +195,22 @@ class Client:
             sleep(min(LONGEST_PAUSE, max(pause, asked_pause)))
         raise self.fault(what, remedy)
 
-    def _exchange(self, path: str, body: Body | None) -> Answer:
+    def _exchange(self, path: str, body: Body | None, events: int | None = None) -> Answer:
+        """With `events`, the time-out applies to each event, since their number is bounded."""
         start, size, pieces = perf_counter(), 0, []
+        deadline = self.settings.timeout_seconds
         with self._http.stream("GET" if body is None else "POST", self.url + path, json=body) as response:
             for piece in response.iter_bytes():
                 seconds, size = perf_counter() - start, size + len(piece)
-                if seconds > self.settings.timeout_seconds:
+                if seconds > deadline:
                     raise self._stalled(path)
                 if size > MAX_BYTES:
                     raise self.fault(f"sent more than {MAX_BYTES >> 20} MiB at {path}", "Lower server.top_k.")
                 pieces.append((seconds, piece))
+                if events is not None and (arrived := (b"\n" + piece).count(b"\ndata:")):
+                    events, deadline = events - arrived, seconds + self.settings.timeout_seconds
+                    if events < 0:  # the last one may be incomplete
+                        break
         pause = response.headers.get("Retry-After", "")
         return Answer(response.status_code, pieces, float(pause) if pause.isdecimal() else 0)
 

@@ -2,6 +2,7 @@
 
 import math
 import threading
+import uuid
 from collections.abc import Callable, Collection, Iterator, Sequence
 from multiprocessing.pool import ThreadPool
 from typing import TypeVar
@@ -13,7 +14,8 @@ from gates.checkpoint import Model
 from gates.common.errors import InputError
 from gates.common.hashing import digest
 from gates.engines.protocols import ABSENT, Advance, Generated, Tokens, Top
-from gates.engines.server.api import Api, Completion, CompletionRequest, Row, Stream
+from gates.engines.server.api import Api, Completion, CompletionRequest, Drafts, Row, Stream
+from gates.engines.server.chat import ChatReply, send_chat
 from gates.engines.server.client import Body
 from gates.engines.server.recording import conditions_of, write_recording
 from gates.engines.server.remote import Findings, Remote
@@ -35,7 +37,12 @@ class LiveServer(Remote):
     def __init__(self, api: Api, model: Model, server: ServerResult) -> None:
         self._api, self._client, self._model = api, api.client, model
         self.server, self.settings, self.notes = server, api.client.settings, []
-        self.findings = Findings(penalties=api.identity.penalties)
+        self.findings = Findings(penalties=api.identity.penalties, sampling=api.identity.sampling)
+        self.no_penalties, self.plain_sampling = dict(api.no_penalties), dict(api.plain_sampling)
+        self.speculative = api.identity.speculative
+        self.cache_hits: int | None = None
+        """The cached prompt tokens of all `through_cache` requests. None if the server does not tell."""
+        self._salt = uuid.uuid4().hex
         self._lock = threading.Lock()
         self._first: tuple[Body, list[Generated]] | None = None
         """The first generation, which is the one to record. Later ones belong to the checks."""
@@ -46,11 +53,15 @@ class LiveServer(Remote):
         settings: GenerationSettings,
         end_tokens: Collection[int],
         on_progress: Advance | None = None,
+        *,
+        through_cache: bool = False,
     ) -> list[Generated]:
+        """With `through_cache`, a request may reuse what earlier such requests left in the prefix cache."""
+        salt = self._salt if through_cache else None
         self._require_room(max(map(len, prompts), default=0), settings.max_new_tokens)
         results = [Generated()] * len(prompts)
-        for index, result in _concurrently(
-            lambda index: self._generate(prompts[index], settings, end_tokens),
+        for index, result in concurrently(
+            lambda index: self._generate(prompts[index], settings, end_tokens, salt),
             len(prompts),
             settings.batch_size,
         ):
@@ -83,7 +94,7 @@ class LiveServer(Remote):
 
         workers = min(batch_size, self._api.scorers or batch_size)
         tops = {}
-        for index, top in _concurrently(score, len(prompts), workers):
+        for index, top in concurrently(score, len(prompts), workers):
             tops[index] = top
             if on_progress:
                 on_progress(len(sequences[index]))
@@ -91,7 +102,7 @@ class LiveServer(Remote):
 
     def stream(self, prompts: Tokens, count: int) -> list[Stream]:
         """Stream `count` tokens for all prompts at once, to time them."""
-        together = _concurrently(lambda i: self._api.stream(prompts[i], count), len(prompts), len(prompts))
+        together = concurrently(lambda i: self._api.stream(prompts[i], count), len(prompts), len(prompts))
         streams = [stream for _, stream in together]
         if not all(each.seconds and each.tokens == count for each in streams):
             raise self._client.fault(
@@ -100,14 +111,40 @@ class LiveServer(Remote):
             )
         return streams
 
-    def try_defaults(self, prompt: Sequence[int]) -> None:
-        """Find out by their effect whether it has default penalties."""
-        room = min(self.server["context"] or self._model.context, self._model.context) - len(prompt)
-        request = CompletionRequest(
-            prompt, min(_PENALTY_STEPS, room), self.server["top_k"], True, neutral=False
+    def drafts(self) -> Drafts:
+        """Running totals of speculative decoding, to read before and after calls of `stream`."""
+        return self._api.drafts()
+
+    def chat(
+        self, request: Body, top_k: int = 0, cached: bool = True, enough: int | None = None
+    ) -> tuple[Body, ChatReply]:
+        """Sends a chat request under the served model's name. Returns the body as sent, and the reply.
+
+        The reply has its ids, and `top_k` logprobs at each step if the server gives them. With `enough`, the
+        request is a stream that is only counted, and it is closed after that many tokens.
+        """
+        if request.get("stream"):
+            request = request | {"stream_options": {"include_usage": True}}
+        fields = self._api.chat_fields(request, top_k if enough is None else None, cached)
+        body = {"model": self._api.card.id, **request, **fields}
+        reply = send_chat(self._client, body, enough)
+        self._require_known([*reply.prompt, *reply.tokens])
+        self._require_logprobs([dict(row) for row in reply.rows])
+        return body, reply
+
+    def try_defaults(self, prompts: Tokens) -> None:
+        """Find out by their effect whether its completions have default penalties."""
+        context, top_k = (
+            min(self.server["context"] or self._model.context, self._model.context),
+            self.server["top_k"],
         )
-        answer = self._api.complete(request)
-        self.findings.penalized = any(map(_passed_over, answer.tokens, answer.rows))
+
+        def penalized(index: int) -> bool:
+            count = min(_PENALTY_STEPS, context - len(prompts[index]))
+            answer = self._api.complete(CompletionRequest(prompts[index], count, top_k, True, neutral=False))
+            return any(map(_passed_over, answer.tokens, answer.rows))
+
+        self.findings.penalized = any(dict(concurrently(penalized, len(prompts), len(prompts))).values())
 
     def tokenize(self, text: str, special: bool = False) -> list[int] | None:
         return self._remembered([text, special], self._api.tokenize(text, special))
@@ -128,7 +165,7 @@ class LiveServer(Remote):
         return ids
 
     def _generate(
-        self, prompt: Sequence[int], settings: GenerationSettings, ends: Collection[int]
+        self, prompt: Sequence[int], settings: GenerationSettings, ends: Collection[int], salt: str | None
     ) -> Generated:
         """If the server stops at a token that is not in `ends`, another request continues the sequence."""
         tokens: list[int] = []
@@ -136,7 +173,7 @@ class LiveServer(Remote):
         top_k, limit, found = self.server["top_k"], settings.max_new_tokens, self.findings
         while True:
             request = CompletionRequest(
-                [*prompt, *tokens], limit - len(tokens), top_k, not settings.stop_at_eos
+                [*prompt, *tokens], limit - len(tokens), top_k, not settings.stop_at_eos, shared_salt=salt
             )
             answer = self._complete(request)
             for step, (token, given) in enumerate(zip(answer.tokens, answer.rows, strict=True), 1):
@@ -175,7 +212,10 @@ class LiveServer(Remote):
             raise self._client.fault(f"gave logprobs for {len(answer.rows)} of its {count} tokens")
         self._require_known(answer.tokens)
         with self._lock:
-            self.findings.cached += answer.cached
+            if request.shared_salt is None:
+                self.findings.cached += answer.cached or 0
+            elif answer.cached is not None:
+                self.cache_hits = (self.cache_hits or 0) + answer.cached
         return answer
 
     def _require_logprobs(self, rows: Sequence[Row]) -> None:
@@ -224,7 +264,7 @@ def _top(rows: Sequence[Row], width: int) -> Top:
     return Top(torch.from_numpy(ids), torch.from_numpy(logprobs))
 
 
-def _concurrently(work: Callable[[int], T], count: int, workers: int) -> Iterator[tuple[int, T]]:
+def concurrently(work: Callable[[int], T], count: int, workers: int) -> Iterator[tuple[int, T]]:
     """Yields (index, result) as each ends. An error or an interrupt does not wait for requests under way."""
     with ThreadPool(max(1, min(workers, count))) as pool:
         yield from pool.imap_unordered(lambda index: (index, work(index)), range(count))

@@ -2,21 +2,24 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, ClassVar
 from urllib.parse import quote
 
 from gates.common.errors import InputError, ServerError
 from gates.engines.server.api import (
+    PLAIN_SAMPLING,
     Api,
     Completion,
     CompletionRequest,
+    Drafts,
     Identity,
     Row,
     Stream,
     active,
 )
+from gates.engines.server.chat import UNPARSED
 from gates.engines.server.client import Body
-from gates.engines.server.openai import TokenLogprobs
+from gates.engines.server.openai import TokenLogprobs, ids_by_logprobs
 
 PATH = "/completion"
 _PENALTIES = {
@@ -26,11 +29,12 @@ _PENALTIES = {
     "dry_multiplier": 0,
     "xtc_probability": 0,
     "mirostat": 0,
+    "typical_p": 1,  # it runs before the temperature, and may drop the likeliest token
+    "dynatemp_range": 0,  # a range makes a temperature of 0 positive
     "ignore_eos": False,
 }
 _ONE_LETTER = [["a", 1e4]]
 """A logit bias that forces the letter a: a whole character always has logprobs, and is no end token."""
-_NOT_TEXT = "Failed to parse input"
 _WIDER = 4
 """llama-server cannot score chosen ids, so they are looked up in a top k that is this many times as long."""
 
@@ -53,6 +57,8 @@ class _Props:
 @dataclass
 class _Timings:
     cache_n: int = 0
+    draft_n: int = 0
+    draft_n_accepted: int = 0
 
 
 @dataclass
@@ -69,6 +75,12 @@ class _Reply:
 class _Chunk:
     stop: bool
     tokens_predicted: int
+    timings: _Timings | None = None
+
+
+@dataclass
+class _Slot:
+    speculative: bool = False
 
 
 @dataclass
@@ -78,9 +90,15 @@ class _Templated:
 
 class LlamaCpp(Api):
     kind = "llama_cpp"
+    no_penalties: ClassVar[Body] = _PENALTIES | {"logit_bias": []}
+    plain_sampling: ClassVar[Body] = PLAIN_SAMPLING | {"top_k": 0, "top_n_sigma": -1}
 
     def identify(self) -> Identity:
-        props = self.client.ask(f"/props?model={quote(self.card.id, safe='')}", _Props)
+        query = f"?model={quote(self.card.id, safe='')}"
+        props = self.client.ask(f"/props{query}", _Props)
+        # /props says that there is no speculation, whatever the flags.
+        slots = self.client.offered(f"/slots{query}", list[_Slot])
+        speculative = any(slot.speculative for slot in slots) if slots else None
         defaults, meta = props.default_generation_settings, self.card.meta or {}
         self.scorers = max(1, props.total_slots)  # more would evict each other's caches at every step
         return Identity(
@@ -89,9 +107,11 @@ class LlamaCpp(Api):
             context=defaults.n_ctx,
             width=meta.get("n_embd"),
             penalties=active(defaults.params, _PENALTIES),
+            sampling=active(defaults.params, self.plain_sampling),
+            speculative=bool(speculative),
             settings={"total_slots": props.total_slots, "model_ftype": props.model_ftype}
             | {name: meta.get(name) for name in ("n_params", "size")}
-            | {"speculative.types": defaults.params.get("speculative.types")},
+            | {"speculative": speculative},
         )
 
     def complete(self, request: CompletionRequest) -> Completion:
@@ -99,7 +119,7 @@ class LlamaCpp(Api):
         try:
             reply = self._ask(self._body(request))
         except ServerError as error:
-            if _NOT_TEXT not in str(error):
+            if UNPARSED not in str(error):
                 raise
             if request.count > 1:
                 return self.complete(replace(request, count=request.count // 2))._replace(partial=True)
@@ -110,10 +130,25 @@ class LlamaCpp(Api):
         return Completion(reply.tokens, rows, ended, reply.tokens_evaluated, reply.timings.cache_n)
 
     def stream(self, prompt: Sequence[int], count: int) -> Stream:
-        body = self._body(CompletionRequest(prompt, count, 0)) | {"stream": True, "logit_bias": _ONE_LETTER}
-        events = list(self.client.events(PATH, _Chunk, body))
+        """Real text, unless that is not valid UTF-8, which the server answers with an error."""
+        body = self._body(CompletionRequest(prompt, count, 0)) | {"stream": True, "ignore_eos": True}
+        try:
+            events = list(self.client.events(PATH, _Chunk, body))
+        except ServerError as error:
+            if UNPARSED not in str(error):
+                raise
+            events = list(self.client.events(PATH, _Chunk, body | {"logit_bias": _ONE_LETTER}))
+        timings = [chunk.timings for _, chunk in events if chunk.stop and chunk.timings]
+        self._drafts += [Drafts(each.draft_n, each.draft_n_accepted) for each in timings]
         tokens = max((chunk.tokens_predicted for _, chunk in events), default=0)
         return Stream([seconds for seconds, _ in events], tokens)
+
+    def chat_fields(self, request: Body, top_k: int | None, cached: bool) -> Body:
+        return (
+            {"post_sampling_probs": False}
+            | ids_by_logprobs(request, top_k)
+            | ({} if cached else {"cache_prompt": False})
+        )
 
     def score(
         self, prompt: Sequence[int], sequence: Sequence[int], top_k: int, wanted: Sequence[Sequence[int]]
@@ -145,7 +180,7 @@ class LlamaCpp(Api):
 
     def _body(self, request: CompletionRequest) -> Body:
         """Its `ignore_eos` bans the end tokens, so `past_end` is left to the caller."""
-        neutral = _PENALTIES | {"samplers": ["temperature"], "dynatemp_range": 0, "logit_bias": []}
+        neutral = self.no_penalties | {"samplers": ["temperature"]}
         return {
             "model": self.card.id,
             "prompt": list(request.prompt),
@@ -154,7 +189,7 @@ class LlamaCpp(Api):
             "n_probs": request.top_k,
             "post_sampling_probs": False,
             "return_tokens": True,
-            "cache_prompt": False,
+            "cache_prompt": request.shared_salt is not None,
             **(neutral if request.neutral else {}),
         }
 

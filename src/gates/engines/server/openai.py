@@ -4,7 +4,7 @@ import re
 import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Annotated
+from typing import Annotated, ClassVar
 
 from pydantic import Field
 
@@ -74,6 +74,8 @@ class Chunk:
 
 class OpenAi(Api):
     kind = "openai"
+    # With llama.cpp's name for the penalty, in case it is the server behind the gateway.
+    no_penalties: ClassVar[Body] = PENALTIES | {"repeat_penalty": 1}
 
     def identify(self) -> Identity:
         return Identity(source=self.card.root, context=self.card.max_model_len)
@@ -97,14 +99,21 @@ class OpenAi(Api):
             "temperature": 0,
             "logprobs": request.top_k,
             "return_tokens_as_token_ids": True,
-            "cache_salt": uuid.uuid4().hex,
-            **(PENALTIES if request.neutral else {}),
+            "cache_salt": request.salt,
+            **(self.no_penalties if request.neutral else {}),
             **self.extras(request),
         }
 
     def extras(self, request: CompletionRequest) -> Body:
-        """llama.cpp's names for the same settings, in case it is the server behind the gateway."""
-        return {"cache_prompt": False} | ({"repeat_penalty": 1} if request.neutral else {})
+        """llama.cpp's switch for its cache, in case it is the server behind the gateway."""
+        return {"cache_prompt": request.shared_salt is not None}
+
+    def chat_fields(self, request: Body, top_k: int | None, cached: bool) -> Body:
+        """Logprobs always, since they name the ids on each server that may be behind a gateway."""
+        fields = {} if cached else {"cache_salt": uuid.uuid4().hex, "cache_prompt": False}
+        if not request.get("stream"):  # SGLang refuses it in a stream
+            fields["return_token_ids"] = True
+        return fields | {"return_tokens_as_token_ids": True} | ids_by_logprobs(request, top_k)
 
     def completion(self, reply: Reply) -> Completion:
         choice, usage = reply.choices[0], reply.usage
@@ -123,7 +132,7 @@ class OpenAi(Api):
             )
         if reply.system_fingerprint:
             self.identity.settings["system_fingerprint"] = reply.system_fingerprint
-        cached = (usage.prompt_tokens_details or Cached()).cached_tokens or 0
+        cached = (usage.prompt_tokens_details or Cached()).cached_tokens
         return Completion(tokens, rows, choice.finish_reason == "stop", usage.prompt_tokens, cached)
 
     def _id(self, name: str) -> int:
@@ -133,3 +142,10 @@ class OpenAi(Api):
             f"The server at {self.client.url} names tokens by their text, which several ids can share. "
             "Gate a server that gives ids: vLLM, SGLang or llama-server, at its own address."
         )
+
+
+def ids_by_logprobs(request: Body, top_k: int | None) -> Body:
+    """The fields that ask a chat for logprobs. llama-server refuses them in a stream with tools."""
+    if top_k is None or (request.get("stream") and request.get("tools")):
+        return {}
+    return {"logprobs": True, "top_logprobs": max(1, top_k)}

@@ -18,7 +18,7 @@ from gates.results.server import ServerResult, Setting
 from gates.settings.server import ServerSettings
 
 APIS: dict[str, type[Api]] = {api.kind: api for api in (Vllm, Sglang, LlamaCpp, OpenAi)}
-_OWNERS = {"vllm": "vllm", "sglang": "sglang", "llamacpp": "llama_cpp"}
+_OWNERS = {"vllm": "vllm", "vllm-frontend-rs": "vllm", "sglang": "sglang", "llamacpp": "llama_cpp"}
 _COMMON_CAPS = (20, 5)
 _SENTENCE = "The river was high that spring, and the old bridge"
 

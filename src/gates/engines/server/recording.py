@@ -24,7 +24,7 @@ from gates.settings.generation import GenerationSettings
 
 RECORDING = StoredFile(
     kind="gates server recording",
-    version=1,
+    version=2,
     noun="recording",
     read_by="recording",
     written_by="server.record",
@@ -96,8 +96,11 @@ class Recording(Remote):
             self._generated = [_unpacked(each, content.server["top_k"]) for each in content.sequences]
         except ValueError:
             raise RECORDING.damaged(name) from None
-        for each in self._generated:
-            ids = [*each.tokens, *(each.top.ids.unique().tolist() if each.top else ())]
+        listed = [
+            [*each.tokens, *(each.top.ids.unique().tolist() if each.top else ())] for each in self._generated
+        ]
+        listed += [[*each.reply.prompt, *each.reply.tokens] for each in content.findings.chat or ()]
+        for ids in listed:
             if not all(ABSENT <= token < model.vocab_size for token in ids):
                 raise InputError(f"recording={name} is of another model than {model.name}. Set model.path.")
         self.server, self.findings, self._conditions = content.server, content.findings, content.conditions

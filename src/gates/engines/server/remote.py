@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from datetime import datetime
 
 from gates.engines.protocols import Advance, Description, Generated, Tokens, Top
+from gates.engines.server.chat import Exchange
 from gates.engines.server.client import Body
 from gates.results.batch import BatchSide
 from gates.results.server import ServerResult, Setting
@@ -18,6 +19,8 @@ class Findings:
 
     penalties: dict[str, Setting] | None = None
     """Its defaults that change greedy decoding. None where it does not tell."""
+    sampling: dict[str, Setting] | None = None
+    """Its other sampling defaults that differ from plain sampling. None where it does not tell."""
     penalized: bool = False
     """It does not tell, but left to its defaults it passes over its likeliest token."""
     extra_ends: set[int] = field(default_factory=set)
@@ -35,6 +38,8 @@ class Findings:
     day: datetime = field(default_factory=datetime.now)
     """When it was asked, since a chat template may print the date."""
     batch: BatchSide | None = None
+    chat: list[Exchange] | None = None
+    """The requests and answers of the chat check. None if it did not run."""
 
 
 class Remote(ABC):

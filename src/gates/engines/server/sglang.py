@@ -5,11 +5,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from gates.common.errors import InputError
 from gates.engines.server.api import (
     PENALTIES,
     Api,
     Completion,
     CompletionRequest,
+    Drafts,
     Identity,
     Row,
     Stream,
@@ -47,7 +49,9 @@ class _Finish:
 class _Meta:
     prompt_tokens: int
     completion_tokens: int = 0
-    cached_tokens: int = 0
+    cached_tokens: int | None = None
+    spec_num_proposed_drafts: int = 0
+    spec_num_correct_drafts: int = 0
     finish_reason: _Finish | None = None
     output_token_logprobs: list[_Item] = field(default_factory=list)
     output_top_logprobs: list[list[_Item] | None] = field(default_factory=list)
@@ -66,12 +70,17 @@ class Sglang(Api):
 
     def identify(self) -> Identity:
         told = self._about("server_info") | self._about("model_info")
+        # These apply only to /generate. A chat takes those of the model's files, and they go unreported.
         preferred = told.get("preferred_sampling_params")
+        # /v1/models gives the model's context even where the cache is smaller.
+        limits = [self.card.max_model_len, told.get("max_req_len")]
         return Identity(
             version=told.get("version"),
             source=told.get("model_path"),
-            context=self.card.max_model_len,
-            penalties=active(preferred, PENALTIES) if isinstance(preferred, dict) else None,
+            context=min((each for each in limits if isinstance(each, int)), default=None),
+            longest_prompt=longest if isinstance(longest := told.get("max_req_input_len"), int) else None,
+            speculative=bool(told.get("speculative_algorithm")),
+            penalties=(active(preferred, PENALTIES) or None) if isinstance(preferred, dict) else None,
             settings={name: told.get(name) for name in _SETTINGS},
         )
 
@@ -89,15 +98,28 @@ class Sglang(Api):
         body = self._body(CompletionRequest(prompt, count, 0, past_end=True)) | {"stream": True}
         events = list(self.client.events(PATH, _Reply, body))
         tokens = max((event.meta_info.completion_tokens for _, event in events), default=0)
+        for _, last in events[-1:]:
+            meta = last.meta_info
+            self._drafts.append(Drafts(meta.spec_num_proposed_drafts, meta.spec_num_correct_drafts))
         return Stream([seconds for seconds, _ in events], tokens)
+
+    def chat_fields(self, request: Body, top_k: int | None, cached: bool) -> Body:
+        """No logprobs: a chat's come after the penalties and the temperature, and name no ids."""
+        fields = {"return_input_ids_in_sglext": True, "return_output_ids_in_sglext": True}
+        return fields | ({} if cached else {"cache_salt": uuid.uuid4().hex})
 
     def score(
         self, prompt: Sequence[int], sequence: Sequence[int], top_k: int, wanted: Sequence[Sequence[int]]
     ) -> list[Row]:
         """Scores in one prefill. The lists start at the prompt's last token, which has no logprob."""
-        body = self._body(CompletionRequest([*prompt, *sequence], 0, top_k)) | {
-            "logprob_start_len": len(prompt) - 1
-        }
+        fed, longest = [*prompt, *sequence], self.identity.longest_prompt
+        if longest is not None and len(fed) > longest:
+            raise InputError(
+                f"The server at {self.client.url} can score {longest:,} tokens, and a prompt with its "
+                f"answer has {len(fed):,}. Shorten the prompt, lower generation.max_new_tokens, or give the "
+                "server more context."
+            )
+        body = self._body(CompletionRequest(fed, 0, top_k)) | {"logprob_start_len": len(prompt) - 1}
         body["token_ids_logprob_rows"] = [ids or [own] for own, ids in zip(sequence, wanted, strict=True)]
         meta = self._generate(body)
         chosen = meta.input_token_ids_logprobs or [None] * (1 + len(sequence))  # older ones ignore the rows
@@ -129,7 +151,7 @@ class Sglang(Api):
             "sampling_params": sampling | (PENALTIES if request.neutral else {}),
             "return_logprob": request.top_k > 0,
             "top_logprobs_num": request.top_k,
-            "extra_key": uuid.uuid4().hex,
+            "extra_key": request.salt,
             **({"lora_path": self.card.id} if self.card.parent else {}),
         }
 

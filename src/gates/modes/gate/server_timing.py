@@ -1,12 +1,14 @@
 """Times running servers: the waits and speeds that a client sees."""
 
+import operator
 import statistics
+from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import chain, cycle, islice
+from itertools import cycle, islice
 
 from gates.common.progress import progress
 from gates.engines.protocols import Tokens
-from gates.engines.server.api import Stream
+from gates.engines.server.api import Drafts, Stream
 from gates.engines.server.live import LiveServer
 from gates.modes.gate.observations import SideRecord
 from gates.modes.gate.timing import PHASES, Phase, Schedule, Timed, spread, timing_row
@@ -17,6 +19,8 @@ from gates.sides.workload import Workload
 
 CONTEXT, STEPS, REPEATS = 64, 16, 3
 """Short, since a server may be on a CPU, or have users."""
+SPECULATIVE_STEPS = 64
+"""A drafter needs some of the answer before it pays."""
 LEAST_STEP_SECONDS = 1e-4
 """Faster than any server decodes."""
 
@@ -33,7 +37,8 @@ def time_servers(
     if not settings.enabled or not servers:
         return Timed([], False, [])
     room = min(model_context, *(each.server["context"] or model_context for each in servers.values()))
-    steps = min(settings.steps or STEPS, room // 2)
+    speculative = any(each.speculative for each in servers.values())
+    steps = min(settings.steps or (SPECULATIVE_STEPS if speculative else STEPS), room // 2)
     context = min(settings.context or CONTEXT, room - 2 - steps)
     schedule = Schedule(
         (1, max(2, workload.settings.batch_size)), context, steps, settings.repeats or REPEATS
@@ -44,32 +49,56 @@ def time_servers(
     ]
     if not (comparable := len(servers) == len(SIDES)):
         notes.append("Speed is compared only between two running servers.")
-    return Timed(list(_time(servers, workload.prompts, schedule)), comparable, notes)
+    timings = list(_time(servers, workload.prompts, schedule))
+    for name in servers:
+        drafted = [each for each in timings if each["side"] == name and "acceptance" in each]
+        if shares := " and ".join(
+            f"{each['acceptance']:.0%} with {each['batch']} at once" for each in drafted
+        ):
+            notes.append(f"The {name} decodes speculatively. Of its drafted tokens, it accepted {shares}.")
+    return Timed([*timings], comparable, notes)
+
+
+def _texts(prompts: Tokens, length: int) -> Iterator[list[int]]:
+    """Texts of `length` tokens that each end with a whole prompt, so that a real answer follows."""
+    text: deque[int] = deque(maxlen=length)
+    for prompt in cycle(prompts):
+        text.extend(prompt)
+        if len(text) == length:
+            yield list(text)
 
 
 def _time(
     servers: Mapping[SideName, LiveServer], prompts: Tokens, schedule: Schedule
 ) -> Iterator[ServedTiming]:
     """The servers take turns, so that drift hits both alike. The first round warms up."""
-    text = cycle(chain.from_iterable(prompts))
+    texts = _texts(prompts, schedule.context)
+    drafts: dict[tuple[int, SideName], Drafts] = {}
     rounds: dict[tuple[int, SideName], list[list[Stream]]] = {}
     with progress("Timing", len(schedule.batches) * len(servers) * (1 + schedule.repeats)) as advance:
         for batch in schedule.batches:
+            before = {name: each.drafts() for name, each in servers.items() if each.speculative}
             for repeat in range(1 + schedule.repeats):
-                rows = [list(islice(text, schedule.context)) for _ in range(batch)]
+                rows = list(islice(texts, batch))
                 for name in sorted(servers, reverse=bool(repeat % 2)):
                     rounds.setdefault((batch, name), []).append(
                         servers[name].stream(rows, 1 + schedule.steps)
                     )
                     advance(1)
+            for name, start in before.items():
+                drafts[batch, name] = Drafts(*map(operator.sub, servers[name].drafts(), start))
     for (batch, name), (_warm_up, *measured) in rounds.items():
         for phase in PHASES:
             speeds, latencies = zip(*(_figures(each, phase, schedule) for each in measured), strict=True)
-            yield {
+            timing: ServedTiming = {
                 **timing_row(name, phase, batch, schedule, speeds),
                 "latency_seconds": statistics.median(latencies),
                 "latency_spread": spread(latencies),
             }
+            proposed, accepted = drafts.get((batch, name), Drafts())
+            if phase == "decode" and proposed > 0:
+                timing["acceptance"] = accepted / proposed
+            yield timing
 
 
 def _figures(streams: Sequence[Stream], phase: Phase, schedule: Schedule) -> tuple[float, float]:

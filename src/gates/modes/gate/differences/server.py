@@ -39,7 +39,7 @@ def server_differences(
     """Once the server has generated. `baseline` is the other side, where that is a server too."""
     whose = f"The {side}'s server"
     if isinstance(remote, LiveServer) and remote.findings.penalties is None:
-        remote.try_defaults(prompts[0].tokens)
+        remote.try_defaults([prompts[0].tokens])
     found = [
         *_other_model(model, whose, remote),
         *_text_differences(model, prompts, whose, remote),
