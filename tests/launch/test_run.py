@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from omegaconf.basecontainer import BaseContainer
 
 from gates import report
 from gates.cli import main
@@ -39,6 +40,15 @@ def test_real_runs_record_their_verdicts(cells):
     assert (promoted["verdict"], promoted["config"]["policy"]["name"]) == ("promote", "lossless")
     assert rejected["verdict"] == "reject"
     assert all("policy=nvfp4_all" in step["command"] for step in rejected["explanation"]["next_steps"])
+
+
+@pytest.mark.parametrize("flags", [[], ["-m"]])
+def test_the_default_folder(script, tmp_path, monkeypatch, flags):
+    script("promoted")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delitem(BaseContainer._resolvers, "unique", raising=False)  # as in a new process
+    assert main([*flags, "device=cpu"]) == 0
+    assert len(list(tmp_path.glob("outputs/*/*/summary.md"))) == 1
 
 
 def test_a_prompt_reaches_the_model_as_typed(quick, tmp_path):

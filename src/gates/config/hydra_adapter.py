@@ -37,11 +37,11 @@ _own_singletons: dict[type, Singleton] = {}
 @contextmanager
 def own_hydra_state() -> Iterator[None]:
     """Swap Hydra's singletons and OmegaConf's resolvers for ours, since the caller may be a Hydra app too."""
-    stored, singletons, resolvers = (
-        ConfigStore.instance().repo,
-        Singleton._instances,
-        BaseContainer._resolvers,
-    )
+    if Singleton._instances is _own_singletons:  # the resolvers must last until the outer block ends
+        yield
+        return
+    stored = ConfigStore.instance().repo
+    singletons, resolvers = Singleton._instances, BaseContainer._resolvers
     Singleton._instances, BaseContainer._resolvers = _own_singletons, dict(resolvers)
     try:
         if not _own_singletons:  # Hydra stores these two once, as it is imported
