@@ -163,7 +163,6 @@ def test_an_instruction_with_its_input_by_columns(prompts_of, column):
             [says("user", "Hi"), says("assistant", "Hello"), says("user", "Why?")],
             {},
         ),
-        ({"question_id": 81, "turns": ["Why?", "And then?"]}, "Why?", {}),
         ({"turns": [{"content": "Why?"}]}, "Why?", {}),
     ],
 )
@@ -203,11 +202,11 @@ def test_a_prompt_can_be_encoded_again_or_sent(prompts_of, ids, tokenizer):
 @pytest.mark.parametrize(
     ("record", "note"),
     [
-        ({"turns": ["Why?", "And then?"]}, "only the first"),
+        ({"turns": ["Why?", "And then?"]}, "each later turn"),
         ({"prompt": "Hi", "context": "A"}, "'context' beside it is left out"),
         ({"text": "Hi", "instruction": "A"}, "prompts.column=instruction"),
         ({"text": "served", "request": REQUEST}, "prompts.column=request"),
-        ({"prompt": "Hi", "chat_template": "A"}, "'chat_template' beside it"),
+        ({"prompt": "Hi", "temperature": "hot"}, "'temperature' whose type"),
         ({"tools": TOOLS, "body": {"prompt": "Hi"}}, "outside the request is left out: 'tools'"),
         ({"prompt": "Hi", "chat_template_kwargs": {"mood": 1}}, "lack their option mood"),
         ({"input_ids": [1], "tools": TOOLS}, "lack their tools"),
@@ -257,9 +256,190 @@ def test_only_a_log_may_hold_records_that_are_no_prompts(prompts_of):
     others = [{"path": "/health"}, {"messages": [says("user", [{"type": "image_url"}])]}]
     prompts = prompts_of([*others, {"request": {"prompt": "Hi"}}, {"model": "m", "prompt": "Bye"}], limit=2)
     assert [each.text for each in prompts] == ["Hi", "Bye"]
-    assert "2 of its records" in prompts[0].notes[0]
+    assert "1 of its records" in prompts[0].notes[0]
+    assert "1 of its requests" in prompts[0].unread[0]
     with pytest.raises(InputError, match="line 2 has no prompt"):
         prompts_of([{"prompt": "Hi"}, {"promt": "Bye"}])
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"messages": [says("user", [{"type": "image_url"}])]},
+        {"messages": [USER], "tools": [{"type": "web_search"}]},
+        {"messages": [USER | {"tools": TOOLS}]},
+        {"prompt": "Hi", "chat_template": "A"},
+        {"prompt": "Hi", "images": ["a.png"]},
+        {"url": "/v1/responses", "body": {"model": "m", "input": "Hi"}},
+        {"request": {"contents": [{"parts": [{"text": "Hi"}]}]}},
+    ],
+)
+def test_a_request_that_cannot_run_whole_is_reported_as_unread(prompts_of, record):
+    harmless = [{"path": "/health"}, {"url": "/v1/embeddings", "body": {"model": "m", "input": "Hi"}}]
+    log = [{"model": "m", "prompt": "Bye"}, *harmless]
+    assert prompts_of(log)[0].unread == ()
+    assert len(prompts_of([*log, record])[0].unread) == 1
+
+
+def test_a_logged_batch_of_completions_gives_each_prompt(prompts_of):
+    prompts = prompts_of([{"model": "m", "prompt": ["a", "b"]}, {"model": "m", "prompt": [[1], [2, 3]]}])
+    assert [each.text for each in prompts[:2]] + [each.tokens for each in prompts[2:]] == [
+        "a",
+        "b",
+        [1],
+        [2, 3],
+    ]
+
+
+def test_every_turn_of_mt_bench_runs(prompts_of):
+    records = [{"question_id": 81, "turns": ["Why?", "And then?"]}, {"turns": ["How?"]}]
+    assert [each.text for each in prompts_of(records)] == ["Why?", "Why?\n\nAnd then?", "How?"]
+    assert [each.text for each in prompts_of(records, limit=1)] == ["Why?"]
+
+
+@pytest.mark.parametrize("name", [name for name in WRITERS if name != "a.yaml"])
+def test_empty_conversations_are_left_out_and_counted(prompts_of, name):
+    turns = [
+        [],
+        [{"from": "human", "value": "Hi"}],
+        [{"from": "gpt", "value": "Hm"}],
+        [{"from": "human", "value": ""}],
+    ]
+    records = [{"id": str(number), "conversations": each} for number, each in enumerate(turns)]
+    (prompt,) = prompts_of(WRITERS[name](records), name)
+    assert (prompt.text, prompt.unread) == ("Hi", ())
+    assert "3 of its records hold no prompt" in prompt.notes[0]
+    with pytest.raises(InputError, match="user says nothing"):
+        prompts_of(WRITERS[name](records[2:]), name)
+
+
+PARAMETERS = {"temperature": 0.7, "top_k": 40, "seed": 1, "parallel_tool_calls": False, "tool_choice": "auto"}
+
+
+@pytest.mark.parametrize("name", WRITERS)
+def test_a_request_keeps_its_parameters(prompts_of, name):
+    json_mode = {"response_format": {"type": "json_object"}}
+    record = {"prompt": "Hi", "stop": "1", "max_completion_tokens": 9, **PARAMETERS, **json_mode}
+    (prompt,) = prompts_of(WRITERS[name]([record]), name)
+    assert prompt.entry.parameters == PARAMETERS | json_mode | {"stop": ["1"], "max_tokens": 9}
+    assert (prompt.notes, prompt.entry.chat_request().keys()) == ((), {"messages", "add_generation_prompt"})
+
+
+def test_a_request_to_the_messages_endpoint_equals_its_chat_twin(prompts_of, ids):
+    def use(number):
+        return {"type": "tool_use", "id": number, "name": "stock", "input": {"item": "nägel"}}
+
+    thought = {"type": "thinking", "thinking": "Hm", "signature": "x"}
+    results = [
+        {"type": "tool_result", "tool_use_id": "7", "content": "12"},
+        {"type": "tool_result", "tool_use_id": "8", "content": PARTS},
+    ]
+    request = {
+        "model": "m",
+        "max_tokens": 9,
+        "system": [{"type": "text", "text": "x-anthropic-billing-header: 1"}, *PARTS],
+        "messages": [
+            USER,
+            says("assistant", [thought, {"type": "redacted_thinking"}, PARTS[0], use("7"), use("8")]),
+            says("user", [*results, PARTS[1]]),
+        ],
+        "tools": [{"name": "stock", "input_schema": STOCK["parameters"], "cache_control": {}}],
+        "tool_choice": {"type": "tool", "name": "stock", "disable_parallel_tool_use": True},
+        "stop_sequences": ["."],
+        "thinking": {"type": "disabled"},
+    }
+    (call,) = calls({"item": "nägel"})["tool_calls"]
+    twin = [
+        says("system", "OneTwo"),
+        USER,
+        says("assistant", "One", reasoning_content="Hm", tool_calls=[call, call | {"id": "8"}]),
+        RESULT,
+        says("tool", "One\nTwo", tool_call_id="8"),
+        says("user", "Two"),
+    ]
+    (prompt,) = prompts_of([{"path": "/v1/messages", "body": request}])
+    assert prompt.tokens == ids(twin, tools=TOOLS, **QUICK)
+    assert prompt.entry.parameters == {
+        "max_tokens": 9,
+        "stop": ["."],
+        "tool_choice": {"type": "function", "function": {"name": "stock"}},
+        "parallel_tool_calls": False,
+    }
+    results[0]["content"] = [{"type": "image"}]
+    assert prompts_of([request, {"model": "m", "prompt": "Hi"}])[0].unread
+
+
+def sample(*requests, name="none"):
+    """As lm-evaluation-harness logs one."""
+    arguments = {
+        f"gen_args_{i}": {f"arg_{j}": value for j, value in enumerate(each)}
+        for i, each in enumerate(requests)
+    }
+    return {"doc_id": 0, "doc": {"prompt": "Why?"}, "arguments": arguments, "resps": [["4"]], "filter": name}
+
+
+@pytest.mark.parametrize(
+    ("record", "given"),
+    [
+        (sample(("Q: 1?\nA: 1\n\nQ: Why?\nA:", {"until": ["Q:"]})), "Q: 1?\nA: 1\n\nQ: Why?\nA:"),
+        (sample(("Q: Why?", " A"), ("Q: Why?", " B"), ("", " A")), "Q: Why?"),
+        (sample(("", "A cat sleeps."), ("", "A cat sleep.")), "A cat sleeps."),
+        (sample() | {"arguments": [["Q: Why?", " A"]]}, "Q: Why?"),
+        (sample(([json.dumps([USER])], {"until": []})), [USER]),
+        (sample(([USER], {"until": []})), [USER]),
+    ],
+)
+def test_a_sample_of_the_harness_gives_what_the_model_was_given(prompts_of, ids, tokenizer, record, given):
+    expected = tokenizer.encode(given) if isinstance(given, str) else ids(given)
+    for records in ([record], [record, record | {"filter": "other"}]):
+        assert [each.tokens for each in prompts_of(records)] == [expected]
+
+
+LONG = 100_001
+HUGE = {
+    "bare.json": json.dumps([1] * LONG + [None]),
+    "ids.json": json.dumps({"input_ids": [1] * LONG + [None]}),
+    "a.jsonl": as_lines([{"prompt": "Hi"}, {"request": {"prompt": [None] * LONG}}]),
+    "messages.jsonl": as_lines([{"messages": [USER] + [{}] * LONG}]),
+    "parts.jsonl": as_lines([{"messages": [says("user", [None] * LONG)]}]),
+    "a.csv": "input_ids\n" + "x " * LONG,
+    "a.parquet": as_parquet([{"input_ids": [None] * LONG}]),
+    "a.yaml": "- [" + "x, " * 5000 + "]",
+}
+
+
+@pytest.mark.parametrize("name", HUGE)
+def test_a_length_is_checked_before_the_items(prompts_of, name):
+    """Each list has bad items, which would give another message."""
+    with pytest.raises(InputError, match="than fit the model's context of 4,096"):
+        prompts_of(HUGE[name], name)
+
+
+def test_a_huge_text_is_refused_from_its_start(prompts_of, tokenizer, monkeypatch):
+    encode, sizes = tokenizer.encode, []
+    monkeypatch.setattr(
+        tokenizer, "encode", lambda text, **rest: sizes.append(len(text)) or encode(text, **rest)
+    )
+    with pytest.raises(InputError, match="far past the model's context"):
+        prompts_of("a b " * 100_000, "a.txt")
+    assert sum(sizes) < 40_000
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.jsonl", '{"prompt": "Hi", "tools": "SECRET"}'),
+        ("a.jsonl", '{"prompt": "Hi", "x": SECRET}'),
+        ("a.jsonl", '{"messages": "SECRET"}'),
+        ("a.yaml", "- SECRET: this"),
+        ("a.yaml", "- *SECRET"),
+        ("a.csv", "SECRET\nBye"),
+        ("a.csv", 'prompt\n"SECRET'),
+    ],
+)
+def test_a_message_has_the_files_text_only_in_the_quotes_that_keep_it_private(prompts_of, name, content):
+    with pytest.raises(InputError, match=r'^[^"]*".*SECRET.*"[^"]*$'):
+        prompts_of(content, name)
 
 
 TEXTS = [f"Où est le n° {number} ?" for number in range(6)]

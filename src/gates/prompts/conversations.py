@@ -4,7 +4,7 @@ from typing import Any
 
 from gates.common.errors import InputError
 from gates.prompts.request import Message, text_of
-from gates.prompts.source import NoPrompt, Source, excerpt
+from gates.prompts.source import EmptyConversation, Source, Unreadable, excerpt
 from gates.prompts.values import data_of, is_blank
 
 SPEAKERS = {
@@ -42,21 +42,22 @@ def read_conversation(
     numbered = enumerate(turns[:end], 1)
     messages = [_message(turn, f"{where}, message {number}", source) for number, turn in numbered]
     if not any(message["role"] == "user" and text_of(message).strip() for message in messages):
-        raise NoPrompt(f"{where} is a conversation in which the user says nothing. Add a turn, or remove it.")
+        raise EmptyConversation(f"{where} is a conversation in which the user says nothing. Add a turn.")
     if end < len(turns):
         source.note("each conversation's closing answer is left out, so that the model writes it.")
     return messages
 
 
-def read_content(content: object, where: str) -> str | list[dict[str, str]]:
+def read_content(content: object, where: str, source: Source) -> str | list[dict[str, str]]:
     if isinstance(content, str):
         return str(content)
     parts = content if isinstance(content, list) else [content]
+    source.require_short(len(parts), where)
     texts = [
         _field(part, ("text", "refusal", "thinking")) if isinstance(part, dict) else part for part in parts
     ]
     if not all(isinstance(text, str) for text in texts):
-        raise NoPrompt(f"{where} holds something other than text. Remove it, or put it in quotes.")
+        raise Unreadable(f"{where} holds something other than text. Remove it, or put it in quotes.")
     return [{"type": "text", "text": str(text)} for text in texts]
 
 
@@ -75,13 +76,16 @@ def _message(turn: dict[str, Any], where: str, source: Source) -> Message:
         content, calls = None, content
     if content is None and not calls and ("content" not in turn or role not in ("assistant", "tool")):
         raise InputError(f"{where} has no content. Give it some text, or remove it.")
-    message: Message = {"role": role, "content": "" if content is None else read_content(content, where)}
+    message: Message = {
+        "role": role,
+        "content": "" if content is None else read_content(content, where, source),
+    }
     if calls:
         message["tool_calls"] = _calls(calls, where, source)
     if role == "assistant" and isinstance(thought := _field(turn, ("reasoning", "reasoning_content")), str):
         message |= {"reasoning": str(thought), "reasoning_content": str(thought)}  # Templates read either.
     if _field(turn, ("tools",)):
-        source.note("tools that a message declares are left out. Those beside the messages are read.")
+        source.leave_out("some prompts run without the tools that a message declares.")
     labels = {key: _field(turn, (key,)) for key in ("tool_call_id", "name")}
     return message | {key: str(label) for key, label in labels.items() if isinstance(label, str)}
 
@@ -101,7 +105,9 @@ def read_tools(value: Any, where: str) -> list[dict[str, Any]] | None:
     if is_blank(tools):
         return None
     if not isinstance(tools, list):
-        raise NoPrompt(f"{where} has {excerpt(str(value))} as its tools. Give a list of functions, in JSON.")
+        raise Unreadable(
+            f"{where} has {excerpt(str(value))} as its tools. Give a list of functions, in JSON."
+        )
     return [_function(tool, "tool", where) for tool in tools]
 
 
@@ -128,7 +134,7 @@ def _function(value: Any, what: str, where: str) -> dict[str, Any]:
         wrapped = value if "function" in value else {"type": "function", "function": value}
         if isinstance(wrapped["function"], dict) and isinstance(wrapped["function"].get("name"), str):
             return wrapped
-    raise NoPrompt(
-        f"{where} has the {what} {excerpt(str(value))}, which is no function with a name. Give it as "
-        '{"type": "function", "function": {"name": ...}}.'
+    raise Unreadable(
+        f"{where} has the {what} {excerpt(str(value))}, which is no function with a name. Give it "
+        "in the form that OpenAI's chat endpoint takes."
     )

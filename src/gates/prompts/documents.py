@@ -1,11 +1,13 @@
 """Finds the records in the values of a JSON or YAML file."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from gates.common.errors import InputError
 from gates.prompts.conversations import role_of
 from gates.prompts.keys import (
     INPUT_KEYS,
+    PARAMETER_KEYS,
     SYSTEM_KEYS,
     TELLING_KEYS,
     TEMPLATE_KEYS,
@@ -15,7 +17,7 @@ from gates.prompts.keys import (
     prompt_key,
     wanted_keys,
 )
-from gates.prompts.logs import batch_body, nested_requests
+from gates.prompts.logs import batch_body, harness_request, nested_requests
 from gates.prompts.source import MAX_PROMPTS, Records, Source
 from gates.prompts.values import Bare, is_token_id
 
@@ -34,7 +36,7 @@ def records_of(values: list[tuple[int, Any]], source: Source) -> Records:
 
 def is_one_prompt(items: list[Any], source: Source) -> bool:
     """Whether a list is one prompt's token ids or messages, and not a list of records."""
-    if items and all(map(is_token_id, items)):
+    if items and all(map(is_token_id, items[:MAX_PROMPTS])):
         if isinstance(items[0], Bare) and len(items) > 1:
             raise InputError(
                 f"{source.name} lists only numbers, which may be prompts or one prompt's token ids. Put "
@@ -50,26 +52,28 @@ def is_one_prompt(items: list[Any], source: Source) -> bool:
     return any(roles)
 
 
-def _items_of_mapping(mapping: dict[str, Any], source: Source) -> list[Any]:
+def _items_of_mapping(mapping: dict[str, Any], source: Source) -> Iterable[Any]:
     """One record, or a wrapper around many, such as {"prompts": [...]} or {"data": [...]}."""
     name = _key_of_items(mapping, source)
     if name is None:
         return [mapping]
     value = mapping[name]
-    rows: list[Any]
+    rows: Iterable[Any]
     if isinstance(value, dict) and all(key.isdecimal() for key in value):  # pandas' default orientation
         rows = list(value)
     elif (
         not isinstance(value, list)
-        or any(map(role_of, value))
+        or any(map(role_of, start := value[:MAX_PROMPTS]))
         or (key_of(name) == "turns" and source.settings.column is None)
-        or (all(map(is_token_id, value)) and (key_of(name) not in TEXT_KEYS or is_one_prompt(value, source)))
+        or (all(map(is_token_id, start)) and (key_of(name) not in TEXT_KEYS or is_one_prompt(value, source)))
     ):
         return [mapping]
     else:
-        rows = list(range(len(value)))
-    beside = (*SYSTEM_KEYS, *TEMPLATE_KEYS, *TELLING_KEYS)
+        rows = range(len(value))
+    beside = (*SYSTEM_KEYS, *TEMPLATE_KEYS, *PARAMETER_KEYS, *TELLING_KEYS)
     shared = [key for key in mapping if key != name and key_of(key) in beside]
+
+    by_row = {*SYSTEM_KEYS, *INPUT_KEYS, *PARAMETER_KEYS} - {"stop", "stop_sequences"}
 
     def cell(key: str, row: Any) -> Any:
         """A key beside the prompts is either a column with a value for each, or one value for all."""
@@ -77,16 +81,18 @@ def _items_of_mapping(mapping: dict[str, Any], source: Source) -> list[Any]:
         if isinstance(other, dict) and isinstance(value, dict) and other.keys() == value.keys():
             return other[row]
         is_column = isinstance(other, list) and isinstance(value, list) and len(other) == len(value)
-        return other[row] if is_column and key_of(key) in (*SYSTEM_KEYS, *INPUT_KEYS) else other
+        return other[row] if is_column and key_of(key) in by_row else other
 
-    return [
+    return (
         {key: cell(key, row) for key in shared}
         | (item if isinstance(item := value[row], dict) else {name: item})
         for row in rows
-    ]
+    )
 
 
 def _key_of_items(mapping: dict[str, Any], source: Source) -> str | None:
+    if harness_request(mapping):
+        return None
     if any(key_of(name) in wanted_keys(source) for name in mapping) and candidates(mapping, source):
         return prompt_key(mapping, source.name, source)
     filled = {name: value for name, value in mapping.items() if isinstance(value, list) and value}
@@ -100,6 +106,5 @@ def _key_of_items(mapping: dict[str, Any], source: Source) -> str | None:
 
 
 def _holds_prompt(record: dict[str, Any], source: Source) -> bool:
-    return bool(
-        candidates(batch_body(record, source) or record, source) or any(nested_requests(record, source))
-    )
+    body = batch_body(record, source) or harness_request(record) or record
+    return bool(candidates(body, source) or any(nested_requests(record, source)))

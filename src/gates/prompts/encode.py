@@ -11,14 +11,20 @@ from gates.common.errors import InputError
 from gates.prompts.files import read_file
 from gates.prompts.long_suite import long_prompt
 from gates.prompts.request import Request, text_of
-from gates.prompts.template import require_whole_characters, tokens_of, unread_options, unread_tool_use
+from gates.prompts.source import Source
+from gates.prompts.template import (
+    require_whole_characters,
+    tokens_of,
+    too_long,
+    unread_options,
+    unread_tool_use,
+)
 from gates.settings.prompts import PromptSettings
 
 if TYPE_CHECKING:
     from gates.checkpoint.base import Model
 
 BYTES_PER_HASHED_TOKEN = 4
-LONGEST_TOKEN = 128  # characters; in common vocabularies it is a run of spaces
 
 
 @dataclass(frozen=True)
@@ -30,24 +36,27 @@ class Prompt:
     """What the tokens were made from."""
     notes: tuple[str, ...] = ()
     """Sentences on what was guessed or left out in any of the prompts, to stand beside the verdict."""
+    unread: tuple[str, ...] = ()
+    """Sentences on the requests in the file, or parts of them, that no prompt covers."""
     warnings: tuple[str, ...] = ()
 
 
 def encode_prompts(settings: PromptSettings, model: Model, max_new_tokens: int) -> list[Prompt]:
     """The prompts in their input's order, each checked against the model's vocabulary and context."""
-    notes: list[str] = []
+    source = Source(str(settings.file), settings, model.context)
     if settings.file is not None:
-        requests, notes = read_file(settings.file, settings)
+        requests = read_file(source)
     elif settings.generated and not settings.texts:
         requests = _long_suite(settings, model, max_new_tokens)
     else:
         requests = _suite(settings)
     prompts = []
     for request in requests:
-        prompts.append(_encode(_with_settings(request, settings), model))
+        prompts.append(_encode(_with_settings(request, settings), model, model.context))
         _require_runnable(prompts[-1].tokens, request.where, model, max_new_tokens)
-    notes += _unread([prompt.entry for prompt in prompts], settings, model)
-    return [replace(prompt, notes=tuple(notes)) for prompt in prompts]
+    notes = (*source.notes, *_ignored_by_template([prompt.entry for prompt in prompts], settings, model))
+    unread = tuple(source.unread)
+    return [replace(prompt, notes=notes, unread=unread) for prompt in prompts]
 
 
 def _suite(settings: PromptSettings) -> list[Request]:
@@ -84,21 +93,24 @@ def _with_settings(request: Request, settings: PromptSettings) -> Request:
     return replace(request, chat=request.chat and settings.chat, options=options)
 
 
-def _encode(request: Request, model: Model) -> Prompt:
+def _encode(request: Request, model: Model, context: int | None = None) -> Prompt:
+    """With `context`, a text that is far too long is refused before all of it is tokenized."""
     tokenizer = model.tokenizer()
     if request.tokens is not None:
         _require_in_vocabulary(request.tokens, request.where, model)
         shown = " ".join(map(str, request.tokens)) if tokenizer is None else tokenizer.decode(request.tokens)
         return Prompt(request.tokens, str(shown), request)
     text = _transcript(request)
-    _require_encodable(text, request.where, model)
+    require_whole_characters(text, request.where)
     if tokenizer is not None:
-        return Prompt(tokens_of(request, tokenizer), text, request)
+        return Prompt(tokens_of(request, tokenizer, context), text, request)
     if not model.random:
         raise InputError(
             f"{model.name} has no tokenizer, so it cannot take the text of {request.where}. Put the "
             "tokenizer's files beside the weights, or set prompts.file to a .jsonl file of token ids."
         )
+    if context and len(text) > BYTES_PER_HASHED_TOKEN * context:
+        raise too_long(text, request.where, context)
     return Prompt(_hashed_tokens(text, model.vocab_size), text, request)
 
 
@@ -114,7 +126,7 @@ def _transcript(request: Request) -> str:
     return "\n".join(lines)
 
 
-def _unread(requests: list[Request], settings: PromptSettings, model: Model) -> Iterator[str]:
+def _ignored_by_template(requests: list[Request], settings: PromptSettings, model: Model) -> Iterator[str]:
     """A note on the tools and options that the template ignores. An ignored setting is an error."""
     tokenizer = model.tokenizer()
     options = [unread_options(request, tokenizer) for request in requests]
@@ -138,16 +150,6 @@ def _hashed_tokens(text: str, vocab_size: int) -> list[int]:
     data = text.encode()
     starts = range(0, len(data), BYTES_PER_HASHED_TOKEN)
     return [zlib.crc32(data[start : start + BYTES_PER_HASHED_TOKEN]) % vocab_size for start in starts]
-
-
-def _require_encodable(text: str, where: str, model: Model) -> None:
-    require_whole_characters(text, where)
-    # Tokenizing megabytes would take long, only to end in the same refusal.
-    if len(text) > model.context * LONGEST_TOKEN:
-        raise InputError(
-            f"{where} has {len(text):,} characters, far past the model's context of {model.context:,} "
-            "tokens. Shorten the prompt."
-        )
 
 
 def _require_in_vocabulary(tokens: list[int], where: str, model: Model) -> None:

@@ -30,11 +30,12 @@ ONLY_FOR = {
 _JSON_RECORD = re.compile(rf'\s*(\[\s*)?\{{[^{{}}]*"({"|".join(PROMPT_KEYS)})"\s*:', re.IGNORECASE)
 
 
-def read_file(path: str, settings: PromptSettings) -> tuple[list[Request], list[str]]:
-    """The file's prompts in their order, and a sentence for each guess that was made in reading it."""
+def read_file(source: Source) -> list[Request]:
+    """The file's prompts in their order. `source` collects what was guessed or left out in reading it."""
+    path, settings = source.name, source.settings
     count = min(settings.limit or MAX_PROMPTS + 1, MAX_PROMPTS + 1)
     with open_bytes(path) as file:
-        kind, source = _format(path, settings), Source(path, settings)
+        kind = _format(path, settings)
         if kind == "parquet":
             requests = take_requests(read_parquet(file, source), count, source)
         elif settings.limit is None or kind == "yaml":  # whose last key may apply to its first prompt
@@ -49,7 +50,7 @@ def read_file(path: str, settings: PromptSettings) -> tuple[list[Request], list[
             "prompts.limit=N."
         )
     _note_lookalikes(requests, source)
-    return requests, source.notes
+    return requests
 
 
 def _read_bytes(data: bytes, kind: str, count: int, source: Source) -> list[Request]:
@@ -65,7 +66,7 @@ def _read_start(file: IO[bytes], kind: str, count: int, source: Source) -> list[
     lines = count + SAMPLED_LINES if kind in ("csv", "tsv") else max(count, 2)
     cause = ""
     for data, whole in growing_starts(file, lines):
-        source.whole, source.notes = whole, []
+        source.whole, source.notes, source.unread = whole, [], []
         try:
             requests = _read_bytes(data, kind, count, source)
         except InputError as error:

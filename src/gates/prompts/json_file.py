@@ -15,7 +15,7 @@ from gates.prompts.source import MAX_PROMPTS, Records, Source, excerpt
 
 _VISIBLE = re.compile(r"\S")
 _OPENING, _COMMA = re.compile(r"\s*\[\s*"), re.compile(r"\s*,\s*")
-_NESTING = (dict, list)
+_NESTING = {dict, list}
 
 
 def read_json(text: str, source: Source) -> Records:
@@ -92,6 +92,7 @@ _DECODER = json.JSONDecoder(object_pairs_hook=_without_repeats)
 def _require_shallow(value: Any, where: str, depth: int) -> None:
     if depth > MAX_DEPTH:
         raise too_deep(where)
-    for child in value.values() if isinstance(value, dict) else value:
-        if type(child) in _NESTING:
+    children = value.values() if isinstance(value, dict) else value
+    if not _NESTING.isdisjoint(map(type, children)):  # This passes over a long list of ids quickly.
+        for child in (each for each in children if type(each) in _NESTING):
             _require_shallow(child, where, depth + 1)

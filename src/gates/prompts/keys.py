@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from gates.common.errors import InputError
-from gates.prompts.request import REQUEST_OPTIONS
-from gates.prompts.source import NoPrompt, Source, excerpt
+from gates.prompts.request import PARAMETERS, REQUEST_OPTIONS
+from gates.prompts.source import EmptyConversation, NoPrompt, Source, excerpt
 from gates.prompts.values import Bare, is_blank
 
 TEXT_KEYS = ("prompt", "prompts", "text", "texts")
@@ -20,11 +20,14 @@ SYSTEM_KEYS = ("system", "system_prompt")
 INPUT_KEYS = ("input", "context")
 """The second half of an `instruction`."""
 TEMPLATE_KEYS = ("tools", "functions", "chat_template_kwargs", "reasoning_effort", *REQUEST_OPTIONS)
+PARAMETER_KEYS = (*PARAMETERS, "max_completion_tokens", "stop_sequences", "output_config", "thinking")
+UNREAD_KEYS = ("image", "images", "chat_template", "truncate_prompt_tokens", "suffix", "previous_response_id")
+"""Keys that change the prompt which a server runs, in a way that is not reproduced here."""
 TELLING_KEYS = (
     *DATASET_KEYS,
     *INPUT_KEYS,
-    *("history", "instructions", "instances", "system_message", "system_instruction", "image", "images"),
-    *("chat_template", "truncate_prompt_tokens", "suffix", "previous_response_id"),
+    *("history", "instructions", "instances", "system_message", "system_instruction"),
+    *UNREAD_KEYS,
 )
 """Keys that look like a part of the prompt. A note tells the user where one is not used."""
 
@@ -63,7 +66,7 @@ def prompt_key(record: dict[str, Any], where: str, source: Source) -> str:
     names = candidates(record, source)
     if not names:
         wanted = wanted_keys(source)
-        missing = "prompt, text, messages, instruction or input_ids" if len(wanted) > 1 else listed(wanted)
+        missing = "prompt, text, messages, instruction or input_ids" if len(wanted) > 1 else repr(wanted[0])
         unquoted = len(record) == 1 and isinstance(next(iter(record)), Bare)
         advice = " If all of it is the prompt, put it in quotes." if unquoted else ""
         raise NoPrompt(
@@ -72,7 +75,8 @@ def prompt_key(record: dict[str, Any], where: str, source: Source) -> str:
         )
     filled = [name for name in names if not is_blank(record[name])]
     if not filled:
-        raise NoPrompt(f"{where} has an empty {excerpt(names[0])}. Fill it in, or remove the entry.")
+        error = EmptyConversation if key_of(names[0]) in (*MESSAGE_KEYS, "turns") else NoPrompt
+        raise error(f"{where} has an empty {names[0]!r}. Fill it in, or remove the entry.")
     if len(filled) > 1:
         raise InputError(
             f"{where} has more than one possible prompt: {listed(filled)}. "
@@ -83,11 +87,11 @@ def prompt_key(record: dict[str, Any], where: str, source: Source) -> str:
 
 def note_unused(names: Iterable[str], prompt: str, source: Source) -> None:
     for name in names:
-        if key_of(name) in TELLING_KEYS:
+        if key_of(name) in UNREAD_KEYS:
+            source.leave_out(f"some prompts run without the {name!r} beside them.")
+        elif key_of(name) in TELLING_KEYS:
             remedy = f" prompts.column={name} reads that instead." if key_of(name) in DATASET_KEYS else ""
-            source.note(
-                f"the prompt is {excerpt(prompt)}, and {excerpt(name)} beside it is left out.{remedy}"
-            )
+            source.note(f"the prompt is {prompt!r}, and {name!r} beside it is left out.{remedy}")
 
 
 def _is_count(key: str, value: object) -> bool:

@@ -22,7 +22,7 @@ def request_in(record: dict[str, Any], where: str, source: Source) -> dict[str, 
     if own := [name for name in candidates(record, source) if _may_be_prompt(name, record[name])]:
         if found and source.settings.column is None:
             source.note(
-                f"the prompt is {listed(own)}. prompts.column={next(iter(found))} reads that request instead."
+                f"the prompt is {own[0]!r}. prompts.column={next(iter(found))} reads that request instead."
             )
         return record
     requests = list(found.values())
@@ -72,8 +72,43 @@ def nested_requests(
 
 def is_completion(record: dict[str, Any]) -> bool:
     """Whether it went to the endpoint that applies no chat template."""
+    return _is_addressed_to(record, "v1/completions")
+
+
+def holds_request(record: Any, levels: int = MAX_LEVELS) -> bool:
+    """Whether a record with no prompt asks a model for text in another form, as /v1/responses does."""
+    if not levels or (mapping := _mapping(record)) is None or _is_addressed_to(mapping, "embeddings"):
+        return False
+    if "contents" in mapping or ("model" in mapping and "input" in mapping):
+        return True
+    return any(holds_request(value, levels - 1) for key, value in mapping.items() if not _REPLY.search(key))
+
+
+def harness_request(record: dict[str, Any]) -> dict[str, Any] | None:
+    """What the model was given, if the record is a sample that lm-evaluation-harness logged.
+
+    A text is final: it holds the few-shot examples, and any chat template. The requests of a multiple choice
+    share their context, or differ in a word, so the first stands for all.
+    """
+    if "resps" not in record or not record.get("arguments"):
+        return None
+    context, *rest = _items(_items(record["arguments"])[0]) or [None]
+    if any(isinstance(each, dict) and each.keys() & {"visual", "audio"} for each in rest):
+        return {"prompt": context, "images": True}
+    if isinstance(context, list):  # For a chat endpoint: the messages, or their JSON as the only item.
+        return {"messages": context[0] if len(context) == 1 and isinstance(context[0], str) else context}
+    # Without a context, the whole text is scored as the continuation.
+    return {"prompt": rest[0] if context == "" and rest else context}
+
+
+def _items(value: Any) -> list[Any]:
+    """The harness writes a list as it is, or as a mapping with numbered keys."""
+    return list(value.values()) if isinstance(value, dict) else value if isinstance(value, list) else [value]
+
+
+def _is_addressed_to(record: dict[str, Any], endpoint: str) -> bool:
     urls = (record.get(key) for key in ("url", "path", "endpoint"))
-    return any(isinstance(url, str) and url.rstrip("/").endswith("v1/completions") for url in urls)
+    return any(isinstance(url, str) and url.rstrip("/").endswith(endpoint) for url in urls)
 
 
 def _mapping(value: Any) -> dict[str, Any] | None:

@@ -105,9 +105,9 @@ def decode(data: bytes, source: Source) -> str:
     if not codecs.lookup(encoding).name.startswith("utf-8"):
         source.note(f"read as {encoding}. prompts.encoding=NAME sets another.")
     # CR CR LF is what Python's csv module writes on Windows, unless it is told otherwise.
-    text = re.sub(r"\r\r\n|\r\n?", "\n", text.removesuffix("\x1a"))
+    text = re.sub(r"\r(\r?\n)?", "\n", text.removesuffix("\x1a"))
     # Files that were joined with cat have a mark at the start of each part.
-    return _unfenced(re.sub("^\ufeff+", "", text, flags=re.MULTILINE))
+    return _unfenced(re.sub("\n\ufeff+", "\n", text.lstrip("\ufeff")))
 
 
 def _unfenced(text: str) -> str:

@@ -7,6 +7,7 @@ from typing import IO, Any
 from gates.common.errors import InputError
 from gates.prompts.keys import (
     INPUT_KEYS,
+    PARAMETER_KEYS,
     SYSTEM_KEYS,
     TEMPLATE_KEYS,
     key_of,
@@ -42,15 +43,22 @@ def _rows(file: Any, source: Source) -> Records:
     needed = _needed(names, source)
     number = unpacked = 0
     for batch in _batches(file, needed, source):
-        for row in batch.to_pylist():
+        lists = [
+            batch[name] for name in prompt_names(needed, source) if hasattr(batch[name], "value_lengths")
+        ]
+        lengths = [column.value_lengths().to_pylist() for column in lists]
+        for index in range(len(batch)):
             number += 1
+            where = f"{source.name}, row {number}"
+            source.require_short(max((each[index] or 0 for each in lengths), default=0), where)
+            (row,) = batch.slice(index, 1).to_pylist()
             row = {name: _plain(value) for name, value in row.items()}
             # A value that many rows repeat is stored once, so the declared size does not count it.
             unpacked += sum(len(value if isinstance(value, str) else str(value)) for value in row.values())
             if unpacked > MAX_BYTES:
                 raise too_large(source.name, "unpacks to more than")
             if len(names) > len(needed) or not all(map(is_blank, row.values())):
-                yield f"{source.name}, row {number}", row
+                yield where, row
 
 
 def _needed(names: list[str], source: Source) -> list[str]:
@@ -60,10 +68,10 @@ def _needed(names: list[str], source: Source) -> list[str]:
     found = prompt_names(names, source) or [name for name in names if key_of(name) in nests]
     if not found:
         raise InputError(
-            f"{source.name} has no column {listed(wanted_keys(source)[:1])}; it has {listed(names)}. "
+            f"{source.name} has no column {wanted_keys(source)[0]!r}; it has {listed(names)}. "
             "Name the one that holds the prompts with prompts.column=NAME."
         )
-    beside = [*SYSTEM_KEYS, *TEMPLATE_KEYS, "url"]
+    beside = [*SYSTEM_KEYS, *TEMPLATE_KEYS, *PARAMETER_KEYS, "url"]
     beside += [*INPUT_KEYS, "history"] if "instruction" in map(key_of, found) else []
     needed = [name for name in names if name in found or key_of(name) in beside]
     if len(set(needed)) < len(needed):

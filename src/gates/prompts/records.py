@@ -3,6 +3,7 @@
 import json
 import re
 from dataclasses import replace
+from itertools import accumulate, islice
 from typing import Any
 
 from gates.common.errors import InputError
@@ -14,105 +15,143 @@ from gates.prompts.keys import (
     TEMPLATE_KEYS,
     TOKEN_KEYS,
     key_of,
-    listed,
     note_unused,
     prompt_key,
 )
-from gates.prompts.logs import at_column, is_completion, request_in
-from gates.prompts.request import REQUEST_OPTIONS, Message, Request, text_of
-from gates.prompts.source import MAX_PROMPTS, NoPrompt, Records, Source, excerpt
+from gates.prompts.logs import at_column, harness_request, holds_request, is_completion, request_in
+from gates.prompts.messages_api import as_chat_request, is_messages_request
+from gates.prompts.request import PARAMETERS, REQUEST_OPTIONS, Message, Request, text_of
+from gates.prompts.source import (
+    MAX_PROMPTS,
+    EmptyConversation,
+    NoPrompt,
+    Records,
+    Source,
+    Unreadable,
+    excerpt,
+)
 from gates.prompts.values import Bare, data_of, is_absent, is_blank, is_token_id
 
 
 def take_requests(records: Records, count: int, source: Source) -> list[Request]:
-    """The first `count` requests, or all if there are fewer. No record after the last is looked at.
-
-    A log may hold records with no prompt, which are left out and counted.
-    """
+    """The first `count` requests, or all if there are fewer. No record after the last is looked at."""
     requests: list[Request] = []
-    skipped: list[InputError] = []
+    skipped: list[NoPrompt] = []
     is_log = False
-    for number, (where, record) in enumerate(records, 1):
+    for number, (where, record) in enumerate(_one_filter(records), 1):
         if number > MAX_PROMPTS and skipped:
             raise InputError(
                 f"{source.name} holds more than the limit of {MAX_PROMPTS:,} records. Take the first N "
                 f"prompts with prompts.limit=N. Some records have none: {skipped[0]}"
             )
         try:
-            request, logged = _read_record(record, where, source)
+            found, logged = _read_record(record, where, source)
         except NoPrompt as error:
-            skipped.append(error.with_traceback(None))
+            unknown = type(error) is NoPrompt and holds_request(record)
+            skipped.append(Unreadable(str(error)) if unknown else error.with_traceback(None))
             continue
-        requests.append(request)
+        requests += found
         is_log |= logged
-        if len(requests) == count:
+        if len(requests) >= count:
             break
-    if skipped and not is_log:
-        raise skipped[0]
-    if skipped:
-        source.note(
-            f"{len(skipped):,} of its records hold no prompt of plain text and are left out. "
-            f"The first: {skipped[0]}"
-        )
-    return requests
+    _report_skipped(skipped, bool(requests), is_log, source)
+    return requests[:count]
 
 
-def _read_record(record: Any, where: str, source: Source) -> tuple[Request, bool]:
-    """The request, and whether it was logged: nested in its record, or addressed to a model."""
+def _one_filter(records: Records) -> Records:
+    """lm-evaluation-harness logs each sample once for each filter. The first filter's are kept."""
+    first = None
+    for where, record in records:
+        if isinstance(record, dict) and "resps" in record and "filter" in record:
+            first = first or record["filter"]
+            if record["filter"] != first:
+                continue
+        yield where, record
+
+
+def _report_skipped(skipped: list[NoPrompt], any_read: bool, is_log: bool, source: Source) -> None:
+    """Any file may have empty conversations. Only a log may have other records with no prompt."""
+    for error in skipped:
+        if not any_read or not (is_log or isinstance(error, EmptyConversation)):
+            raise error
+    if empty := [error for error in skipped if not isinstance(error, Unreadable)]:
+        source.note(f"{len(empty):,} of its records hold no prompt and are left out. The first: {empty[0]}")
+    if unread := [error for error in skipped if isinstance(error, Unreadable)]:
+        source.leave_out(f"{len(unread):,} of its requests cannot run here. The first: {unread[0]}")
+
+
+def _read_record(record: Any, where: str, source: Source) -> tuple[list[Request], bool]:
+    """Its requests, and whether they were logged: nested in the record, or addressed to a model."""
     if not isinstance(record, dict):
-        return _read_value(record, where, source), False
-    column = source.settings.column
+        return [_read_value(record, where, source)], False
+    column, name = source.settings.column, None
+    if column is None and (body := harness_request(record)):
+        return [replace(each, chat=each.text is None) for each in _read_body(body, where, source)], True
     if column is not None and (reached := at_column(record, column)):
         body, name = reached
         source = replace(source, settings=replace(source.settings, column=None))
     else:
-        body, name = request_in(record, where, source), None
-    request = _read_body(body, where, source, name)
+        body = request_in(record, where, source)
+    requests = _read_body(body, where, source, name)
     outside = [key for key in record if body is not record and key_of(key) in SYSTEM_KEYS + TEMPLATE_KEYS]
     if outside := [key for key in outside if not is_absent(record[key]) and record[key] != body.get(key)]:
-        source.note(f"what stands outside the request is left out: {listed(outside)}.")
-    if request.text is not None and is_completion(record):
-        request = replace(request, chat=False)
-    return request, body is not record or "model" in record
+        source.note(f"what stands outside the request is left out: {', '.join(map(repr, outside))}.")
+    if is_completion(record):
+        requests = [replace(each, chat=each.text is None) for each in requests]
+    return requests, body is not record or "model" in record
 
 
-def _read_body(record: dict[str, Any], where: str, source: Source, name: str | None) -> Request:
+def _read_body(record: dict[str, Any], where: str, source: Source, name: str | None = None) -> list[Request]:
     """`name` is the key of the prompt, where that is already known."""
     name = name or prompt_key(record, where, source)
-    key, value = key_of(name), _unpacked(key_of(name), record[name], where)
+    key, value = key_of(name), _unpacked(key_of(name), record[name], where, source)
     extra = record.get("extra_body")  # OpenAI's client sends its keys beside the others.
     record = extra | record if isinstance(extra, dict) else record
     rest = {key_of(other): each for other, each in record.items() if other != name and not is_absent(each)}
+    if key == "messages" and isinstance(value, list) and is_messages_request(value, rest):
+        value, rest = as_chat_request(value, rest)
     options = _options(rest, where)
+    values = [value]
     if key == "instruction" and isinstance(value, str):
-        value = _instruction(value, rest, where)
+        values = [_instruction(value, rest, where)]
     elif key == "turns":
-        value = _first_turn(value, source)
+        values = _turns(value, source)
+    elif key == "prompt" and "model" in rest and _is_batch(value):
+        values = value
     open_end = bool(options.get("continue_final_message")) or options.get("add_generation_prompt") is False
-    request = _read_value(value, where, source, open_end)
+    requests = [_read_value(each, where, source, open_end) for each in values]
     for system in (rest[each] for each in SYSTEM_KEYS if each in rest):
-        request = _with_system(request, system)
+        requests = [_with_system(each, system, source) for each in requests]
     note_unused(rest, name, source)
-    return replace(
-        request, tools=read_tools(rest.get("tools", rest.get("functions")), where), options=options
-    )
+    tools = read_tools(rest.get("tools", rest.get("functions")), where)
+    parameters = _parameters(rest, source)
+    return [replace(each, tools=tools, options=options, parameters=parameters) for each in requests]
 
 
-def _unpacked(key: str, value: Any, where: str) -> Any:
+def _is_batch(value: Any) -> bool:
+    """Whether it is several prompts, as /v1/completions takes them."""
+    return isinstance(value, list) and {type(item) for item in value} in ({str}, {list})
+
+
+def _unpacked(key: str, value: Any, where: str, source: Source) -> Any:
     """A table's cell holds its messages as JSON, and its ids with commas or spaces between them."""
-    if key in TOKEN_KEYS and type(value) is int:
-        return [value]
-    if key in TOKEN_KEYS and key != "tokens" and isinstance(value, list):  # `tokens` may be words, not ids
-        return [Bare(item) if isinstance(item, str) else item for item in value]
     if isinstance(value, str) and key in TOKEN_KEYS:
-        return [Bare(word) for word in re.findall(r"[^\s,\[\]]+", value)]
-    if isinstance(value, str) and key in MESSAGE_KEYS:
+        words = islice(re.finditer(r"[^\s,\[\]]+", value), source.context + 1)
+        value = [Bare(word[0]) for word in words]
+    elif isinstance(value, str) and key in MESSAGE_KEYS:
         try:
-            return json.loads(value)
+            value = json.loads(value)
         except (ValueError, RecursionError):
             raise InputError(
                 f"{where} has {excerpt(value)} as its {key}. Give a list of messages, in JSON."
             ) from None
+        if value == []:
+            raise EmptyConversation(f"{where} has an empty {key!r}. Fill it in, or remove the entry.")
+    if not isinstance(value, list):
+        return [value] if key in TOKEN_KEYS and type(value) is int else value
+    source.require_short(len(value), where)
+    if key in TOKEN_KEYS and key != "tokens":  # `tokens` may be words, not ids
+        return [Bare(item) if isinstance(item, str) else item for item in value]
     return value
 
 
@@ -126,26 +165,25 @@ def _read_value(value: Any, where: str, source: Source, open_end: bool = False) 
         raise InputError(
             f"{where} has {what} where a prompt belongs. Put text in quotes, and token ids in a list."
         )
+    source.require_short(len(value), where)
     if all(isinstance(item, dict) for item in value):
         return Request(where, messages=read_conversation(value, where, source, open_end))
     if all(map(is_token_id, value)):
         return Request(where, tokens=[int(item) for item in value])
-    raise NoPrompt(
+    raise Unreadable(
         f"{where} has a list that is neither token ids (whole numbers) nor messages (each with a role and "
         "a content). Give one prompt for each entry."
     )
 
 
-def _with_system(request: Request, system: object) -> Request:
+def _with_system(request: Request, system: object, source: Source) -> Request:
     if not isinstance(system, str | list) or request.tokens is not None:
         raise InputError(
             f"{request.where} has a system prompt, which must be text and can only go with text or messages. "
             "Correct it, or remove it."
         )
-    first, messages = (
-        {"role": "system", "content": read_content(system, request.where)},
-        request.conversation(),
-    )
+    first = {"role": "system", "content": read_content(system, request.where, source)}
+    messages = request.conversation()
     if messages[0]["role"] not in ("system", "developer"):
         messages = [first, *messages]
     elif text_of(messages[0]) != text_of(first):
@@ -184,16 +222,32 @@ def _instruction(instruction: str, rest: dict[str, Any], where: str) -> str | li
     return turns if history else text
 
 
-def _first_turn(value: Any, source: Source) -> Any:
-    """MT-Bench lists only the user's turns, and each later one needs the answer to the one before."""
+def _turns(value: Any, source: Source) -> list[Any]:
+    """A prompt for each of MT-Bench's turns. It lists no answers, so a turn follows the earlier questions."""
     turns = data_of(value) if isinstance(value, str) else value
     if not isinstance(turns, list) or not turns or any(map(role_of, turns)):
-        return turns if isinstance(turns, list) else value
-    first = turns[0].get("content") if isinstance(turns[0], dict) else turns[0]
-    if not isinstance(first, str):
-        return turns
-    if len(turns) > 1:
-        source.note(
-            "only the first of each record's turns runs: the later ones follow answers that it lacks."
-        )
-    return first
+        return [turns if isinstance(turns, list) else value]
+    texts: list[Any] = [turn.get("content") if isinstance(turn, dict) else turn for turn in turns]
+    if not all(isinstance(text, str) for text in texts):
+        return [turns]
+    if len(texts) > 1:
+        source.note("each later turn is a prompt too, after the earlier turns but without their answers.")
+    return list(accumulate(texts, "{}\n\n{}".format))
+
+
+def _parameters(rest: dict[str, Any], source: Source) -> dict[str, Any]:
+    given = {key: rest[key] for key in PARAMETERS if key in rest}
+    if "max_completion_tokens" in rest:
+        given["max_tokens"] = rest["max_completion_tokens"]
+    parameters = {}
+    for key, written in given.items():
+        value = data_of(written)
+        if key == "stop" and isinstance(written, str) and not isinstance(value, list):
+            value = [str(written)]
+        elif isinstance(value, float) and value.is_integer():  # as pandas writes a column with a gap
+            value = int(value)
+        if type(value) in PARAMETERS[key]:
+            parameters[key] = value
+        else:
+            source.note(f"a {key!r} whose type no server would take is left out.")
+    return parameters

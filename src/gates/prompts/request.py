@@ -11,6 +11,16 @@ Message = dict[str, Any]
 
 REQUEST_OPTIONS = ("add_generation_prompt", "continue_final_message", "documents")
 """The template's arguments that a request gives beside `chat_template_kwargs`."""
+PARAMETERS: dict[str, tuple[type, ...]] = {
+    **dict.fromkeys(("temperature", "top_p", "min_p"), (int, float)),
+    **dict.fromkeys(("presence_penalty", "frequency_penalty", "repetition_penalty"), (int, float)),
+    **dict.fromkeys(("top_k", "seed", "max_tokens"), (int,)),
+    "stop": (list,),
+    "tool_choice": (str, dict),
+    "parallel_tool_calls": (bool,),
+    "response_format": (dict,),
+}
+"""The fields of a chat request that shape the answer and not the prompt, with their types."""
 
 
 @dataclass(frozen=True)
@@ -27,6 +37,8 @@ class Request:
     """The chat template's other arguments."""
     chat: bool = True
     """Whether it goes through the chat template, where there is one."""
+    parameters: dict[str, Any] = field(default_factory=dict)
+    """Those of `PARAMETERS` that the record has. `chat_request` leaves them out."""
 
     def conversation(self) -> list[Message]:
         """Text is one message of the user's."""

@@ -23,6 +23,7 @@ from gates.settings.prompts import DELIMITERS
 SAMPLED_LINES = 1000
 SEARCHED_LINES = 30
 TITLE_LINES = 5
+LONGEST_HEADER = 2**16
 NO_DELIMITER = "\0"  # which no decoded file holds
 
 Row = tuple[int, list[str]]
@@ -75,7 +76,7 @@ def _rows(text: str, dialect: Dialect, source: Source) -> Iterator[Row]:
         except csv.Error:
             raise InputError(
                 f"{source.line(line)} has a quote that is not closed, or text after a closing quote: "
-                f'{excerpt(_line_of(text, line))}. Put the whole cell in quotes, and write "" for each '
+                f"{excerpt(_line_of(text, line))}. Put the whole cell in quotes, and double each "
                 "quote inside it."
             ) from None
         if cells is None:
@@ -99,7 +100,7 @@ def _column_names(dialect: Dialect, rows: list[Row], source: Source) -> list[str
         same = [name for name in names if key_of(name) == key]
         if len(set(same)) < len(same):
             raise InputError(
-                f"{source.name} has two columns named {excerpt(same[0])}. Rename one, or choose by number, "
+                f"{source.name} has two columns named {same[0]!r}. Rename one, or choose by number, "
                 f"as in prompts.header={dialect.header_line} prompts.column={names.index(same[0]) + 1}."
             )
     if found:
@@ -158,7 +159,7 @@ def _find_dialect(text: str, source: Source) -> Dialect:
             raise InputError(f"prompts.header={settings.header}, but that line of {source.name} is empty.")
         return _split(settings.header, line, delimiters, source)
 
-    dialects = [_split(number, line, delimiters, source) for number, line in top]
+    dialects = [_split(number, line[:LONGEST_HEADER], delimiters, source) for number, line in top]
     found = [dialect for dialect in dialects if set(dialect.filled()) & set(wanted_keys(source))]
     datasets = [dialect for dialect in dialects if prompt_names(dialect.filled(), source)]
     # Under Alpaca's header, a cell that reads `text` is an input or an answer.
@@ -225,7 +226,7 @@ def _no_header(top: list[tuple[int, str]], source: Source) -> InputError:
     start = f"Its line {number} is {excerpt(line.strip())}."
     if source.settings.column is not None:
         return InputError(
-            f"No header in {source.name} has the column {excerpt(source.settings.column)}. {start} Correct "
+            f"No header in {source.name} has the column {source.settings.column!r}. {start} Correct "
             "prompts.column, or give the header's line with prompts.header=LINE (0 if there is none)."
         )
     return InputError(

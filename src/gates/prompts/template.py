@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 from jinja2 import Environment, TemplateError
 
 from gates.common.errors import InputError
+from gates.common.text import quoted
 from gates.prompts.request import Message, Request, text_of
 
 if TYPE_CHECKING:
@@ -21,11 +22,18 @@ if TYPE_CHECKING:
 # Some chat templates print today's date, which would give a prompt other tokens every day.
 TEMPLATE_DATE = datetime(2024, 7, 26)
 
+_CHARACTERS_A_TOKEN = 8
+"""A generous guess, which sets only how much of a long text is tokenized first."""
+_FAR = 1.5
+
 _LOOP_OVER_PARTS = re.compile(r"""\bfor\s+\w+\s+in\s+(content\b|\w+\.content\b|\w+\[["']content["']\])""")
 
 
-def tokens_of(request: Request, tokenizer: PreTrainedTokenizerBase) -> list[int]:
-    """Raises `InputError` if the template refuses the request, or a conversation finds no template."""
+def tokens_of(request: Request, tokenizer: PreTrainedTokenizerBase, context: int | None = None) -> list[int]:
+    """Raises `InputError` if the template refuses the request, or a conversation finds no template.
+
+    A text that is far longer than `context` tokens is refused too, from its start alone.
+    """
     if request.tokens is not None:
         return request.tokens
     if is_templated(request, tokenizer):
@@ -34,7 +42,19 @@ def tokens_of(request: Request, tokenizer: PreTrainedTokenizerBase) -> list[int]
         text = _only_question(request)
         add_start = not (tokenizer.bos_token and text.startswith(tokenizer.bos_token))
     require_whole_characters(text, request.where)
+    size = _CHARACTERS_A_TOKEN * (context or len(text))
+    while context and size < len(text):
+        if len(tokenizer.encode(text[:size], verbose=False)) > _FAR * context:
+            raise too_long(text, request.where, context)
+        size *= 2
     return tokenizer.encode(text, add_special_tokens=add_start, verbose=False)
+
+
+def too_long(text: str, where: str, context: int) -> InputError:
+    return InputError(
+        f"{where} has {len(text):,} characters, far past the model's context of {context:,} tokens. "
+        "Shorten the prompt."
+    )
 
 
 def is_templated(request: Request, tokenizer: PreTrainedTokenizerBase | None) -> bool:
@@ -103,7 +123,7 @@ def rendered(request: Request, tokenizer: PreTrainedTokenizerBase, date: datetim
         )
     except (TemplateError, TypeError, ValueError, LookupError, AttributeError) as error:
         raise InputError(
-            f"The model's chat template refuses {request.where}: {error}. "
+            f"The model's chat template refuses {request.where}: {quoted(str(error))}. "
             "Change the conversation, or set prompts.chat=false and give plain text."
         ) from error
 

@@ -52,7 +52,9 @@ class _Builder:
         where = self.source.line(_line(event))
         if isinstance(event, yaml.AliasEvent):
             if event.anchor not in self.anchors:
-                raise InputError(f"{where} has the alias *{event.anchor}, which nothing defines. {ADVICE}")
+                raise InputError(
+                    f"{where} has the alias {excerpt(event.anchor)}, which nothing defines. {ADVICE}"
+                )
             return self.anchors[event.anchor]
         if event.tag not in PLAIN_TAGS:
             raise InputError(f"{where} has the tag {excerpt(event.tag)}. {ADVICE}")
