@@ -16,6 +16,7 @@ from gates.engines.native import torch_ops
 from gates.formats.block_fp8 import BlockFp8
 from gates.modes.trace.sides import side_of_engine
 from gates.settings.model import ModelSettings
+from gates.settings.policy import ROLES, RoleFormats
 from gates.settings.side import SideSettings
 
 TOKENS, PREFILLED = random_tokens(15), 12
@@ -285,7 +286,8 @@ def test_isolation_finds_a_fault_behind_quantization_noise(model):
     candidate = faulty_side(model, attention_scale, policy)
 
     noisy = gates.align(reference, candidate, TOKENS, position=PREFILLED)
-    assert (noisy["first_failure"]["layer"], noisy["causes"][0]["kind"]) == (0, "noise")
+    assert (noisy["first_failure"]["layer"], noisy["causes"][0]["kind"]) == (0, "attention_scale")
+    assert f"the likely fault is at attention in layer {LAYER}" in noisy["summary"]
 
     isolated = gates.align(reference, candidate, TOKENS, position=PREFILLED, isolate=True, keep_going=True)
     assert [(each["op"], each["layer"]) for each in isolated["by_layer"] if not each["passed"]] == [
@@ -293,6 +295,59 @@ def test_isolation_finds_a_fault_behind_quantization_noise(model):
     ]
     assert {each["relative_l2"] for each in isolated["by_layer"] if each["layer"] == 2} == {0}
     assert isolated["causes"][0]["kind"] == "attention_scale"
+
+
+FP8 = SideSettings(
+    weights=RoleFormats(**dict.fromkeys(ROLES, "row_fp8")), activations="fp8_token", kv_cache="fp8"
+)
+LONGER = random_tokens(24)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("options", [{}, {"isolate": True}, {"isolate": True, "keep_going": True}])
+def test_a_healthy_fp8_candidate_is_aligned_unless_the_user_chose_the_limit(model, options):
+    sides = gates.engine_side(model, device="cpu"), faulty_side(model, lambda _: None, FP8)
+    assert not gates.align(*sides, LONGER, position=20, max_relative_l2=0.05, **options)["aligned"]
+    trace = gates.align(*sides, LONGER, position=20, **options)
+    assert (trace["aligned"], trace["first_failure"]) == (True, None)
+    assert [cause["kind"] for cause in trace["causes"]] == ["noise"]
+    assert trace["compared"] == 5 * len(trace["by_layer"])
+
+
+def slightly_scaled(engine):
+    after(engine, "down", lambda product: 1.06 * product)
+
+
+BEHIND_FP8 = [
+    *(row[:2] for row in FAULTS if row[0].__name__.startswith(("norm", "attention", "rope", "cache"))),
+    *((fault, op) for fault, op, *_ in FAULTS if fault in (scaled_head, nan, last_element)),
+    (slightly_scaled, "down"),
+]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("fault", "op"), BEHIND_FP8, ids=[fault.__name__ for fault, _ in BEHIND_FP8])
+def test_fp8_noise_excuses_no_fault(model, fault, op):
+    candidate = faulty_side(model, fault, dataclasses.replace(FP8, activations="bf16"))
+    trace = gates.align(gates.engine_side(model, device="cpu"), candidate, LONGER, position=20)
+    assert not trace["aligned"]
+    assert next(cause["op"] for cause in trace["causes"] if cause["kind"] != "noise") == op
+
+
+def test_a_format_that_both_sides_have_excuses_nothing(model):
+    def noisy(product):
+        return product * (1 + 0.065 * torch.randn(product.shape, generator=torch.Generator().manual_seed(0)))
+
+    policy = SideSettings(weights=RoleFormats(down="row_fp8"))
+    healthy = faulty_side(model, lambda _: None, policy)
+    trace = gates.align(
+        healthy, faulty_side(model, lambda engine: after(engine, "down", noisy), policy), TOKENS
+    )
+    assert (trace["aligned"], trace["causes"][0]["op"], trace["causes"][0]["kind"]) == (
+        False,
+        "down",
+        "unknown",
+    )
 
 
 def test_a_fault_that_does_not_repeat_is_called_so(model):

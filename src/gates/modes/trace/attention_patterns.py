@@ -12,11 +12,14 @@ import torch
 from torch import Tensor
 
 from gates.checkpoint.spec import ModelSpec
+from gates.formats.fp8_cache import Fp8Cache, cache_codes
 from gates.modes.trace.patterns import EXPLAINS, Finding, Pair, minimize
 
 _SAMPLED_ROWS = 6
 _REPRODUCED = 0.02
 """The relative L2 within which 16-bit arithmetic leaves an attention that is computed rightly."""
+_FP8_WEIGHTS = 0.04
+"""The relative L2 that an fp8 cache adds by rounding the softmax's weights, which is not reproduced here."""
 # With fewer heads to share it, an angle fitted to each pair would explain much of any error.
 _LEAST_HEADS = 2
 
@@ -118,13 +121,19 @@ class _Attention:
     scale: float
 
     @classmethod
-    def of(cls, qkv: Tensor, rope: Tensor, outputs: Tensor, heads: Heads) -> "_Attention":
+    def of(
+        cls, qkv: Tensor, rope: Tensor, outputs: Tensor, heads: Heads, cache: Fp8Cache | None = None
+    ) -> "_Attention":
         width, size = outputs.shape[1], heads.size
         keys = rope[:, width:].unflatten(1, (-1, size))
         queries = rope[:, :width].unflatten(1, (keys.shape[1], -1, size))
         values = qkv[:, rope.shape[1] :].unflatten(1, (-1, size))
         if heads.value_eps is not None:
             values = torch.rms_norm(values, [size], eps=heads.value_eps)
+        if cache is not None:
+            q, k, v = cache.scales(keys.shape[1], keys.device)[:, :, None]
+            parts = (queries, q[:, None]), (keys, k), (values, v)
+            queries, keys, values = (cache_codes(part, scale).double() * scale for part, scale in parts)
         return cls(queries, keys, values, outputs, heads.scale)
 
     def scores(self, row: int, first: int, end: int) -> Tensor:
@@ -152,22 +161,23 @@ class _Attention:
 
 
 def attention_fault(
-    wrong: Pair, qkv: Pair, rope: Pair, attention: Pair, rounding: float, known: Heads | None
+    wrong: Pair, qkv: Pair, rope: Pair, attention: Pair, cache: Fp8Cache | None, known: Heads | None
 ) -> Finding | None:
     """Finds why attention's output differs. The kind `noise` means that the error came with its inputs.
 
-    `wrong` holds the rows in error, and the other pairs hold every position. `rounding` is the relative L2
-    that the candidate's cache may add, and `known` is what the model declares.
+    `wrong` holds the rows in error, and the other pairs hold every position. `cache` is the
+    candidate's, and `known` is what the model declares.
     """
     rows = wrong.positions[wrong.errors.topk(min(_SAMPLED_ROWS, len(wrong.positions))).indices].tolist()
     shape = _reference_shape(qkv, rope, attention, rows, known)
     if shape is None:
         return None
     heads, window = shape
-    candidate = _Attention.of(qkv.candidate, rope.candidate, attention.candidate, heads)
+    candidate = _Attention.of(qkv.candidate, rope.candidate, attention.candidate, heads, cache)
     misfit = candidate.misfit(rows, window)
     error = float(attention.errors[rows].square().mean())
-    if misfit < max((1 - EXPLAINS) * min(error, 1.0), (_REPRODUCED / 2) ** 2, rounding**2):
+    rounding = _FP8_WEIGHTS if cache else _REPRODUCED / 2
+    if misfit < max((1 - EXPLAINS) * min(error, 1.0), rounding**2):
         return Finding("noise", "attention is right for its inputs")
     enough = (1 - EXPLAINS) * misfit
     found = "its queries, keys and values do not give its output"
@@ -178,7 +188,9 @@ def attention_fault(
             "attention_scale",
             f"{found} unless the scores are scaled by {factor:.3g}: the attention scale differs",
         )
-    plain = _Attention.of(qkv.candidate, rope.candidate, attention.candidate, heads._replace(value_eps=None))
+    plain = _Attention.of(
+        qkv.candidate, rope.candidate, attention.candidate, heads._replace(value_eps=None), cache
+    )
     if plain.misfit(rows, window) < enough:
         return Finding(
             "norm_weight", f"{found} unless the values are left as they are: their norm is missing"

@@ -11,6 +11,8 @@ from gates.modes.trace.patterns import EXPLAINS, Finding
 # SmolLM2-135M in Q4_K_M has single columns that stray as far, so most of a run of neighbours must.
 _STRAY, _RUN = 6, 32
 _LEAST_FACTOR = 0.25
+# Rounding is unbiased, so a factor that most columns share is a fault even within the noise.
+_LEAST_COMMON_FACTOR = 0.03
 _LEAST_ROWS_TO_STRAY, _LEAST_ROWS_TO_FIT = 8, 16
 
 
@@ -29,14 +31,21 @@ class Columns:
 
     def fault(self, allowed: float) -> Finding | None:
         """`allowed` is the relative L2 that the formats explain."""
-        return self._scaled() or self._stray(allowed)
+        return self._scaled(allowed) or self._stray(allowed)
 
-    def _scaled(self) -> Finding | None:
+    def _scaled(self, allowed: float) -> Finding | None:
         values, gaps, squares, products, errors = self._sums
         # Around their means, since any error of a constant column looks like a factor.
         spread, shared = squares - values**2 / self._rows, products - values * gaps / self._rows
         slopes = (shared / spread).nan_to_num(0, 0, 0)
         explained = (slopes * shared / (errors - gaps**2 / self._rows)).nan_to_num(0, 0, 0)
+        common, scatter = float(slopes.median()), float((slopes - slopes.median()).abs().median())
+        if self._rows >= _LEAST_ROWS_TO_FIT and abs(common) > max(
+            _LEAST_COMMON_FACTOR, allowed / 4, 2 * scatter
+        ):
+            return Finding(
+                "scale", f"most columns are scaled by {1 + common:.3g}: a scaling error in this op"
+            )
         large = slopes.abs() > _LEAST_FACTOR
         wrong = large & (explained >= EXPLAINS)
         # Where the prompt has only a few distinct rows, a line fits the healthy columns too.

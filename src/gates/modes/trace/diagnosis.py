@@ -3,17 +3,17 @@
 import math
 import statistics
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
 
 from gates.checkpoint.spec import ModelSpec
-from gates.formats.registry import expected_error
+from gates.formats.fp8_cache import Fp8Cache
 from gates.modes.trace import patterns
 from gates.modes.trace.aligner import PRODUCTS, ROUNDING, Alignment, Pairing
 from gates.modes.trace.attention_patterns import attention_fault, heads_of, rope_fault
-from gates.modes.trace.evidence import Evidence, Key, NotFinite
+from gates.modes.trace.evidence import Evidence, Key, NotFinite, gather
 from gates.modes.trace.expert_patterns import experts_fault, stray_in_run
 from gates.modes.trace.metrics import WORST_ROW_FACTOR, first_true
 from gates.modes.trace.patterns import Finding, Pair, cause_at
@@ -24,6 +24,7 @@ from gates.results.trace import Breakpoint, Cause, OpLocation, place_name
 JUMP = 3
 """An op stands out where its error is this many times the largest before it."""
 _MOST_JUMPS = 3
+_ROWS_KEPT = 1024
 _MAGNIFIED = 20
 _FP32_ROUNDING = 1e-4
 _FP16_MAX = 65504
@@ -34,6 +35,11 @@ def _error(point: Breakpoint) -> float:
     if point["relative_l2"] is None or point["worst_row_relative_l2"] is None:
         return math.inf
     return max(point["relative_l2"], point["worst_row_relative_l2"] / WORST_ROW_FACTOR)
+
+
+def _allowed(pairing: Pairing, point: Breakpoint) -> float:
+    """The error that the formats explain at a breakpoint. A decode step's single row scatters more."""
+    return pairing.allowed_error(point) * (2 if point["step"] else 1)
 
 
 def _until_failure(breakpoints: Sequence[Breakpoint]) -> Sequence[Breakpoint]:
@@ -69,9 +75,8 @@ def _beyond_formats(pairing: Pairing, alignment: Alignment) -> dict[Key, tuple[f
         if point["relative_l2"] is not None:
             phases[point["op"], point["layer"], point["step"] > 0].append(point)
     found: dict[Key, tuple[float, Breakpoint]] = {}
-    for (op, layer, decode), points in phases.items():
-        # A decode step has a single row, whose noise scatters more.
-        allowed = pairing.allowed_error(points[0]) * (2 if decode else 1)
+    for (op, layer, _), points in phases.items():
+        allowed = _allowed(pairing, points[0])
         if (excess := statistics.median(point["relative_l2"] or 0 for point in points) / allowed) > 1:
             found.setdefault((op, layer), (excess, next(each for each in points if _error(each) > allowed)))
     return found
@@ -103,6 +108,34 @@ def diagnose(pairing: Pairing, alignment: Alignment, evidence: Evidence) -> list
     return causes
 
 
+def all_faults(pairing: Pairing, alignment: Alignment) -> list[Cause]:
+    """The causes other than noise in an isolated trace that ran to its end.
+
+    `diagnose` looks at the few ops that stand out most, which may all be noisy and healthy. So every other
+    op past the limit is examined too, a few in each run, since their tensors must be kept.
+    """
+
+    def evidence_for(points: Sequence[Breakpoint]) -> Evidence:
+        return gather(pairing, points, alignment.layers, lambda: None)
+
+    causes = diagnose(pairing, alignment, evidence_for(find_suspects(pairing, alignment)))
+    faults = [cause for cause in causes if cause["kind"] != "noise"]
+    failed = sorted((point for point in alignment.breakpoints if not point["passed"]), key=_error)
+    worst = list({(point["op"], point["layer"]): point for point in failed}.values())
+    count = max(_MOST_JUMPS, _ROWS_KEPT // len(pairing.script.tokens))
+    while worst and not faults:
+        points, worst = worst[-count:], worst[:-count]
+        evidence = evidence_for(points)
+        for point in reversed(points):
+            finding = _examine(pairing, point, 0.0, evidence)
+            if finding is not None and finding.kind != "noise":
+                faults.append(cause_at(point, finding))
+            elif not _rounds_otherwise(pairing.formats_at(point)):
+                text = f"both sides have the same formats, but this op alone is off by {_error(point):.2g}"
+                faults.append(cause_at(point, Finding("unknown", text)))
+    return faults[:_MOST_JUMPS]
+
+
 _NOT_REPEATED = Finding(
     "nondeterminism", "a second run did not repeat the error: a race, memory that was never set, or dropout"
 )
@@ -120,7 +153,7 @@ def _numeric_causes(pairing: Pairing, alignment: Alignment, evidence: Evidence) 
         causes, breakpoints = _with_own_faults(causes, pairing, alignment, evidence), alignment.breakpoints
     # An op that only magnifies the error of an earlier one tells nothing, once that one is explained.
     causes = [cause for cause in causes if cause["kind"] not in ("unknown", "rope_or_cache")] or causes
-    return causes or ([_noise(pairing, breakpoints)] if _jumps(breakpoints) else [])
+    return causes or ([noise_cause(pairing, breakpoints)] if _jumps(breakpoints) else [])
 
 
 def _with_own_faults(
@@ -189,11 +222,21 @@ def _pattern(pairing: Pairing, suspect: Breakpoint, wrong: Pair, evidence: Evide
         or (rope_fault(wrong, heads) if op == "rope" else None)
     )
     if finding is None and op == "attention" and qkv and rope and attention:
-        rounding = expected_error(FP8_CACHE) if pairing.formats_at(suspect)[1] == FP8_CACHE else 0.0
-        return attention_fault(wrong, qkv, rope, attention, rounding, heads)
+        if pairing.isolate:  # the candidate read the reference's values
+            qkv = qkv._replace(candidate=qkv.reference)
+        return attention_fault(wrong, qkv, rope, attention, _fp8_cache(pairing, suspect), heads)
     if finding is None and (op in PRODUCTS or op.endswith("norm")):
         return patterns.scaled_columns(wrong, op) or patterns.shifted_columns(wrong)
     return finding
+
+
+def _fp8_cache(pairing: Pairing, place: OpLocation) -> Fp8Cache | None:
+    """The scales of the candidate's cache at an attention op. None for a bf16 cache."""
+    model = pairing.candidate.model
+    if model is None or place["layer"] is None or pairing.formats_at(place)[1] != FP8_CACHE:
+        return None
+    scales = model.quant_config.cache_scales
+    return scales.get(place["layer"], Fp8Cache()) if isinstance(scales, Mapping) else Fp8Cache()
 
 
 def _norm_input(
@@ -249,7 +292,7 @@ def _rounds_otherwise(formats: Sequence[str | None]) -> bool:
     return len(set(formats) - {None}) > 1 or formats.count(FP8_CACHE) == 1
 
 
-def _noise(pairing: Pairing, breakpoints: Sequence[Breakpoint]) -> Cause:
+def noise_cause(pairing: Pairing, breakpoints: Sequence[Breakpoint]) -> Cause:
     differing = [point for point in breakpoints if _error(point) > 0]
     quantized = [point for point in differing if _rounds_otherwise(pairing.formats_at(point))]
     large = [point for point in _jumps(breakpoints) if point["op"] in PRODUCTS and _error(point) > ROUNDING]

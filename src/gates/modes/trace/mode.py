@@ -48,9 +48,7 @@ def run_trace(job: Job) -> Result:
 
     reference_name = job.baseline.policy.name + (" in transformers" if by_transformers else "")
     reference = side_of_engine(engines.baseline, reference_name, job.model, job.baseline.model.vocab_size)
-    candidate = side_of_engine(
-        engines.candidate, job.candidate.policy.name, job.model, job.candidate.model.vocab_size
-    )
+    candidate = side_of_engine(engines.candidate, job.candidate.policy.name, job.candidate.model)
     steps = target.script.last_step + 1
     with coverage.recording_calls(engines) as ran, progress("Tracing", RUNS * steps) as advance:
         trace = trace_sides(reference, candidate, target.script, settings, lambda: advance(1))
@@ -148,5 +146,5 @@ def _notes(target: Target, trace: Trace) -> list[str]:
     if trace["logits"]["reference_argmax"]["token"] == trace["logits"]["candidate_argmax"]["token"]:
         return [f"{where}, but not when it runs alone without graphs: look at the batch gate."]
     if trace["aligned"]:
-        return [f"{where}, though every op is within its limits: aligned does not mean equal tokens."]
+        return [f"{where}, though no op shows a fault: aligned does not mean equal tokens."]
     return []

@@ -5,16 +5,17 @@ from dataclasses import replace
 
 from gates.common.errors import InputError
 from gates.modes.trace.aligner import Alignment, Pairing, run_aligner
-from gates.modes.trace.diagnosis import diagnose, find_suspects
+from gates.modes.trace.diagnosis import diagnose, find_suspects, noise_cause
 from gates.modes.trace.evidence import gather
 from gates.modes.trace.metrics import diagnose_logits
+from gates.modes.trace.noise import faults_of_each_op, may_be_noise
 from gates.modes.trace.routing import flips_note, may_have_flipped, near_tie
 from gates.modes.trace.sides import Script, Traceable
 from gates.results.trace import ALL_OPS, ROUTED_OPS, Breakpoint, Cause, LayerError, Trace, place_name
 from gates.settings.trace import TraceSettings
 
 RUNS = 2
-"""How often each side reads the script, unless the routing differs or the experts stand out."""
+"""How often each side reads the script, unless routing or noise needs a closer look."""
 
 
 def trace_sides(
@@ -27,23 +28,34 @@ def trace_sides(
     pairing = Pairing(reference.facing(candidate), candidate.facing(reference), script, settings.isolate)
     limits = settings.active_limits()
     alignment = run_aligner(pairing, limits, settings.keep_going, on_step)
-    points, failure = alignment.breakpoints, alignment.first_failure
-    if failure is None:
-        _require_compared(pairing, points)
     flipped = may_have_flipped(pairing, alignment)
     evidence = gather(
         pairing, [] if flipped else find_suspects(pairing, alignment), alignment.layers, on_step
     )
     model = reference.model or candidate.model
     tokenizer = model.tokenizer() if model else None
-    listed_steps = {0, failure["step"] if failure else 0, points[-1]["step"] if points else 0}
     causes = (
         _behind_flips(pairing, alignment, settings) if flipped else diagnose(pairing, alignment, evidence)
     )
-    pointer = _pointer(alignment, causes, pairing.isolate) if pairing.isolate or flipped else ""
+    only_noise = checked = may_be_noise(pairing, alignment, causes, settings)
+    if checked and (faults := faults_of_each_op(pairing, alignment, settings)):
+        causes, only_noise = faults, False
+    elif checked:  # Without a limit, a run still fails at a mismatch or a value that is not finite.
+        alignment = run_aligner(pairing, {}, settings.keep_going, lambda: None)
+        only_noise = alignment.first_failure is None
+        causes = (
+            [noise_cause(pairing, alignment.breakpoints)]
+            if only_noise
+            else diagnose(pairing, alignment, evidence)
+        )
+    points, failure = alignment.breakpoints, alignment.first_failure
+    if failure is None:
+        _require_compared(pairing, points)
+    listed_steps = {0, failure["step"] if failure else 0, points[-1]["step"] if points else 0}
+    pointer = _pointer(alignment, causes, pairing.isolate) if pairing.isolate or flipped or checked else ""
     return {
         "aligned": failure is None,
-        "summary": _summary(alignment) + pointer,
+        "summary": _summary(alignment, only_noise) + pointer,
         "reference": evidence.sides[0],
         "candidate": evidence.sides[1],
         "prompt": None,
@@ -84,15 +96,18 @@ def _require_compared(pairing: Pairing, points: Sequence[Breakpoint]) -> None:
         )
 
 
-def _summary(alignment: Alignment) -> str:
+def _summary(alignment: Alignment, only_noise: bool) -> str:
     if alignment.first_failure is not None:
         return f"The sides diverge at {alignment.first_failure['message']}."
     count = f"{len(alignment.breakpoints):,} breakpoints"
     if alignment.first_difference is None:
         return f"The sides are bit-identical at all {count}."
     worst = max(alignment.breakpoints, key=lambda point: point["relative_l2"] or 0)
+    found = f"are within the limits at all {count}"
+    if only_noise:
+        found = f"differ by noise alone at all {count}, since no op shows a fault when it runs alone"
     return (
-        f"The sides are within the limits at all {count}; the largest relative L2 is "
+        f"The sides {found}; the largest relative L2 is "
         f"{worst['relative_l2'] or 0:.2g}, at {place_name(worst['op'], worst['layer'])}."
     )
 
