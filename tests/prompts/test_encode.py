@@ -54,7 +54,7 @@ def test_a_conversation_needs_a_template_that_takes_it(tokenizer, file):
     with pytest.raises(InputError, match=r"prompts\.chat=true"):
         encode(tokenizer, file=file(CONVERSATION), chat=False)
     tokenizer.chat_template = "{{ raise_exception('No system role') }}"
-    with pytest.raises(InputError, match=r'entry 1: "No system role'):
+    with pytest.raises(InputError, match=r"entry 1: 'No system role"):
         encode(tokenizer, file=file(CONVERSATION))
 
 

@@ -244,13 +244,13 @@ def test_western_text_is_taken_for_windows_1252(read):
         ("a.tsv", 'prompt\n"Hi" she said\n', "line 2 has a quote"),
         ("a.jsonl", '"Hi"\n{"prompt": "By', "line 2, column 12 is not valid JSON"),
         ("a.jsonl", '"Hi" "Bye"', "more follows"),
-        ("a.jsonl", '"Hi"\n{"prompt": 7}', 'line 2 has the int "7"'),
+        ("a.jsonl", '"Hi"\n{"prompt": 7}', "line 2 has the int '7'"),
         ("a.jsonl", '"Hi"\n["a", "b"]', "neither token ids"),
         ("a.json", "[[1, true]]", "neither token ids"),
         ("a.json", "[[1, 2.5]]", "neither token ids"),
         ("a.json", '["Hi", ""]', "entry 2 is empty"),
         ("a.json", '{"prompt": "Hi", "prompt": "Bye"}', "occurs twice"),
-        ("a.json", '[[{"role": "critic", "content": "x"}]]', 'role "critic"'),
+        ("a.json", '[[{"role": "critic", "content": "x"}]]', "role 'critic'"),
         ("a.json", '[[{"role": "user", "content": [{"type": "image"}]}]]', "other than text"),
         ("a.json", '[[{"role": "assistant", "content": "x"}]]', "user says nothing"),
         ("a.yaml", "prompt: Hi\nprompt: Bye\n", "twice"),
@@ -276,7 +276,7 @@ def test_a_broken_file_is_refused_with_its_cause(read, name, content, message):
     [
         ("a.txt", "café".encode("cp1252"), "windows-1252"),
         ("a.txt", "café\n".encode() + "café".encode("cp1252"), "windows-1252"),
-        ("a.csv", "Hi\ntext\nBye\n", 'as a title ("Hi")'),
+        ("a.csv", "Hi\ntext\nBye\n", "as a title ('Hi')"),
         ("a.json", json.dumps([SHAREGPT]), "closing answer"),
         ("a.txt", "a\xa0b", "no-break"),
         ("a.txt", "cafe\u0301", "NFC"),
@@ -317,7 +317,7 @@ def test_parquet(read):
     assert read("a.Parquet", parquet({"id": range(6), "Prompt": CLEAN})) == CLEAN
     assert read("a.parquet", parquet({"text": [text.encode() for text in CLEAN] + [None]})) == CLEAN
     assert read("a.parquet", parquet({"messages": [CHAT, None], "input_ids": [None, [1]]})) == [CHAT, [1]]
-    with pytest.raises(InputError, match=r'it has "q".*prompts\.column'):
+    with pytest.raises(InputError, match=r"it has 'q'.*prompts\.column"):
         read("a.parquet", parquet({"q": CLEAN}))
     with pytest.raises(InputError, match="not a whole Parquet file"):
         read("a.parquet", parquet({"prompt": CLEAN})[:-20])

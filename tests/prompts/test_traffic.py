@@ -193,10 +193,10 @@ def test_template_options(prompts_of, ids):
 def test_a_prompt_can_be_encoded_again_or_sent(prompts_of, ids, tokenizer):
     prompt, raw = prompts_of([REQUEST, [1, 2]])
     messages = [USER, calls('{"item": "nägel"}', ""), RESULT]
-    assert prompt.entry.chat_request() == REQUEST | {"messages": messages, "add_generation_prompt": True}
-    assert raw.entry.chat_request() is None
+    assert prompt.request.chat_request() == REQUEST | {"messages": messages, "add_generation_prompt": True}
+    assert raw.request.chat_request() is None
     tokenizer.chat_template = "Other: " + TEMPLATE
-    assert tokens_of(prompt.entry, tokenizer) == ids(AS_SERVED, tools=TOOLS, **QUICK) != prompt.tokens
+    assert tokens_of(prompt.request, tokenizer) == ids(AS_SERVED, tools=TOOLS, **QUICK) != prompt.tokens
 
 
 @pytest.mark.parametrize(
@@ -321,8 +321,8 @@ def test_a_request_keeps_its_parameters(prompts_of, name):
     json_mode = {"response_format": {"type": "json_object"}}
     record = {"prompt": "Hi", "stop": "1", "max_completion_tokens": 9, **PARAMETERS, **json_mode}
     (prompt,) = prompts_of(WRITERS[name]([record]), name)
-    assert prompt.entry.parameters == PARAMETERS | json_mode | {"stop": ["1"], "max_tokens": 9}
-    assert (prompt.notes, prompt.entry.chat_request().keys()) == ((), {"messages", "add_generation_prompt"})
+    assert prompt.request.parameters == PARAMETERS | json_mode | {"stop": ["1"], "max_tokens": 9}
+    assert (prompt.notes, prompt.request.chat_request().keys()) == ((), {"messages", "add_generation_prompt"})
 
 
 def test_a_request_to_the_messages_endpoint_equals_its_chat_twin(prompts_of, ids):
@@ -359,7 +359,7 @@ def test_a_request_to_the_messages_endpoint_equals_its_chat_twin(prompts_of, ids
     ]
     (prompt,) = prompts_of([{"path": "/v1/messages", "body": request}])
     assert prompt.tokens == ids(twin, tools=TOOLS, **QUICK)
-    assert prompt.entry.parameters == {
+    assert prompt.request.parameters == {
         "max_tokens": 9,
         "stop": ["."],
         "tool_choice": {"type": "function", "function": {"name": "stock"}},
@@ -438,7 +438,7 @@ def test_a_huge_text_is_refused_from_its_start(prompts_of, tokenizer, monkeypatc
     ],
 )
 def test_a_message_has_the_files_text_only_in_the_quotes_that_keep_it_private(prompts_of, name, content):
-    with pytest.raises(InputError, match=r'^[^"]*".*SECRET.*"[^"]*$'):
+    with pytest.raises(InputError, match=r" '[^']*SECRET[^']*'"):
         prompts_of(content, name)
 
 

@@ -32,13 +32,16 @@ class Prompt:
     tokens: list[int]
     text: str
     """For people: the prompt without its chat template."""
-    entry: Request
+    request: Request
     """What the tokens were made from."""
     notes: tuple[str, ...] = ()
     """Sentences on what was guessed or left out in any of the prompts, to stand beside the verdict."""
     unread: tuple[str, ...] = ()
     """Sentences on the requests in the file, or parts of them, that no prompt covers."""
-    warnings: tuple[str, ...] = ()
+
+    @property
+    def entry(self) -> Request:
+        return self.request
 
 
 def encode_prompts(settings: PromptSettings, model: Model, max_new_tokens: int) -> list[Prompt]:
@@ -54,7 +57,7 @@ def encode_prompts(settings: PromptSettings, model: Model, max_new_tokens: int) 
     for request in requests:
         prompts.append(_encode(_with_settings(request, settings), model, model.context))
         _require_runnable(prompts[-1].tokens, request.where, model, max_new_tokens)
-    notes = (*source.notes, *_ignored_by_template([prompt.entry for prompt in prompts], settings, model))
+    notes = (*source.notes, *_ignored_by_template([prompt.request for prompt in prompts], settings, model))
     unread = tuple(source.unread)
     return [replace(prompt, notes=notes, unread=unread) for prompt in prompts]
 

@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from gates.common.errors import InputError
-from gates.common.text import quoted
 from gates.settings.prompts import PromptSettings
 
 # All limits are far above real use.
@@ -67,7 +66,7 @@ class Source:
 
 def excerpt(text: str) -> str:
     """The start of a piece of the user's file, in the quotes that keep it out of public reports."""
-    return quoted(text if len(text) <= 60 else text[:60] + "…")
+    return repr(text if len(text) <= 60 else text[:60] + "…")
 
 
 def too_large(name: str, how: str = "is larger than") -> InputError:

@@ -13,7 +13,6 @@ from typing import TYPE_CHECKING
 from jinja2 import Environment, TemplateError
 
 from gates.common.errors import InputError
-from gates.common.text import quoted
 from gates.prompts.request import Message, Request, text_of
 
 if TYPE_CHECKING:
@@ -123,7 +122,7 @@ def rendered(request: Request, tokenizer: PreTrainedTokenizerBase, date: datetim
         )
     except (TemplateError, TypeError, ValueError, LookupError, AttributeError) as error:
         raise InputError(
-            f"The model's chat template refuses {request.where}: {quoted(str(error))}. "
+            f"The model's chat template refuses {request.where}: {str(error)!r}. "
             "Change the conversation, or set prompts.chat=false and give plain text."
         ) from error
 
