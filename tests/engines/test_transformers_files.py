@@ -171,6 +171,7 @@ def test_tensors_that_change_nothing_are_accepted(original, copy_of, name, tenso
         ("yarn", {"rope_parameters": YARN | {"beta_fast": 16.0}}, "rope"),
         ("yarn", {"rope_parameters": YARN | {"attention_factor": 1.0}}, "rope"),
         ("mistral", {"sliding_window": None}, "window"),
+        ("mixtral", {"llama_4_scaling": {"beta": 0.1}}, "llama_4_scaling"),
         ("mixtral", {"sliding_window": 64}, "window"),
         ("mixtral", {"rope_parameters": PLAIN_ROPE}, "rope"),
         ("mixtral", {"num_experts_per_tok": 1}, "num_experts_per_tok is 2 against 1"),
@@ -242,7 +243,7 @@ def test_a_wrapper_runs_its_text_decoder_and_says_so(wrapper, tmp_path):
     assert any("was not judged" in note for note in result["notes"])
 
 
-def test_a_wrapper_that_differs_outside_its_decoder_is_unchecked(wrapper, tmp_path):
+def test_a_wrapper_that_differs_outside_its_decoder_is_stopped(wrapper, tmp_path):
     def differences(ending):
         name = next(name for name in load_file(wrapper / "model.safetensors") if re.search(ending, name))
         folder = edit_tensors(
@@ -251,7 +252,7 @@ def test_a_wrapper_that_differs_outside_its_decoder_is_unchecked(wrapper, tmp_pa
         result = run_gate(wrapper, model__engine="transformers", policy__checkpoint=str(folder))
         return [each["name"] for each in result["gates"]["artifact"]["differences"]]
 
-    assert differences("vision_tower.*q_proj") == ["unchecked"]
+    assert differences("vision_tower.*q_proj") == ["towers"]
     assert differences("language_model.*q_proj") == []
 
 
@@ -264,3 +265,38 @@ def test_the_formats_size_is_the_own_engines(tmp_path, layout, policy):
     folder = write_quantized(folder, tmp_path / "copy", layout) if layout else folder
     own = open_engine(folder, "cpu", policy).bytes_held
     assert engine_of(folder, policy).format_bytes == pytest.approx(own, rel=0.01)
+
+
+def test_the_engine_is_chosen_unless_it_is_named(original):
+    chosen, usual = run_gate(original("gpt2")), run_gate(original("llama"))
+    assert [each["model"]["engine"] for each in (chosen, usual)] == ["transformers", "gates"]
+    assert ["transformers ran it" in " ".join(each["notes"]) for each in (chosen, usual)] == [True, False]
+    with pytest.raises(InputError, match="model_type=gpt2"):
+        run_gate(original("gpt2"), model__engine="gates")
+    with pytest.raises(InputError, match="for_export applies only"):
+        run_gate(original("gpt2"), policy__for_export=True)
+
+
+@pytest.mark.parametrize("name", ["llama", "gemma2"])
+@pytest.mark.parametrize("prefix", ["mtp.layers.0", "model.layers.2"])
+def test_a_lost_drafting_head_stops_a_promotion(copy_of, tmp_path, name, prefix):
+    head = {f"{prefix}.{each}.weight": torch.ones(4, 4) for each in ("eh_proj", "enorm", "embed_tokens")}
+    edit_json(edit_tensors(baseline := copy_of(name), head) / "config.json", num_nextn_predict_layers=1)
+
+    def differences(dropped):
+        folder = shutil.copytree(baseline, tmp_path / dropped)
+        edit_tensors(folder, {f"{prefix}.{dropped}.weight": None})
+        result = run_gate(baseline, policy__checkpoint=str(folder), generation__max_new_tokens=2)
+        return result["verdict"], [each["name"] for each in result["gates"]["artifact"]["differences"]]
+
+    assert differences("eh_proj") == ("reject", ["mtp"])
+    assert differences("embed_tokens") == ("promote", [])
+
+
+def test_no_kernel_is_taken_from_the_hub(original, monkeypatch):
+    asked = []
+    monkeypatch.setattr(
+        transformers.PreTrainedModel, "set_use_kernels", lambda _, use, *a, **k: asked.append(use)
+    )
+    engine_of(original("llama"))
+    assert asked == [False]

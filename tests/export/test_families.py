@@ -13,6 +13,7 @@ from compressed_tensors.quantization import QuantizationConfig
 from safetensors.torch import load_file
 from support.driving import everywhere, relative_error, same_bits
 from support.exporting import (
+    TOKENS,
     assert_same_logits,
     export,
     logits,
@@ -25,6 +26,7 @@ from support.searches import format_of, run_search
 from support.tiny import edit_json, open_path, write_variant
 from support.tiny_quantized import cache_scales, edit_tensors, write_gemma4_nvfp4, write_quantized
 
+from gates.engines.transformers.engine import TransformersEngine
 from gates.export import tensors
 from gates.settings.policy import RoleFormats
 from gates.settings.side import SideSettings
@@ -52,6 +54,7 @@ CASES = {
     "qwen3_moe fp8": everywhere("row_fp8", "bf16", activations="fp8_token"),
     "qwen3_moe tiles": experts("tile_fp8", activations="fp8_group"),
     "qwen3_moe mxfp4": experts("mxfp4", qkv="int8", layers=PLAIN_SECOND),
+    "qwen3_moe nvfp4": experts("nvfp4"),
     "mixtral int4": everywhere("int4", "bf16"),
     "granitemoe int8": everywhere("int8", layers=PLAIN_SECOND),
     "granitemoe plain": experts("bf16", qkv="int8", head="int8"),
@@ -135,7 +138,7 @@ def test_transformers_loads_it_and_computes_the_same(exported, case):
         (
             "granitemoe int8",
             "model.layers.0.block_sparse_moe",
-            ("w1", "w3", "w2"),
+            ("gate_proj", "up_proj", "down_proj"),
             ("input_linear.weight", "output_linear.weight"),
             0.02,
         ),
@@ -160,7 +163,7 @@ def test_the_library_finds_each_quantized_expert_of_a_stack(
         assert same_bits(stored(folder)[name], stored(source(case))[name])
 
 
-# The names are those that vLLM 0.26 looks up.
+# The names are those that vLLM looks up.
 @pytest.mark.parametrize(
     ("case", "module", "bits"),
     [
@@ -181,6 +184,27 @@ def test_the_library_finds_each_quantized_expert_of_a_stack(
 def test_the_config_names_modules_as_vllm_does(exported, case, module, bits):
     group = group_of(exported(case)[0], module)
     assert (group and group.weights.num_bits) == bits
+
+
+@pytest.mark.parametrize("case", ["granitemoe int8", "gemma4_moe_wrapped nvfp4", "qwen3_moe nvfp4"])
+def test_transformers_raises_on_experts_that_it_would_misload(exported, case):
+    folder, _ = exported(case)
+    with pytest.raises(ValueError, match="would misload these experts"):
+        transformers_logits(folder)
+    ours = TransformersEngine(open_path(folder), SideSettings(), torch.device("cpu"))
+    assert relative_error(ours.open([9]).prefill(0, TOKENS[:7], 0).logits, logits(folder)[:, 0]) < 0.3
+
+
+def test_mxfp4_experts_need_only_whole_groups(source, tmp_path):
+    """vLLM pads them. These have 96 inner rows."""
+    assert starts(source("gemma4_moe"), tmp_path / "out", experts("mxfp4"))
+
+
+def test_a_source_that_vllm_misloads_is_exported_as_one_that_it_loads(source, tmp_path):
+    model = source("mixtral", old_names=False)
+    assert open_path(model).serving_issues
+    assert export(model, tmp_path / "out", CASES["mixtral int4"])["verdict"] == "promote"
+    assert open_path(tmp_path / "out").serving_issues == ()
 
 
 def test_gate_and_up_share_a_global_scale_within_each_expert(exported):
@@ -304,7 +328,6 @@ BOTH = "policy.weights.expert_gate_up={0} policy.weights.expert_down={0}".format
         ("mixtral", {}, SideSettings(layers={1: {"down": "int8"}}), "policy.layers.1.gate_up=int8"),
         ("mixtral", {}, SideSettings(weights=RoleFormats(router="int8")), "policy.weights.router=bf16"),
         ("gemma4_moe", {}, experts("int4"), BOTH("nvfp4")),  # in groups of 128 and of 32
-        ("gemma4_moe", {}, experts("mxfp4"), BOTH("nvfp4")),  # of 96 inner rows
         ("mixtral", {"hidden_size": 192}, experts("int8"), "policy.activations=int8_token"),
         # The experts would follow the dense MLP's new format.
         (

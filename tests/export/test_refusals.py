@@ -1,6 +1,7 @@
 """What is not exported, and that nothing is left behind."""
 
 import re
+import shutil
 from dataclasses import replace
 
 import pytest
@@ -100,6 +101,26 @@ def test_a_folder_that_appears_meanwhile_is_left_alone(tmp_path):
     with pytest.raises(InputError, match="never overwrites"), folder.drafted(tmp_path / "out"):
         (tmp_path / "out").mkdir()
     assert list(tmp_path.rglob("*")) == [tmp_path / "out"]
+
+
+def test_the_next_export_removes_a_killed_ones_draft_and_nothing_else(model, tmp_path):
+    def left_by_a_kill(name):
+        with folder.drafted(tmp_path / name) as draft:
+            (draft / "0.part").write_text("weights")
+            return shutil.copytree(draft.parent, tmp_path / f".export-{name * 32}.part")
+
+    killed, added_to = left_by_a_kill("a"), left_by_a_kill("b")
+    (added_to / "notes.txt").write_text("mine")
+    (lookalike := tmp_path / f".export-{'c' * 32}.part").mkdir()
+    with folder.drafted(tmp_path / "running") as running:
+        export(model, tmp_path / "out", ROW_FP8)
+        assert [each.exists() for each in (killed, added_to, lookalike, running)] == [False, True, True, True]
+
+
+def test_dense_mxfp4_is_exported_only_once_it_is_allowed(model, tmp_path):
+    assert "gate.allow=[mxfp4_inputs]" in refusal(model, tmp_path / "out", down("mxfp4"))
+    result = export(model, tmp_path / "out", down("mxfp4"), gate__allow=["mxfp4_inputs"])
+    assert any(each.startswith("Allowed as mxfp4_inputs") for each in result["warnings"])
 
 
 def test_a_rejection_writes_nothing(model, tmp_path):

@@ -25,6 +25,7 @@ MIX = SideSettings(
     weights=RoleFormats(qkv="nvfp4", attn_out="row_fp8", gate_up="int8", down="int4"),
     layers={1: {"qkv": "tile_fp8", "attn_out": "bf16", "gate_up": "mxfp4"}},
 )
+MXFP4_ALLOWED = {"gate__allow": ["mxfp4_inputs"]}
 POLICIES = {
     "mix": MIX,
     "nvfp4": everywhere("nvfp4"),
@@ -39,15 +40,15 @@ POLICIES = {
 
 @pytest.mark.parametrize("name", POLICIES)
 def test_an_export_gives_the_judged_logits_bit_for_bit(model, tmp_path, name, device):
-    result = export(model, tmp_path / "out", POLICIES[name], device=str(device))
+    result = export(model, tmp_path / "out", POLICIES[name], device=str(device), **MXFP4_ALLOWED)
     assert validate(result)["verdict"] == "promote"
     assert result["control"] == (name == "plain")
     assert_same_logits(model, POLICIES[name], tmp_path / "out", device)
 
 
 def test_gating_the_export_repeats_the_figures_and_finds_its_files_alike(tied, tmp_path):
-    first = export(tied, tmp_path / "out", MIX)
-    again = export(tied, tmp_path / "again", SideSettings(checkpoint=str(tmp_path / "out")))
+    first = export(tied, tmp_path / "out", MIX, **MXFP4_ALLOWED)
+    again = export(tied, tmp_path / "again", SideSettings(checkpoint=str(tmp_path / "out")), **MXFP4_ALLOWED)
     assert again["gates"]["quality"]["mean_kl"] == first["gates"]["quality"]["mean_kl"] > 0
     assert again["gates"]["artifact"]["differences"] == []
     record = json.loads((tmp_path / "out" / RECORD_FILE).read_text())
@@ -62,14 +63,14 @@ def test_gating_the_export_repeats_the_figures_and_finds_its_files_alike(tied, t
 
 @pytest.mark.parametrize(("head", "stays_tied"), [("bf16", True), ("int8", False)])
 def test_transformers_loads_it_and_computes_the_same(tied, tmp_path, head, stays_tied):
-    export(tied, tmp_path / "out", replace(MIX, head=head))
+    export(tied, tmp_path / "out", replace(MIX, head=head), **MXFP4_ALLOWED)
     assert json.loads((tmp_path / "out" / "config.json").read_text())["tie_word_embeddings"] == stays_tied
     theirs = transformers_logits(tmp_path / "out")
     assert relative_error(theirs, logits(tmp_path / "out")) < relative_error(theirs, logits(tied)) / 4
 
 
 def test_scales_are_those_that_vllm_keeps(model, tmp_path):
-    export(model, tmp_path / "out", MIX)
+    export(model, tmp_path / "out", MIX, **MXFP4_ALLOWED)
     tensors = load_file(tmp_path / "out" / "model.safetensors")
     original = load_file(model / "model.safetensors")
     parts = [f"model.layers.0.self_attn.{part}_proj" for part in "qkv"]
@@ -105,7 +106,7 @@ def test_a_float16_source_is_declared_as_it_ran_and_its_wider_norms_are_named(mo
     source = shutil.copytree(model, tmp_path / "source")
     edit_json(source / "config.json", dtype="float16")
     edit_tensors(source, {"model.norm.weight": lambda norm: norm.half() * 1.001})
-    result = export(source, tmp_path / "out", MIX)
+    result = export(source, tmp_path / "out", MIX, **MXFP4_ALLOWED)
     assert json.loads((tmp_path / "out" / "config.json").read_text())["dtype"] == "bfloat16"
     assert any("1 tensor" in each and "model.norm.weight" in each for each in result["warnings"])
     assert_same_logits(source, MIX, tmp_path / "out")
@@ -113,7 +114,7 @@ def test_a_float16_source_is_declared_as_it_ran_and_its_wider_norms_are_named(mo
 
 def test_shards_stay_within_their_size(model, tmp_path, monkeypatch):
     monkeypatch.setattr(folder, "SHARD_BYTES", 200_000)
-    result = export(model, tmp_path / "out", MIX)
+    result = export(model, tmp_path / "out", MIX, **MXFP4_ALLOWED)
     files = list((tmp_path / "out").glob("*.safetensors"))
     sizes = [sum(each.nbytes for each in load_file(file).values()) for file in files]
     assert len(sizes) > 2

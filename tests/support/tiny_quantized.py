@@ -55,6 +55,7 @@ def _compressed(quantize, bits=8, **weights):
     }
 
 
+_HEAD = {"exclude_modules": ["lm_head"]}
 # Name -> (a weight's tensors, quantization_config). Without a quant_method, it goes to hf_quant_config.json.
 LAYOUTS = {
     "hf_fp8": _hugging_face(128, 128),
@@ -67,9 +68,9 @@ LAYOUTS = {
         _fp8("weight_scale", (128, 128), torch.bfloat16), strategy="block", block_structure=[128, 128]
     ),
     "ct_nvfp4": _compressed(_compressed_nvfp4, bits=4, strategy="tensor_group", group_size=16),
-    "modelopt_fp8": (_fp8("weight_scale", (None, None), scale_shape=()), {"quant_algo": "FP8"}),
-    "modelopt_nvfp4": (_modelopt_nvfp4, {"quant_algo": "NVFP4", "group_size": 16}),
-    "modelopt_w4a16": (_modelopt_nvfp4, {"quant_method": "modelopt", "quant_algo": "W4A16_NVFP4"}),
+    "modelopt_fp8": (_fp8("weight_scale", (None, None), scale_shape=()), {"quant_algo": "FP8"} | _HEAD),
+    "modelopt_nvfp4": (_modelopt_nvfp4, {"quant_algo": "NVFP4", "group_size": 16} | _HEAD),
+    "modelopt_w4a16": (_modelopt_nvfp4, {"quant_method": "modelopt", "quant_algo": "W4A16_NVFP4"} | _HEAD),
 }
 # Both reach 64, which is beyond any input of a tiny model.
 INPUT_SCALES = {
@@ -95,6 +96,9 @@ def write_quantized(source, folder, layout, skip=(), **config):
             values = value.split([len(weight) for weight in weights]) if by_row else [value] * len(parts)
             tensors |= {f"{module}.{part}": each.clone() for module, each in zip(parts, values, strict=True)}
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    if routers := [name.removesuffix(".weight") for name in tensors if name.endswith(".mlp.gate.weight")]:
+        key = next((key for key in ("ignore", "exclude_modules") if key in declared), "ignored_layers")
+        declared = declared | {key: declared.get(key, []) + routers}
     if "quant_method" in declared:
         edit_json(folder / "config.json", quantization_config=declared | config)
     else:

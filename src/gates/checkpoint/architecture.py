@@ -34,16 +34,20 @@ _ACCEPTED: Accepted = {
 }
 
 
+class UnsupportedModel(InputError):
+    """The gates engine does not run the model's family or one of its settings. transformers may."""
+
+
 def describe(keys: dict[str, Any], source: str) -> tuple[ModelSpec, int]:
     """The architecture and the context length. Refuses whatever the decoder would compute wrongly."""
     text = text_keys(keys)
     if str(text.get("model_type")) not in FAMILIES:
-        raise InputError(
+        raise UnsupportedModel(
             f"{source} has model_type={text.get('model_type')}, and the gates engine runs only "
             f"{', '.join(sorted([*FAMILIES, *WRAPPERS]))}. {OTHER_ENGINE}"
         )
     if setting := unsupported(keys):
-        raise InputError(f"{source} has {setting}, which the gates engine does not run. {OTHER_ENGINE}")
+        raise UnsupportedModel(f"{source} has {setting}, which the gates engine does not run. {OTHER_ENGINE}")
     try:
         config = _parse(text)
         return _checked(_spec(config)), config.max_position_embeddings

@@ -1,7 +1,7 @@
 """`Family`: all that the project knows about one `model_type`. Each file in `families/` defines one."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -55,6 +55,12 @@ class Family:
     names: StoredNames = field(default_factory=dict)
     exported_stacks: Mapping[str, str] = field(default_factory=dict)
     """Role -> the one tensor in which an export holds all bf16 experts. Without it they are stored singly."""
+    vllm_loads_experts: Callable[[str, bool], bool] = lambda name, quantized: True
+    """Whether vLLM loads experts that are stored under this name of a module or a stack."""
+    quantizable_router: bool = False
+    """vLLM applies the quantization config to the router too."""
+    transformers_loads_quantized_experts: bool = False
+    """Otherwise it passes over an export's single experts, and runs random ones."""
     gguf: GgufArchitecture = field(default_factory=GgufArchitecture)
     apr_names: tuple[str, ...] = ()
     """What an APR file may call it. Empty where APR has no keys for its settings."""
@@ -72,17 +78,18 @@ class Family:
 
 ATTENTION_BIASES: dict[str, str | Literal[True]] = {"qkv": "attention_bias", "attn_out": "attention_bias"}
 MLP_BIASES: dict[str, str | Literal[True]] = {"gate_up": "mlp_bias", "down": "mlp_bias"}
+PROJECTIONS, NUMBERED = ("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2")
+"""The two ways to name a single expert's gate, up and down."""
 EXPERT_STACKS = {"expert_gate_up": "experts.gate_up_proj", "expert_down": "experts.down_proj"}
 
 
-def experts_in(
-    *blocks: str, gate: str = "gate_proj", up: str = "up_proj", down: str = "down_proj"
-) -> StoredNames:
-    """The names of the experts under any of `blocks`, stored singly or cut from a stack."""
+def experts_in(*blocks: str, single: Sequence[tuple[str, str, str]] = (PROJECTIONS,)) -> StoredNames:
+    """The names of the experts under any of `blocks`, cut from a stack or stored as one of `single`."""
+    gates, ups, downs = zip(*single, strict=True)
     leaves = {
-        "gate_proj": (gate, "gate_proj", "gate_up_proj", "input_linear"),
-        "up_proj": (up, "up_proj", "gate_up_proj", "input_linear"),
-        "down_proj": (down, "down_proj", "output_linear"),
+        "gate_proj": (*gates, "gate_up_proj", "input_linear"),
+        "up_proj": (*ups, "gate_up_proj", "input_linear"),
+        "down_proj": (*downs, "output_linear"),
     }
     return {
         f"mlp.experts.{{}}.{own}": tuple(f"{block}.{{}}.{leaf}" for block in blocks for leaf in stored)

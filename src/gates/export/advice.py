@@ -36,8 +36,6 @@ def serving_warnings(spec: ModelSpec, plan: Plan, wider: Sequence[str]) -> Itera
             f"The export keeps {counted(len(wider), 'tensor')} of its source in more bits than bf16, such as "
             f"{wider[0]}. vLLM rounds those, so gate the server."
         )
-    if any(scheme.format == "mxfp4" for scheme in schemes):
-        yield "On a GPU with FP4 units, vLLM also rounds the inputs of mxfp4 matrices, so gate the server."
     if any(scheme.inputs == "nvfp4" for scheme in schemes):
         yield "On a GPU without FP4 units, vLLM leaves nvfp4 inputs in bf16, so gate the server."
     if any(len(set(matrix.inputs.values())) > 1 for matrix in plan.matrices):

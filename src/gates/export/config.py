@@ -4,12 +4,15 @@ from collections import defaultdict
 
 import torch
 
+from gates.checkpoint.family import Family
 from gates.checkpoint.safetensors.makers.base import Config
 from gates.checkpoint.safetensors.quantization import DECLARATIONS
+from gates.checkpoint.safetensors.shards import NOT_FOR_TRANSFORMERS, WEIGHTS_KEY
 from gates.export.names import ExportNames
 from gates.export.plan import Plan
 from gates.export.schemes import Scheme
 from gates.formats.base import BLOCK
+from gates.settings.policy import EXPERT_ROLES
 
 _FP8: Config = {"type": "float", "num_bits": 8, "symmetric": True, "dynamic": False}
 _INT8: Config = _FP8 | {"type": "int"}
@@ -40,12 +43,22 @@ def export_config(source: Config, plan: Plan, names: ExportNames) -> Config:
         config["text_config"] = _as_run(text, plan.tied)
     if plan.caches or any(matrix.scheme for matrix in plan.matrices):
         config["quantization_config"] = _quantization(plan, names)
+    if _is_misloaded_by_transformers(plan, names.family):
+        config[WEIGHTS_KEY] = NOT_FOR_TRANSFORMERS  # It raises on a name that is no file's. vLLM reads none.
     return config
+
+
+def _is_misloaded_by_transformers(plan: Plan, family: Family) -> bool:
+    """It reads all quantized experts by one scheme, and drops their global scales and zero points."""
+    schemes = {matrix.scheme for matrix in plan.matrices if matrix.scheme and matrix.role in EXPERT_ROLES}
+    if len(schemes) > 1 or any(each.format == "nvfp4" or each.zero_points for each in schemes):
+        return True
+    return bool(schemes) and not family.transformers_loads_quantized_experts
 
 
 def _as_run(source: Config, tied: bool) -> Config:
     """The source's config, unquantized and with the dtype bf16, in which the candidate ran."""
-    kept = {key: each for key, each in source.items() if key not in DECLARATIONS}
+    kept = {key: each for key, each in source.items() if key not in (*DECLARATIONS, WEIGHTS_KEY)}
     dtypes = [key for key in ("dtype", "torch_dtype") if key in source] or ["dtype"]
     return kept | dict.fromkeys(dtypes, "bfloat16") | {"tie_word_embeddings": tied}
 

@@ -5,15 +5,17 @@ import os
 import shutil
 import uuid
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from filelock import FileLock
 from safetensors.torch import save_file
 from torch import Tensor
 
 from gates.common.errors import InputError
 
 SHARD_BYTES = 2 * 2**30
+_LOCK, _DRAFT = "gates-export.lock", "draft"
 
 
 def require_new(path: Path) -> None:
@@ -26,18 +28,31 @@ def require_new(path: Path) -> None:
 
 @contextmanager
 def drafted(path: Path) -> Iterator[Path]:
-    """A hidden folder beside `path`, which takes its name if the block ends well."""
-    draft = path.with_name(f".export-{uuid.uuid4().hex}.part")
-    draft.mkdir(parents=True)
+    """A draft in a hidden, locked folder beside `path`. It takes that name if the block ends well."""
+    part = path.with_name(f".export-{uuid.uuid4().hex}.part")
+    part.mkdir(parents=True)
     try:
-        yield draft
-        for file in filter(Path.is_file, draft.rglob("*")):
-            with file.open("rb+") as opened:
-                os.fsync(opened.fileno())
-        require_new(path)
-        draft.rename(path)  # it fails, too, on a folder that holds anything
+        with FileLock(part / _LOCK):
+            (draft := part / _DRAFT).mkdir()
+            yield draft
+            for file in filter(Path.is_file, draft.rglob("*")):
+                with file.open("rb+") as opened:
+                    os.fsync(opened.fileno())
+            require_new(path)
+            path.mkdir()  # A rename would replace an empty folder that someone made meanwhile. This fails.
+            draft.rename(path)
     finally:
-        shutil.rmtree(draft, ignore_errors=True)
+        shutil.rmtree(part, ignore_errors=True)
+
+
+def remove_abandoned(folder: Path) -> None:
+    """Deletes the drafts that killed exports left in `folder`. A running export holds its draft's lock."""
+    for part in folder.glob(f".export-{'[0-9a-f]' * 32}.part"):
+        with suppress(OSError):  # It is locked, or it is another user's.
+            if not part.is_symlink() and {each.name for each in part.iterdir()} == {_LOCK, _DRAFT}:
+                with FileLock(part / _LOCK, timeout=0):
+                    shutil.rmtree(part / _DRAFT)
+                shutil.rmtree(part)
 
 
 def write_json(path: Path, value: object) -> None:

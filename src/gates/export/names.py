@@ -25,7 +25,7 @@ class ExportNames(Names):
 
         transformers reads bf16 experts only as stacks, and vLLM reads quantized ones only singly.
         """
-        tensor = None if matrix.scheme else self._family.exported_stacks.get(matrix.role)
+        tensor = None if matrix.scheme else self.family.exported_stacks.get(matrix.role)
         return tensor and f"{self.module(next(iter(matrix.inputs))).partition('.experts.')[0]}.{tensor}"
 
     def targets(self, role: str, layer: int | None) -> list[str]:

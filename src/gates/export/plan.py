@@ -105,8 +105,7 @@ class Planner:
         if matrices[0].role not in EXPERT_ROLES:
             return matrices
         spec, (gate_up, down) = self._model.spec, matrices
-        assert spec.mixture
-        scheme = experts_scheme(gate_up.scheme, down.scheme, spec.hidden_size, spec.mixture.inner)
+        scheme = experts_scheme(gate_up.scheme, down.scheme, spec.hidden_size)
         if scheme and scheme.one_scale and not all(map(self._has_one_scale, matrices)):
             raise Unloadable("experts with static FP8 inputs need one scale for each matrix")
         return [matrix._replace(scheme=scheme) for matrix in matrices]

@@ -7,6 +7,7 @@ import torch
 
 from gates.checkpoint.architecture import vector_sizes
 from gates.checkpoint.safetensors.folder import FolderCheckpoint
+from gates.checkpoint.safetensors.vllm import MXFP4_INPUTS
 from gates.checkpoint.spec import EMBEDDING
 from gates.engines.judged import JudgedWeights
 from gates.engines.rounding import Rounding
@@ -23,7 +24,7 @@ def differences(
 ) -> Iterator[str]:
     if written.spec != replace(source.spec, tied_head=plan.tied) or written.end_tokens != source.end_tokens:
         yield "the config"
-    yield from (issue["name"] for issue in written.serving_issues)
+    yield from (issue["summary"] for issue in written.serving_issues if issue != MXFP4_INPUTS)
     if [codes_digest([written.matrix(EMBEDDING, _CPU)])] != weights.digests("embedding", None, AS_STORED):
         yield EMBEDDING
     rounding = Rounding(Policy(), written.quant_config)

@@ -14,6 +14,7 @@ from gates.checkpoint.files import read_json
 from gates.checkpoint.safetensors.folder import FolderCheckpoint, FolderModel
 from gates.checkpoint.safetensors.layouts import CODES
 from gates.checkpoint.safetensors.quantization import parse_quantization
+from gates.checkpoint.safetensors.vllm import MXFP4_INPUTS
 from gates.checkpoint.spec import EMBEDDING
 from gates.checkpoint.tensors import FLOATS
 from gates.checkpoint.tokenizer import TOKENIZER_FILES
@@ -22,7 +23,7 @@ from gates.common.progress import progress
 from gates.engines.judged import JudgedWeights
 from gates.export import advice
 from gates.export.config import export_config
-from gates.export.folder import drafted, require_new, write_json, write_shards
+from gates.export.folder import drafted, remove_abandoned, require_new, write_json, write_shards
 from gates.export.names import ExportNames
 from gates.export.plan import Planner
 from gates.export.readback import differences
@@ -30,7 +31,7 @@ from gates.export.tensors import Tensors
 from gates.formats.bf16 import Bf16
 from gates.results.export import RECORD_FILE
 from gates.results.result import Result
-from gates.settings.policy import RoleFormats
+from gates.settings.policy import EXPERT_ROLES, RoleFormats
 from gates.settings.side import SideSettings
 from gates.sides.job import Job
 from gates.sides.side import Side
@@ -55,11 +56,23 @@ def run_and_export(job: Job, mode: Callable[[Job], Result]) -> Result:
     assert job.settings.export.path is not None
     path = Path(job.settings.export.path).expanduser().absolute()
     require_new(path)
+    remove_abandoned(path.parent)
     source, searching = _source(job), job.settings.mode == "search"
     # A search plans its own start. Plain weights have no scales to change, and stay a control.
-    if searching or any(matrix.scheme for matrix in Planner(job.candidate).plan().matrices):
+    planned = [] if searching else Planner(job.candidate).plan().matrices
+    dense = (
+        job.settings.search.formats if searching else [m.label for m in planned if m.role not in EXPERT_ROLES]
+    )
+    if "mxfp4" in dense and MXFP4_INPUTS["name"] not in job.settings.gate.allow:
+        allowed = ",".join([*job.settings.gate.allow, MXFP4_INPUTS["name"]])
+        raise InputError(
+            f"{MXFP4_INPUTS['summary']} Export nvfp4 instead, or for other GPUs set 'gate.allow=[{allowed}]'."
+        )
+    if searching or any(matrix.scheme for matrix in planned):
         policy = dataclasses.replace(job.candidate.policy, for_export=True)
         job = dataclasses.replace(job, candidate=dataclasses.replace(job.candidate, policy=policy))
+    # It is the export that will be served, and its own files are checked when they are read back.
+    source.serving_issues = ()
     weights = JudgedWeights(job.candidate.backend, source, job.candidate.device)
 
     result = mode(job)
@@ -129,6 +142,7 @@ def _write(job: Job, side: Side, weights: JudgedWeights, result: Result, draft: 
             f"The export differs from what was judged in {difference}, so it was discarded. "
             f"Check the disk, and that nothing changes {source.name} during a run."
         )
+    result["warnings"] += [f"Allowed as {each['name']}: {each['summary']}" for each in written.serving_issues]
     result["warnings"] += advice.serving_warnings(source.spec, plan, tensors.wider)
     result["export"] = {
         "path": str(path),

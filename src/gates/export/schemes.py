@@ -77,7 +77,7 @@ def scheme_of(label: str, inputs: InputScheme, shapes: Sequence[tuple[int, int]]
     return scheme._replace(inputs=inputs.name)
 
 
-def experts_scheme(gate_up: Scheme | None, down: Scheme | None, hidden: int, inner: int) -> Scheme | None:
+def experts_scheme(gate_up: Scheme | None, down: Scheme | None, hidden: int) -> Scheme | None:
     """The one scheme of a layer's experts."""
     if gate_up != down:
         raise Unloadable(
@@ -87,18 +87,16 @@ def experts_scheme(gate_up: Scheme | None, down: Scheme | None, hidden: int, inn
         return None
     if scheme.inputs not in _EXPERT_INPUTS[scheme.format]:
         raise Unloadable(f"it has no product of {scheme.format} experts and {scheme.inputs} inputs")
-    for name, size, multiple in zip(("hidden", "inner"), (hidden, inner), _marlin_tile(scheme), strict=True):
-        if size % multiple:
-            raise Unloadable(f"experts in {scheme} need a multiple of {multiple} as {name} size, not {size}")
+    if hidden % (multiple := _marlin_tile(scheme)):
+        raise Unloadable(f"experts in {scheme} need a multiple of {multiple} as hidden size, not {hidden}")
     return scheme._replace(one_scale=scheme.inputs == "fp8_static")
 
 
-def _marlin_tile(scheme: Scheme) -> tuple[int, int]:
-    """What must divide the hidden and the inner size of experts for which Hopper has no other kernel."""
-    integers = scheme.format not in _GROUPS and scheme.inputs == "bf16"
-    if integers and (scheme.zero_points or not scheme.group):
-        return 128, 1
-    return {"nvfp4": (64, 1), "mxfp4": (128, 64)}.get(scheme.format, (1, 1))
+def _marlin_tile(scheme: Scheme) -> int:
+    """What must divide the hidden size of the experts for which Hopper has no kernel but Marlin."""
+    if scheme.format not in _GROUPS and scheme.inputs == "bf16" and not scheme.group:
+        return 128
+    return 64 if scheme.format == "nvfp4" else 1
 
 
 def _weights(label: str, columns: int) -> Scheme:

@@ -13,6 +13,18 @@ NAMES = (
     *("tokenizer", "start_token", "chat_template", "lost_end_token", "added_end_token"),
     *("context", "penalties", "max_new_tokens", "float16", "fused_scales", "experts", UNCHECKED),
     *("fused_schemes", "model", "sampling"),
+    "towers",
+    "mtp",
+    "exclusions",
+    "overlapping_targets",
+    "expert_names",
+    "activation_order",
+    "asymmetric_gptq",
+    "zero_points",
+    "sparsity_config",
+    "unsupported_scheme",
+    "missing_key",
+    "mxfp4_inputs",
 )
 """All that `gate.allow` may hold."""
 

@@ -17,8 +17,8 @@ class ModelSettings:
     """A branch, tag or commit of a hub id."""
     random: dict[str, Any] | None = None
     """The keys of a `config.json`, for seeded random weights where there is no `path`."""
-    engine: str = "gates"
-    """`gates`, or `transformers` for any causal LM that transformers runs."""
+    engine: str = "auto"
+    """`gates`, or `transformers` for any causal LM that it runs. `auto` is `gates` wherever that runs it."""
     max_memory_gib: float | None = None
     """The most weights on one GPU, in `transformers`. The rest go to other GPUs, then to the host."""
 
@@ -32,7 +32,7 @@ class ModelSettings:
             return
         if not 0 <= self.max_memory_gib < math.inf:
             raise InputError(f"model.max_memory_gib={self.max_memory_gib} is no size. Give 0 or more.")
-        if self.engine != "transformers":
+        if self.engine == "gates":
             raise InputError(
                 "model.max_memory_gib spreads a model only in model.engine=transformers. "
                 "Set that, or remove it."

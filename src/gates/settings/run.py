@@ -102,5 +102,5 @@ class Settings:
         for section in (self.prompts, self.generation, self.gate, self.trace, self.rank, self.search):
             section.validate()
         self.export.validate(self.mode)
-        if self.model.engine != "gates" and (self.policy.for_export or self.baseline.for_export):
+        if self.model.engine == "transformers" and (self.policy.for_export or self.baseline.for_export):
             raise InputError("for_export applies only in model.engine=gates. Set that, or for_export=false.")

@@ -11,7 +11,7 @@ import torch
 from gates.checkpoint import Model, require_same_model
 from gates.engines.devices import resolve_device
 from gates.engines.protocols import Ability
-from gates.engines.registry import make_backend
+from gates.engines.registry import make_backend, open_model
 from gates.formats.registry import require_formats
 from gates.prompts import Prompt, encode_prompts
 from gates.settings.model import ModelSettings
@@ -96,9 +96,10 @@ def open_job(settings: Settings, folder: Path, arguments: Sequence[str] = ()) ->
     settings.validate()
     require_formats(settings)
     provenance.code_fingerprint()  # now, while the files on disk are still those that were imported
-    engine, policies = settings.model.engine, (settings.baseline, settings.policy)
-    backend = make_backend(engine, remote=all(policy.remote for policy in policies))
-    model = backend.open(settings.model)
+    remote = settings.baseline.remote and settings.policy.remote
+    engine, backend, model = open_model(settings.model, remote)
+    settings = replace(settings, model=replace(settings.model, engine=engine))
+    settings.validate()  # again, now that the engine is known
     models = {None: model, settings.model.path: model}
 
     def side(name: str, key: str, policy: SideSettings) -> Side:

@@ -117,7 +117,8 @@ def test_stacked_experts_read_as_the_same_codes_stored_singly(maker, source, cop
             }
     single = declare(edit_tensors(copy_of("granitemoe", "single", **ONE_LAYER), changes), maker)
     stacked, single = open_path(stacked), open_path(single)
-    assert (stacked.quant_config, stacked.serving_issues) == (single.quant_config, ())
+    assert stacked.quant_config == single.quant_config
+    assert "expert_names" in [each["name"] for each in stacked.serving_issues]
     for number, part in [(0, "gate"), (4, "up"), (5, "down")]:
         weight = expert(stacked, number, part)
         assert_near(weight, expert(original, number, part))
@@ -160,9 +161,9 @@ def test_a_stack_beside_a_single_expert_is_refused(copy_of):
         open_path(edit_tensors(copy_of("qwen3_moe", old_names=False, **ONE_LAYER), twice))
 
 
-def test_a_plain_stack_that_the_config_calls_quantized_is_a_hazard(source, tmp_path):
+def test_a_plain_stack_that_the_config_calls_quantized_is_a_serving_issue(source, tmp_path):
     folder = write_quantized(source("granitemoe", **ONE_LAYER), tmp_path, "ct_fp8_row")
-    assert [each["name"] for each in open_path(folder).serving_issues] == ["unchecked"]
+    assert [each["name"] for each in open_path(folder).serving_issues] == ["exclusions"]
     assert (
         open_path(declare(folder, "ct_fp8_row", ignore=["re:.*block_sparse_moe.experts"])).serving_issues
         == ()

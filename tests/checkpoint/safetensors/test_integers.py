@@ -115,7 +115,8 @@ def test_compressed_tensors_is_read_as_its_library_reads_it(name, native, origin
     weights = write_compressed(original if native else foreign, tmp_path, groups)
     assert len(weights) == 7
     model = assert_read_as(tmp_path, weights, label, native)
-    assert (model.quant_config.matrices[UP].inputs.name, model.serving_issues) == (inputs, ())
+    assert model.quant_config.matrices[UP].inputs.name == inputs
+    assert [each["name"] for each in model.serving_issues] == ["mxfp4_inputs"] * (label == "mxfp4")
     if native and label not in DEQUANTIZED:
         config = json.loads((tmp_path / "config.json").read_text())
         for module in weights:
@@ -138,7 +139,10 @@ def test_gptq_and_awq_follow_their_formulas(name, native, original, foreign, tmp
     serving_issues = assert_read_as(tmp_path, weights, label, native).serving_issues
     # Each asymmetric file has zero points of 0, which v1 alone stores ambiguously.
     ambiguous = name in ("gptq_asym", "gptq_asym_8", "gptq_desc_act")
-    assert [each["name"] for each in serving_issues] == ["unchecked"] * ambiguous
+    refused = ["activation_order"] * (name == "gptq_desc_act") + ["asymmetric_gptq"] * (
+        config.get("sym") is False
+    )
+    assert [each["name"] for each in serving_issues] == refused + ["zero_points"] * ambiguous
 
 
 def test_gpt2s_matrices_are_turned_back(tmp_path):
@@ -219,7 +223,10 @@ def test_the_experts_of_a_layer_share_a_scheme(tmp_path):
     assert not healthy.serving_issues
     assert torch.equal(modules_of(healthy).model.layers[0].mlp.experts.down_proj[1], weights[odd])
     edit_json(folder / "config.json", quantization_config=gptq(dynamic={odd: {"sym": False}}))
-    assert [each["name"] for each in open_foreign(folder).serving_issues] == ["fused_schemes"]
+    assert [each["name"] for each in open_foreign(folder).serving_issues] == [
+        "asymmetric_gptq",
+        "fused_schemes",
+    ]
 
 
 @pytest.mark.parametrize("name", ["w8a8", "mixed"])

@@ -176,7 +176,11 @@ def test_only_the_config_declares_an_fp8_cache(original, tmp_path):
         ("ct_fp8_row", {"ignore": ["re:("]}, "config .* is damaged"),
         ("ct_fp8_row", {"ignore": ["lm_head", UP]}, f"{UP}.weight .* stored as F8_E4M3"),
         ("ct_fp8_row", {"ignore": []}, "lm_head.weight .* stored as BF16"),
-        ("ct_fp8_row", {"transform_config": {"config_groups": {}}}, "transform_config"),
+        (
+            "ct_fp8_row",
+            {"transform_config": {"config_groups": {"R": {"apply": [{"location": "input"}]}}}},
+            "transform_config",
+        ),
         ("ct_fp8_row", {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse-24-bitmask"),
     ],
 )

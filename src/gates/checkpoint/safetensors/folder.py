@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -13,8 +13,10 @@ from torch import Tensor
 
 from gates.checkpoint.architecture import describe, is_wrapper, text_keys, vector_sizes
 from gates.checkpoint.base import Checkpoint, Model, storage_notes
+from gates.checkpoint.families import FAMILIES
 from gates.checkpoint.files import fingerprint_files, read_json
 from gates.checkpoint.quant_config import QuantConfig
+from gates.checkpoint.safetensors.drafts import draft_modules, draft_tensors
 from gates.checkpoint.safetensors.fused import RowRange, part_of, splits_tiles
 from gates.checkpoint.safetensors.layouts import Form, Plain
 from gates.checkpoint.safetensors.matrices import MatrixReader
@@ -47,6 +49,8 @@ class FolderModel(Model):
     """What a model in such a folder offers, whichever engine reads its weights."""
 
     folder: Path
+    draft_modules: frozenset[str]
+    """The modules of the drafting head (`mtp`) that its config declares and its files hold."""
     _shards: Shards
 
     def fingerprint(self) -> str:
@@ -64,10 +68,13 @@ class FolderModel(Model):
     def rest_fingerprint(self) -> str | None:
         """Hashes the tensors' values in bf16, and not their names, which differ by version."""
         hashes = []
-        for name in filter(NOT_TEXT.search, self._shards.entries):
+        for name in self._outside_decoder():
             values = self._shards.read(name, _CPU).bfloat16().flatten()
             hashes.append(hashlib.sha256(values.view(torch.uint8).numpy().data).hexdigest())
         return digest(sorted(hashes)) if hashes else None
+
+    def _outside_decoder(self) -> Iterable[str]:
+        return filter(NOT_TEXT.search, self._shards.entries)
 
     def _wrapper_note(self) -> str:
         return f"{self.name}: only its text decoder ran. The rest, such as vision, was not judged."
@@ -82,6 +89,14 @@ class FolderModel(Model):
         return load_tokenizer(self.folder)
 
 
+def lost_draft_modules(baseline: Model, candidate: Model) -> frozenset[str]:
+    """The modules of the baseline's drafting head that the candidate lacks. Only folders hold such a head."""
+    before, after = (
+        each.draft_modules if isinstance(each, FolderModel) else frozenset() for each in (baseline, candidate)
+    )
+    return before - after
+
+
 class FolderCheckpoint(FolderModel, Checkpoint):
     """A folder under the decoder's names, whether it stores its matrices alone, fused or stacked."""
 
@@ -94,10 +109,12 @@ class FolderCheckpoint(FolderModel, Checkpoint):
         quantization = parse_quantization(config, name, folder)
         self._shards, wrapped = Shards(folder), is_wrapper(config)
         entries = self._shards.entries
+        drafts = draft_tensors(config, entries)
+        self.draft_modules = draft_modules(config, entries)
         self.rest = self._shards.showing(
-            {n: each for n, each in entries.items() if wrapped and NOT_TEXT.search(n)}
+            {n: each for n, each in entries.items() if n in drafts or (wrapped and NOT_TEXT.search(n))}
         )
-        """A wrapper's other tensors."""
+        """The tensors that no prompt runs: a wrapper's towers, and a drafting head."""
         text = {tensor: each for tensor, each in entries.items() if tensor not in self.rest.entries}
         self._text, stacks = unstacked(self._shards.showing(text))
         self.names = Names(declared.family, self._text.entries, wrapped)
@@ -119,7 +136,7 @@ class FolderCheckpoint(FolderModel, Checkpoint):
             self._rows[m].module: site for m, site in self.spec.module_sites().items() if m in self._rows
         }
         self.quant_config = self._read_quant_config(ScaleReader(self._matrices, sites))
-        self.serving_issues = serving_issues(self._matrices, sites)
+        self.serving_issues = serving_issues(self._matrices, shapes, routers, FAMILIES[declared.family])
         self.stored_bits = {module: self._form(module).bits for module in self._rows}
         self.notes = tuple(self._notes(untied=declared.tied_head != self.spec.tied_head))
         self.notes += (self._wrapper_note(),) if wrapped else ()

@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Collection, Mapping, Sequence
+from functools import cache
 
 import torch
 
 from gates.checkpoint.safetensors.layouts import CODES, BadTensor, Form, Layout, Plain, Shape
 from gates.checkpoint.safetensors.makers.base import ModuleScheme, Quantization
 from gates.checkpoint.safetensors.shards import Shards
+from gates.checkpoint.safetensors.vllm_layer import vllm_layer
 from gates.checkpoint.tensors import FLOATS, Expected, require_finite
 from gates.common.errors import InputError
 from gates.formats.base import Weight
@@ -37,6 +39,8 @@ class MatrixReader:
         shapes: Mapping[str, Shape] | None = None,
     ) -> None:
         self.source, self.shards, self.stacks, self.quantization = source, shards, stacks, quantization
+        self._given, self._codes = shapes or {}, {} if shapes else matrix_codes(shards)
+        self._in_vllm = cache(quantization.in_vllm)
         self.names: dict[str, list[str]] = {}
         """By module, all its names, the stored one first."""
         self.schemes: dict[str, ModuleScheme] = {}
@@ -45,8 +49,7 @@ class MatrixReader:
             self.names[module] = list(dict.fromkeys([module, *stack, *others]))
             exempt = (stack or module in optional) and is_plain(shards, module)
             self.schemes[module] = ModuleScheme() if exempt else self._scheme(module)
-        codes = matrix_codes(shards) if shapes is None else {}
-        self.shapes = shapes or {module: self.layout(module).shape_of(codes[module]) for module in aliases}
+        self.shapes = {module: self._shape(module, self.layout(module)) for module in aliases}
         self.quantized = [module for module in aliases if self.layout(module) != Plain()]
 
     def layout(self, module: str) -> Layout:
@@ -54,6 +57,10 @@ class MatrixReader:
 
     def form(self, module: str) -> Form:
         return self.layout(module).form(self.shapes[module][1])
+
+    def schemes_in_vllm(self, module: str) -> Collection[ModuleScheme] | None:
+        """The schemes that vLLM builds the module's layer for. None where it goes by the tensors."""
+        return self._in_vllm(vllm_layer(self.names[module])) if self.quantization.maker else None
 
     def tensors(self, modules: Collection[str]) -> dict[str, Expected]:
         """The tensors that the folder must hold for these modules."""
@@ -97,21 +104,30 @@ class MatrixReader:
         return 8 * nbytes / math.prod(self.shapes[module])
 
     def _scheme(self, module: str) -> ModuleScheme:
-        """The first declared scheme with the largest share of its tensors in the folder."""
+        """The first of the declared schemes that fits the tensors best."""
         names, quantization = self.names[module], self.quantization
         if any(map(quantization.ignores, names)):
             return ModuleScheme()
         declared = [each for each in map(quantization.schemes, names) if each[0].layout != Plain()]
         options = [scheme for each in declared or [quantization.schemes(module)] for scheme in each]
-        return max(options, key=lambda scheme: self._share_stored(module, scheme.layout))
+        # Among overlapping targets, the tensors may follow vLLM's choice and not the maker's.
+        options += [each for each in self.schemes_in_vllm(module) or () if each.layout != Plain()]
+        options = list(dict.fromkeys(options))
+        return (
+            max(options, key=lambda scheme: self._fit(module, scheme.layout)) if options[1:] else options[0]
+        )
 
-    def _share_stored(self, module: str, layout: Layout) -> float:
-        found = [
-            (entry := self.shards.entries.get(f"{module}.{part}")) is not None
-            and entry.dtype in (PLAIN_TYPES if layout == Plain() else expected.dtypes)
-            for part, expected in layout.tensors((1, 1)).items()
-        ]
-        return sum(found) / len(found)
+    def _shape(self, module: str, layout: Layout) -> Shape:
+        return self._given.get(module) or layout.shape_of(self._codes[module])
+
+    def _fit(self, module: str, layout: Layout) -> tuple[float, int, int]:
+        """The share of the layout's tensors that have their type, their number, and how many their shape."""
+        tensors, typed, shaped = layout.tensors(self._shape(module, layout)), 0, 0
+        for part, expected in tensors.items():
+            entry = self.shards.entries.get(f"{module}.{part}")
+            if entry and entry.dtype in (PLAIN_TYPES if layout == Plain() else expected.dtypes):
+                typed, shaped = typed + 1, shaped + (entry.shape in expected.shapes)
+        return typed / len(tensors), typed, shaped
 
 
 def is_plain(shards: Shards, module: str) -> bool:

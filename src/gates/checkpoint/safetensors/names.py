@@ -18,16 +18,16 @@ class Names:
     """`tensors` are a folder's, unstacked. A module that is not among them gets the name that vLLM loads."""
 
     def __init__(self, family: str, tensors: Collection[str] = (), wrapped: bool = False) -> None:
-        self._family, self._tensors, self._wrapped = FAMILIES[family], tensors, wrapped
+        self.family, self._tensors, self._wrapped = FAMILIES[family], tensors, wrapped
         self._old = any(name.startswith(f"{_OLD_WRAPPER}{EMBEDDING}.") for name in tensors)
 
     def module(self, module: str) -> str:
-        options = [self._on_disk(name) for name in self._family.spellings(module)]
+        options = [self._on_disk(name) for name in self.family.spellings(module)]
         stored = (name for name in options if any(f"{name}.{part}" in self._tensors for part in CODES))
         return next(stored, options[0])
 
     def vector(self, name: str) -> str:
-        return self._on_disk(self._family.spellings(name)[0])
+        return self._on_disk(self.family.spellings(name)[0])
 
     def row_ranges(self, spec: ModelSpec) -> dict[str, RowRange]:
         """Where each of the decoder's matrices is stored."""
@@ -46,7 +46,7 @@ class Names:
         leaves = {name.rpartition(".")[2] for name in (module, self.module(module))}
         return [
             self._in_wrapper(name)
-            for name in self._family.spellings(module)
+            for name in self.family.spellings(module)
             if name.rpartition(".")[2] in leaves
         ]
 

@@ -28,9 +28,7 @@ def parse_quantization(config: Config, source: str, folder: Path | None = None) 
     try:
         method = keys.get("quant_method") or ("modelopt" if "quant_algo" in keys else None)
         if str(method).startswith("modelopt") or (modelopt_file and not keys):
-            return modelopt.parse(
-                keys.get("quantization", keys), (modelopt_file or {}).get("quantization", {})
-            )
+            return modelopt.parse(keys, modelopt_file or {})
         if method in _METHODS:
             return _METHODS[method](keys)
         if keys:

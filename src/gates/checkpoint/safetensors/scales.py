@@ -12,6 +12,7 @@ from gates.checkpoint.safetensors.layouts import Fp4, Fp8
 from gates.checkpoint.safetensors.makers.base import Cache, Foreign
 from gates.checkpoint.safetensors.matrices import MatrixReader
 from gates.checkpoint.safetensors.shards import Shards
+from gates.checkpoint.safetensors.vllm_layer import EXPERT
 from gates.checkpoint.spec import Site
 from gates.common.errors import InputError
 from gates.formats.fp8_cache import Fp8Cache
@@ -20,7 +21,6 @@ from gates.formats.inputs import UNROUNDED, InputScheme
 _SCALE = re.compile(r"\.(input|output|activation|q|k|v|kv|prob|prob_output)_(global_)?scale$")
 _OFFSET = re.compile(r"\.(input_zero_point|(q|k|v|kv)_zero_point|(k|v|kv)_bias)$")
 _CACHE_SCALE = re.compile(r"\.(\d+)\.(?:.*\.)?(?:(q|k|v|kv)_scale|([qkv])_proj\.output_scale)$")
-EXPERT = re.compile(r"\.experts\.(\d+)\.")
 _FUSED = {
     **dict.fromkeys(("q_proj", "k_proj", "v_proj"), "qkv"),
     **dict.fromkeys(("gate_proj", "up_proj", "w1", "w3"), "gate_up"),

@@ -15,6 +15,8 @@ from gates.common.errors import InputError
 
 SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
+WEIGHTS_KEY, NOT_FOR_TRANSFORMERS = "transformers_weights", "none: transformers would misload these experts"
+"""The key of a config that names its weights file, and the value with which an export stops transformers."""
 _SMALLEST_MAPPED = 1 << 16
 """In bytes. A mapping saves a copy, but costs more than reading a scale."""
 _TYPES = {

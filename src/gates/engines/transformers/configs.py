@@ -73,6 +73,10 @@ def _settings(config: Any) -> dict[str, object]:
             settings[name] = _plain(getattr(config, name, None))
     # Models read these two, whether their class declares them or not.
     settings["is_causal"] = getattr(config, "is_causal", True)
+    # transformers reads none of these, but vLLM does.
+    settings |= {
+        key: getattr(config, key, None) for key in ("short_mscale", "long_mscale", "llama_4_scaling")
+    }
     if isinstance(heads := getattr(config, "num_attention_heads", None), int) and heads:
         settings["head_dim"] = getattr(config, "head_dim", None) or config.hidden_size // heads
     for layer, kind in enumerate(_layer_kinds(config)):

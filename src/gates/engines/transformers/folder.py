@@ -1,6 +1,7 @@
 """A folder of any family: transformers reads its config and places its weights, and we read them."""
 
 import copy
+from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -8,9 +9,10 @@ from typing import Any
 from gates.checkpoint.architecture import describe
 from gates.checkpoint.base import storage_notes
 from gates.checkpoint.files import first_line, read_json
+from gates.checkpoint.safetensors.drafts import draft_modules, draft_tensors
 from gates.checkpoint.safetensors.folder import FolderModel
 from gates.checkpoint.safetensors.quantization import DECLARATIONS, parse_quantization
-from gates.checkpoint.safetensors.shards import Shards
+from gates.checkpoint.safetensors.shards import WEIGHTS_KEY, Shards
 from gates.checkpoint.spec import ModelSpec
 from gates.checkpoint.tensors import require_finite
 from gates.checkpoint.tokenizer import read_end_tokens, token_ids
@@ -36,6 +38,7 @@ class Folder(FolderModel, TransformersModel):
         self._stored = stored = StoredTensors(name, self._shards, quantization, self.skeleton, self.roles)
         self.quant_config = stored.quant_config
         self.serving_issues, self.stored_weights = stored.serving_issues, stored.weights
+        self.draft_modules = draft_modules(keys, self._shards.entries)
         forms = [stored.matrices.form(module) for module in stored.matrices.quantized]
         kept = [form.label for form in forms if not form.dequantized]
         dequantized = [form.label for form in forms if form.dequantized]
@@ -50,6 +53,14 @@ class Folder(FolderModel, TransformersModel):
         except InputError:  # Our decoder does not run it.
             return None
 
+    def _outside_decoder(self) -> Iterable[str]:
+        """Also what a wrapper loads under names that are not known here."""
+        modules = self.skeleton.get_decoder(), self.skeleton.get_output_embeddings()
+        text = tuple(f"{name}." for name, each in self.skeleton.named_modules() if each in modules)
+        targets = self._stored.targets if self.text_config is not self.config else {}
+        others = (name for name, target in targets.items() if not target.startswith(text))
+        return {*super()._outside_decoder(), *others} & self._shards.entries.keys()
+
     def _place(self) -> Any:
         try:
             module, report = type(self.skeleton).from_pretrained(
@@ -58,6 +69,7 @@ class Folder(FolderModel, TransformersModel):
                 state_dict=self._stored.tensors(),
                 ignore_mismatched_sizes=True,  # So that they are listed, and refused by name below.
                 output_loading_info=True,
+                use_kernels=False,  # Or it would fetch kernels from the hub, and run them.
                 **EAGER,
             )
         except RuntimeError as error:
@@ -75,7 +87,8 @@ class Folder(FolderModel, TransformersModel):
                 f"{tensor} in {self.name} has the shape {list(stored)}, but the config needs {list(wanted)}. "
                 "Use the config.json that belongs to these weights."
             )
-        self._stored.require_placed(report["unexpected_keys"])
+        drafts = draft_tensors(self.keys, report["unexpected_keys"])
+        self._stored.require_placed(set(report["unexpected_keys"]) - drafts.keys())
         for tensor, parameter in module.named_parameters():
             if parameter.numel() and not isinstance(parameter, LazyTensor):
                 require_finite(parameter.data, tensor, self.name)
@@ -89,6 +102,6 @@ def _read_config(folder: Path) -> Any:
     with quiet():
         config = AutoConfig.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
     for part in (config, *(getattr(config, name, None) for name in config.sub_configs)):
-        for key in DECLARATIONS if part else ():
+        for key in (*DECLARATIONS, WEIGHTS_KEY) if part else ():
             vars(part).pop(key, None)
     return config

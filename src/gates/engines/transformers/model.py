@@ -7,6 +7,7 @@ from gates.checkpoint.files import read_json
 from gates.checkpoint.opening import locate, open_checkpoint
 from gates.checkpoint.safetensors.folder import FolderCheckpoint
 from gates.checkpoint.safetensors.quantization import parse_quantization
+from gates.checkpoint.safetensors.shards import NOT_FOR_TRANSFORMERS, WEIGHTS_KEY
 from gates.common.errors import InputError
 from gates.engines.transformers.base import TransformersModel
 from gates.engines.transformers.folder import Folder
@@ -49,7 +50,7 @@ def _require_runnable(keys: dict[str, Any], source: str) -> None:
             "LM. A checkpoint's own code is never run; a newer transformers may have this model built in."
         )
     parse_quantization(keys, source)
-    if keys.get("transformers_weights"):
+    if keys.get(WEIGHTS_KEY) and keys[WEIGHTS_KEY] != NOT_FOR_TRANSFORMERS:
         raise InputError(
             f"The config of {source} names its own weights file (transformers_weights). Remove that key, "
             "and store the weights as model.safetensors."

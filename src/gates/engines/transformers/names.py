@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gates.checkpoint.safetensors.scales import EXPERT
+from gates.checkpoint.safetensors.vllm_layer import EXPERT
 from gates.common.errors import InputError
 
 _STACKS = {

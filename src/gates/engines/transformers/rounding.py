@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from transformers.pytorch_utils import Conv1D
 
-from gates.checkpoint.safetensors.scales import EXPERT
+from gates.checkpoint.safetensors.vllm_layer import EXPERT
 from gates.common.errors import InputError
 from gates.engines.rounding import Rounding
 from gates.engines.transformers.attention import OURS, attending_with, eager_of

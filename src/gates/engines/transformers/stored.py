@@ -11,15 +11,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gates.checkpoint.families import FAMILIES
 from gates.checkpoint.safetensors.folder import NOT_TEXT
 from gates.checkpoint.safetensors.layouts import Fp8, Plain
 from gates.checkpoint.safetensors.makers.base import Quantization
 from gates.checkpoint.safetensors.makers.gpt_oss import with_usual_names
 from gates.checkpoint.safetensors.matrices import PLAIN_TYPES, MatrixReader, is_plain, matrix_codes
-from gates.checkpoint.safetensors.scales import EXPERT, ScaleReader, is_scale, zero_biases
+from gates.checkpoint.safetensors.scales import ScaleReader, is_scale, zero_biases
 from gates.checkpoint.safetensors.shards import Shards, TensorInfo
 from gates.checkpoint.safetensors.stacks import unstacked
 from gates.checkpoint.safetensors.vllm import serving_issues
+from gates.checkpoint.safetensors.vllm_layer import EXPERT
 from gates.checkpoint.spec import Site
 from gates.checkpoint.tensors import Expected, require_finite, require_tensors
 from gates.common.errors import InputError
@@ -34,9 +36,8 @@ NO_ROLE: Site = ("none", None)
 _CPU = torch.device("cpu")
 # Tables and masks that transformers once saved, and now computes.
 _OLD_BUFFER = re.compile(r"\.(inv_freq|position_ids|causal_mask|(attn|attention)\.(masked_)?bias)$")
-# What drafts further tokens, which the model itself then verifies.
-_DRAFT = re.compile(r"(^|\.)mtp(_\w+)?\.")
-_DRAFT_LAYERS = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers")
+# The projections of a recurrent mixer, which have no role but are quantized like those that have.
+_MIXER = re.compile(r"\.\d+\..*\.(in|out)_proj\w*$")
 
 
 class StoredTensors:
@@ -92,7 +93,14 @@ class StoredTensors:
         kv_heads = [getattr(each, "num_key_value_heads", None) or heads for each in layer_configs(self._text)]
         self.quant_config = ScaleReader(matrices, sites).quant_config(heads, kv_heads)
         """It also lists the layers' quantized matrices that play no role, under `NO_ROLE`."""
-        self.serving_issues = serving_issues(matrices, sites)
+        routers = [module for module, (role, _) in sites.items() if role == "router"]
+        served = [
+            *sites,
+            *(m for m in aliases if self._is_quantizable(m, stacks, targets, roles) and m not in sites),
+        ]
+        self.serving_issues = serving_issues(matrices, served, routers, FAMILIES.get(self._text.model_type))
+        self.targets = targets
+        """A tensor's name on disk -> the parameter or buffer that transformers loads it into."""
 
     def tensors(self) -> dict[str, Tensor]:
         """By their names on disk, a quantized matrix as one `weight`. Only vectors and buffers are read."""
@@ -130,14 +138,11 @@ class StoredTensors:
 
     def require_placed(self, unplaced: Iterable[str]) -> None:
         """Refuses a tensor that transformers did not load, unless it cannot change the text's logits."""
-        drafts = max(getattr(self._text, key, None) or 0 for key in _DRAFT_LAYERS)
-        draft_layers = [f"layers.{self._text.num_hidden_layers + index}." for index in range(drafts)]
         unplaced = set(unplaced).difference(zero_biases(self.matrices))
         stray = [
             name
             for name in unplaced
-            if not (is_scale(name) or any(each.search(name) for each in (_OLD_BUFFER, _DRAFT, NOT_TEXT)))
-            and not any(layer in name for layer in draft_layers)
+            if not (is_scale(name) or any(each.search(name) for each in (_OLD_BUFFER, NOT_TEXT)))
         ]
         require_tensors({}, dict.fromkeys(stray, TensorInfo(Path(), "", ())), (), self._source)
 
@@ -150,6 +155,16 @@ class StoredTensors:
             coded = {name for module, name in self.weights.items() if not is_plain(self._shards, module)}
             sites = {name: site for name, site in sites.items() if site[0] != "head" or name in coded}
         return {module: sites[name] for module, name in self.weights.items() if name in sites}
+
+    @staticmethod
+    def _is_quantizable(module: str, stacks: dict[str, str], targets: dict[str, str], roles: Roles) -> bool:
+        """Whether vLLM may quantize this module without a role: the embedding, a plain stack or a mixer."""
+        name = stacks.get(module, module)
+        target = targets.get(name) or targets.get(f"{name}.weight", "")
+        in_layers = target.startswith(f"{roles.layers}.") and (
+            module in stacks or bool(_MIXER.search(module))
+        )
+        return in_layers or target.endswith("embed_tokens.weight")
 
     def _gather(self, skeleton: Any, unplaced: Iterable[str]) -> dict[str, str]:
         """transformers stacks single experts only for the families that were first published so."""

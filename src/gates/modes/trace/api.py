@@ -7,7 +7,7 @@ from typing import Any
 
 from gates.common.errors import require_one_of
 from gates.engines.devices import resolve_device
-from gates.engines.registry import make_backend
+from gates.engines.registry import open_model
 from gates.formats.registry import require_policy_formats
 from gates.modes.trace.sides import Traceable, script_of, side_of_engine
 from gates.modes.trace.tracing import trace_sides
@@ -38,7 +38,7 @@ def align(reference: Traceable, candidate: Traceable, tokens: Sequence[int], **o
 
 
 def engine_side(
-    model: str | PathLike[str], *, engine: str = "gates", device: str = "auto", **policy: Any
+    model: str | PathLike[str], *, engine: str = "auto", device: str = "auto", **policy: Any
 ) -> Traceable:
     """A side from a hub id, a folder or a GGUF file. `policy` takes the keys of a policy file."""
     for key in policy:
@@ -46,14 +46,12 @@ def engine_side(
     weights = policy.pop("weights", {})
     for role in weights:
         require_one_of("role", role, ROLES + ROUTED_ROLES)
-    settings = ModelSettings(path=str(model), engine=engine)
-    chosen = dataclasses.replace(
-        SideSettings(name=f"{engine} engine", weights=RoleFormats(**weights)), **policy
-    )
+    chosen = dataclasses.replace(SideSettings(weights=RoleFormats(**weights)), **policy)
     chosen.validate("policy")
     require_policy_formats(chosen, "policy")
-    resolved, backend = resolve_device(str(device)), make_backend(engine)
-    opened = backend.open(settings)
+    resolved = resolve_device(str(device))
+    engine, backend, opened = open_model(ModelSettings(path=str(model), engine=engine))
+    chosen.name = policy.get("name", f"{engine} engine")
     require_roles(chosen, "policy", opened)
     side = Side(chosen.name, "policy", chosen, opened, resolved, backend)
     return side_of_engine(side.engine(), chosen.name, opened)

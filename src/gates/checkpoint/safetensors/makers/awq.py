@@ -2,19 +2,24 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import chain
 
 from torch import Tensor
 
 from gates.checkpoint.safetensors.integers import IntegerLayout, from_words
 from gates.checkpoint.safetensors.layouts import Shape
 from gates.checkpoint.safetensors.makers.base import (
+    PLAIN,
     Config,
     ModuleScheme,
     Quantization,
     Unsupported,
     code_width,
     group_size,
+    missing_keys,
+    names_in,
 )
+from gates.checkpoint.safetensors.vllm_layer import VllmLayer
 from gates.checkpoint.tensors import FLOATS, Expected
 from gates.formats.base import Weight
 
@@ -52,4 +57,15 @@ def parse(keys: Config) -> Quantization:
         raise Unsupported("quant_method=awq and zero_point=false")
     width = code_width(keys.get("bits", keys.get("w_bit")), "awq", (4,))
     layout = Awq(width, group_size(keys.get("group_size", keys.get("q_group_size"))), symmetric=False)
-    return Quantization("AWQ", lambda module: (ModuleScheme(layout), ModuleScheme()))
+    quantized, excluded = (ModuleScheme(layout),), names_in(keys, "modules_to_not_convert")
+
+    def in_vllm(layer: VllmLayer) -> tuple[ModuleScheme, ...] | None:
+        names = layer.names if layer.kind == "experts" else [*chain(layer.names, *layer.parts)]
+        if layer.kind == "embedding" or (layer.kind == "head" and not keys.get("lm_head")):
+            return PLAIN
+        if not excluded:
+            return None
+        return PLAIN if any(each in name for name in names for each in excluded) else quantized
+
+    refused = missing_keys(keys, "zero_point")
+    return Quantization("AWQ", lambda module: quantized + PLAIN, in_vllm=in_vllm, refused=refused)

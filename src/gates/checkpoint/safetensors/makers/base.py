@@ -1,11 +1,16 @@
 """What every maker's config is parsed into."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from gates.checkpoint.safetensors.layouts import Layout, Plain
+from gates.checkpoint.safetensors.vllm_layer import VllmLayer
 from gates.formats.base import BLOCK
+from gates.results.artifact import ArtifactDifference
+
+VLLM = "vLLM 0.36"
+"""The version whose loaders are followed."""
 
 Config = dict[str, Any]
 """A JSON object from a checkpoint's config files."""
@@ -44,22 +49,43 @@ class ModuleScheme(NamedTuple):
     inputs: Inputs | Foreign = Inputs()
 
 
+PLAIN = (ModuleScheme(),)
+
+
 @dataclass(frozen=True)
 class Quantization:
     maker: str | None = None
     """None where no weight is declared quantized."""
-    schemes: Callable[[str], tuple[ModuleScheme, ...]] = lambda module: (ModuleScheme(),)
+    schemes: Callable[[str], tuple[ModuleScheme, ...]] = lambda module: PLAIN
     """The schemes that a module of this name may have. Its tensors decide among them."""
     cache: Cache | Foreign | None = None
     zero_biases: bool = False
     """The maker may store a bias of zeros for a matrix that has none."""
     ignores: Callable[[str], bool] = lambda module: False
     """Whether the config says outright that a module is left plain."""
+    in_vllm: Callable[[VllmLayer], Collection[ModuleScheme] | None] = lambda layer: None
+    """The schemes that vLLM builds the layer for. None where it goes by the tensors, as we do."""
+    refused: tuple[ArtifactDifference, ...] = ()
+    """The settings for which vLLM refuses the whole config."""
 
-    def demands_codes(self, names: Sequence[str]) -> bool:
-        """Whether the config leaves a module of these names no way to be plain."""
-        plain = [any(each.layout == Plain() for each in self.schemes(name)) for name in names]
-        return not any(map(self.ignores, names)) and not all(plain)
+
+def refusal(name: str, setting: str, remedy: str) -> ArtifactDifference:
+    """`name` is the one by which `gate.allow` accepts it."""
+    return {"name": name, "summary": f"{VLLM} refuses a quantization config with {setting}. {remedy}"}
+
+
+def missing_keys(keys: Config, *required: str) -> tuple[ArtifactDifference, ...]:
+    """A refusal for each key to which other loaders give a default, and vLLM none."""
+    return tuple(refusal("missing_key", f"no {key}", "Add that key.") for key in required if key not in keys)
+
+
+def names_in(keys: Config, key: str) -> list[str]:
+    """A list of modules' names. GPTQ nests its list by the order of quantization."""
+    listed = keys.get(key) or []
+    names = [name for each in listed for name in (each if isinstance(each, list) else [each])]
+    if not isinstance(listed, list) or not all(isinstance(name, str) for name in names):
+        raise ValueError(f"{key} is not a list of names")
+    return names
 
 
 class Unsupported(Exception):

@@ -2,8 +2,9 @@
 
 import functools
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from itertools import chain
 
 import torch
 from torch import Tensor
@@ -11,6 +12,7 @@ from torch import Tensor
 from gates.checkpoint.safetensors.integers import IntegerLayout, from_words, to_words
 from gates.checkpoint.safetensors.layouts import ONE_VALUE, BadTensor, Fp4, Fp8, Layout, Mx, Plain, Shape
 from gates.checkpoint.safetensors.makers.base import (
+    PLAIN,
     Config,
     Foreign,
     Inputs,
@@ -20,13 +22,25 @@ from gates.checkpoint.safetensors.makers.base import (
     cache_scheme,
     group_size,
     kind_of,
+    names_in,
+    refusal,
     tile_size,
 )
+from gates.checkpoint.safetensors.vllm_layer import VllmLayer
 from gates.checkpoint.tensors import FLOATS, Expected
 from gates.formats import mxfp4, nvfp4
 from gates.formats.base import Weight
+from gates.results.artifact import ArtifactDifference
 
 _INDICES = ("I64", "I32")
+_IN_WEIGHTS = ("weight_input", "weight_output")
+"""The locations of the rotations that are folded into the weights, and leave nothing to do at run time."""
+_VLLM_CLASSES = {
+    "linear": "QKVParallelLinear MergedColumnParallelLinear RowParallelLinear",
+    "experts": "RoutedExperts Linear",
+    "head": "ParallelLMHead",
+    "embedding": "VocabParallelEmbedding",
+}
 
 
 @dataclass(frozen=True)
@@ -119,8 +133,9 @@ class IntQuantized(_Integers):
 
 
 def parse(keys: Config) -> Quantization:
-    if keys.get("transform_config"):
-        raise Unsupported("a transform_config")
+    for group in ((keys.get("transform_config") or {}).get("config_groups") or {}).values():
+        if online := {each["location"] for each in group.get("apply") or ()}.difference(_IN_WEIGHTS):
+            raise Unsupported(f"a transform_config that rotates at run time (location={min(online)})")
     if (sparse := (keys.get("sparsity_config") or {}).get("format", "dense")) != "dense":
         raise Unsupported(f"the sparse format {sparse}")
     cache = cache_scheme(keys.get("kv_cache_scheme"), calibrated=True)
@@ -134,7 +149,7 @@ def parse(keys: Config) -> Quantization:
         for target in group["targets"]
     }
     ignored = _Targets(target for key in ("ignore", "ignored_layers") for target in keys.get(key) or ())
-    chosen = _Targets(targets)
+    chosen, ignored_by_vllm = _Targets(targets), _Targets(names_in(keys, "ignore"))
 
     @functools.cache
     def ignores(module: str) -> bool:
@@ -143,25 +158,74 @@ def parse(keys: Config) -> Quantization:
     @functools.cache
     def schemes(module: str) -> tuple[ModuleScheme, ...]:
         target = None if ignores(module) else chosen.match(module)
-        return (ModuleScheme(),) if target is None else targets[target]
+        return PLAIN if target is None else targets[target]
+
+    def in_vllm(layer: VllmLayer) -> tuple[ModuleScheme, ...]:
+        names = layer.parts[0] if layer.kind == "experts" else [*chain(layer.names, *layer.parts)]
+        target = None if ignored_by_vllm.first(names) else chosen.match_in_vllm(layer)
+        return PLAIN if target is None else targets[target]
 
     cache_only = cache is not None and not any(group.get("weights") for group in groups)
-    return Quantization(None if cache_only else "compressed-tensors", schemes, cache, ignores=ignores)
+    maker, refused = None if cache_only else "compressed-tensors", tuple(_refusals(keys, groups))
+    return Quantization(maker, schemes, cache, ignores=ignores, in_vllm=in_vllm, refused=refused)
+
+
+def _refusals(keys: Config, groups: list[Config]) -> Iterator[ArtifactDifference]:
+    if (keys.get("sparsity_config") or {}).get("targets"):
+        yield refusal("sparsity_config", "a sparsity_config that has targets", "Remove it.")
+    weighted = [group for group in groups if group.get("weights")]
+    if any(_is_reordered(group["weights"]) for group in weighted):
+        yield refusal("activation_order", "actorder=group", "Quantize with actorder=weight.")
+    for group in weighted:
+        layout = _group_layouts(group, keys.get("format"))[0]
+        unpacked = isinstance(layout, IntQuantized) or (
+            isinstance(layout, PackQuantized) and layout.per_tensor
+        )
+        if isinstance(layout, Fp8) and group["weights"]["strategy"] == "group":
+            yield refusal("unsupported_scheme", "FP8 weights in groups", "Scale them by channel or by block.")
+        elif unpacked and not group.get("input_activations"):
+            setting = "weight-only integers that are not packed, or have one scale"
+            yield refusal(
+                "unsupported_scheme", setting, "Export them pack-quantized, by channel or by group."
+            )
+
+
+def _is_reordered(weights: Config) -> bool:
+    """`weight` and `static` put the columns back in order before they are stored."""
+    return str(weights.get("actorder")).lower() in ("group", "dynamic", "true")
 
 
 class _Targets:
-    """As in the library, a module's name wins over a pattern, and a pattern over its class."""
+    """Names, `re:` patterns and classes. Where several match, the library and vLLM choose differently."""
 
     def __init__(self, targets: Iterable[str]) -> None:
-        self._all = set(targets)
-        self._patterns = {each: re.compile(each[3:]) for each in sorted(self._all) if each.startswith("re:")}
+        self._order = {target: index for index, target in enumerate(dict.fromkeys(targets))}
+        self._patterns = {
+            each: re.compile(each[3:]) for each in sorted(self._order) if each.startswith("re:")
+        }
 
     def match(self, module: str) -> str | None:
-        if module in self._all:
-            return module
+        """The library's choice: the name, then the patterns in alphabetical order, then the class."""
         kind = "Embedding" if module.endswith(".embed_tokens") else "Linear"
-        matching = (target for target, pattern in self._patterns.items() if pattern.match(module))
-        return next(matching, kind if kind in self._all else None)
+        return next(self._matching(module), kind if kind in self._order else None)
+
+    def first(self, names: Iterable[str]) -> str | None:
+        """The first in the config that matches one of the names."""
+        return min(chain(*map(self._matching, names)), key=self._order.__getitem__, default=None)
+
+    def match_in_vllm(self, layer: VllmLayer) -> str | None:
+        """vLLM's choice: the layer's name, then its first part if all parts match, then its class."""
+        parts, classes = [self.first(names) for names in layer.parts], _VLLM_CLASSES[layer.kind].lower()
+        by_parts = parts[0] if parts and all(parts) else None
+        by_class = next((target for target in self._order if target.lower() in classes), None)
+        if layer.kind == "experts":  # It tries the stacks' names last.
+            return by_parts or by_class or self.first(f"{name}.gate_up_proj" for name in layer.names)
+        return self.first(layer.names) or by_parts or by_class
+
+    def _matching(self, name: str) -> Iterator[str]:
+        if name in self._order:
+            yield name
+        yield from (target for target, pattern in self._patterns.items() if pattern.match(name))
 
 
 def _group_layouts(group: Config, format: str | None) -> tuple[Layout, ...]:
@@ -178,8 +242,7 @@ def _integer_layouts(weights: Config, format: str | None) -> tuple[Layout, ...]:
     if strategy not in ("tensor", "channel", "group"):
         raise Unsupported(f"{kind_of(weights)} weights of strategy={strategy}")
     group = group_size(size) if strategy == "group" else None
-    # `weight` and `static` put the columns back in order before they are stored.
-    reordered = group is not None and str(weights.get("actorder")).lower() in ("group", "dynamic", "true")
+    reordered = group is not None and _is_reordered(weights)
     fields = int(weights.get("num_bits", 8)), group, symmetric, reordered, strategy == "tensor"
     if format in ("int-quantized", "naive-quantized"):
         return (IntQuantized(*fields),)

@@ -1,23 +1,30 @@
 """GPTQ, as AutoGPTQ and GPTQModel write it."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from itertools import chain
 
 from torch import Tensor
 
 from gates.checkpoint.safetensors.integers import IntegerLayout, from_words
 from gates.checkpoint.safetensors.layouts import BadTensor, Shape
 from gates.checkpoint.safetensors.makers.base import (
+    PLAIN,
     Config,
     ModuleScheme,
     Quantization,
     Unsupported,
     code_width,
     group_size,
+    missing_keys,
+    names_in,
+    refusal,
 )
+from gates.checkpoint.safetensors.vllm_layer import VllmLayer
 from gates.checkpoint.tensors import FLOATS, Expected
 from gates.formats.base import Weight
+from gates.results.artifact import ArtifactDifference
 
 _ONE_IN_EACH_FIELD = {4: 0x11111111, 8: 0x01010101}
 
@@ -72,7 +79,7 @@ def parse(keys: Config) -> Quantization:
     rules = [
         (
             re.compile(re.sub(r"^[+-]:", "", rule)),
-            (ModuleScheme(),) if rule[:2] == "-:" else _schemes(keys | changes),
+            PLAIN if rule[:2] == "-:" else _schemes(keys | changes),
         )
         for rule, changes in (keys.get("dynamic") or {}).items()
     ]
@@ -81,9 +88,37 @@ def parse(keys: Config) -> Quantization:
     def schemes(module: str) -> tuple[ModuleScheme, ...]:
         return next((each for pattern, each in rules if pattern.match(module)), usual)
 
+    listed = names_in(keys, "modules_in_block_to_quantize")
+
+    def in_vllm(layer: VllmLayer) -> tuple[ModuleScheme, ...]:
+        if layer.kind == "embedding" or (layer.kind == "head" and not keys.get("lm_head")):
+            return PLAIN
+        # It tries the rules on the fused layer's name alone, so one that names q, k and v is passed over.
+        found = next((each for pattern, each in rules if any(map(pattern.match, layer.names))), usual)
+        if not listed or layer.kind == "experts" or found == PLAIN:
+            return found
+        names = [*chain(layer.names, *layer.parts)]
+        return found[:-1] if any(each in name for name in names for each in listed) else PLAIN
+
+    layouts = [each[0].layout for each in (usual, *(found for _, found in rules))]
     return Quantization(
-        "GPTQ", schemes, zero_biases=True, ignores=lambda module: schemes(module) == (ModuleScheme(),)
+        "GPTQ",
+        schemes,
+        zero_biases=True,
+        ignores=lambda module: schemes(module) == PLAIN,
+        in_vllm=in_vllm,
+        refused=(
+            *missing_keys(keys, "sym", "desc_act"),
+            *_refusals([e for e in layouts if isinstance(e, Gptq)]),
+        ),
     )
+
+
+def _refusals(layouts: list[Gptq]) -> Iterator[ArtifactDifference]:
+    if any(each.reordered and each.group for each in layouts):
+        yield refusal("activation_order", "desc_act=true and groups", "Quantize with desc_act=false.")
+    if not all(each.symmetric for each in layouts):
+        yield refusal("asymmetric_gptq", "sym=false", "Quantize with sym=true.")
 
 
 def _schemes(keys: Config) -> tuple[ModuleScheme, ...]:

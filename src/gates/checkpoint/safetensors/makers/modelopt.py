@@ -1,24 +1,31 @@
 """NVIDIA's ModelOpt: one algorithm for the model, or one for each module."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from fnmatch import fnmatchcase
+from itertools import chain
 
 from gates.checkpoint.safetensors.layouts import Fp4, Fp8
 from gates.checkpoint.safetensors.makers.base import (
     FP8_STATIC,
+    PLAIN,
     Config,
     Inputs,
     ModuleScheme,
     Quantization,
     Unsupported,
     cache_scheme,
+    names_in,
 )
+from gates.checkpoint.safetensors.vllm_layer import VllmLayer
 from gates.formats.nvfp4 import GROUP
 
 _WHOLE_MODEL = ""
 
 
-def parse(in_config: Config, in_file: Config) -> Quantization:
+def parse(config: Config, file: Config) -> Quantization:
+    """`config` is the declaration in config.json, and `file` is hf_quant_config.json. Either may be empty."""
+    in_config, in_file = config.get("quantization", config), file.get("quantization", {})
     keys = {key: value for part in (in_file, in_config) for key, value in part.items() if value is not None}
     algorithm = keys.get("quant_algo")
     if in_file.get("quant_algo") not in (None, algorithm):
@@ -33,7 +40,24 @@ def parse(in_config: Config, in_file: Config) -> Quantization:
     def schemes(module: str) -> tuple[ModuleScheme, ...]:
         return *[by_name[name] for name in _names(module) if name in by_name][:1], ModuleScheme()
 
-    return Quantization("ModelOpt", schemes, cache)
+    # vLLM reads one list: the file's only where config.json declares nothing.
+    excluded = names_in(in_config or in_file, "ignore" if "ignore" in config else "exclude_modules")
+
+    def in_vllm(layer: VllmLayer) -> tuple[ModuleScheme, ...]:
+        names = [*chain(layer.names, *layer.parts)]
+        if layer.kind == "experts":
+            skipped = any(name in each for name in layer.names for each in excluded) or _matches(
+                layer.names, excluded
+            )
+        else:
+            skipped = _matches(names, excluded) or (layer.kind == "embedding" and _WHOLE_MODEL in by_name)
+        return PLAIN if skipped else max(map(schemes, names), key=len)[:1]
+
+    return Quantization("ModelOpt", schemes, cache, in_vllm=in_vllm)
+
+
+def _matches(names: Sequence[str], excluded: Sequence[str]) -> bool:
+    return any(each in name or fnmatchcase(name, each) for name in names for each in excluded)
 
 
 def _names(module: str) -> Iterator[str]:

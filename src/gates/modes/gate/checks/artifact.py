@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, cast
 
+from gates.checkpoint.safetensors.folder import lost_draft_modules
 from gates.common.errors import require_one_of
 from gates.modes.gate.checks.spec import CheckSpec, Need, Outcome, judge_differences
 from gates.modes.gate.differences.experts import compare_experts
@@ -24,11 +25,17 @@ def file_differences(job: Job) -> list[ArtifactDifference]:
     from gates.sides import own_files  # it imports transformers
 
     found = [*own_files.file_differences(job), *candidate.serving_issues]
-    if not job.served and baseline.rest_fingerprint() != candidate.rest_fingerprint():
+    if not job.candidate.policy.remote and baseline.rest_fingerprint() != candidate.rest_fingerprint():
         summary = (
             f"{candidate.name} differs from the baseline outside its text decoder, which no prompt runs."
         )
-        found.append({"name": UNCHECKED, "summary": summary})
+        found.append({"name": "towers", "summary": summary})
+    if not job.candidate.policy.remote and (lost := lost_draft_modules(baseline, candidate)):
+        summary = (
+            f"{candidate.name} lacks or no longer declares {min(lost)}, of the baseline's drafting head. "
+            "Speculative decoding with it would fail or gain nothing. Copy those tensors from the baseline."
+        )
+        found.append({"name": "mtp", "summary": summary})
     return found
 
 
