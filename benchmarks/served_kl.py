@@ -43,6 +43,13 @@ def likeliest(job: Job) -> tuple[list[list[int]], list[Top]]:
     return sequences, tops
 
 
+def mean_kl(job: Job, sequences: list[list[int]], tops: list[Top]) -> float:
+    """That of the job's candidate, from the baseline whose `tops` these are."""
+    batch = job.settings.generation.batch_size
+    scored = job.candidate.load().score_top(job.prompt_tokens, sequences, batch, tops)
+    return float(compare_tops(tops, scored).kl.mean())
+
+
 def main() -> None:
     arguments = parser(__doc__)
     arguments.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
@@ -53,19 +60,16 @@ def main() -> None:
     options = arguments.parse_args()
     sequences, tops = likeliest(open_with(options))
 
-    def mean_kl(*overrides: str) -> float:
-        job = open_with(options, *overrides)
-        batch = job.settings.generation.batch_size
-        scored = job.candidate.load().score_top(job.prompt_tokens, sequences, batch, tops)
-        return float(compare_tops(tops, scored).kl.mean())
+    def kl_with(*overrides: str) -> float:
+        return mean_kl(open_with(options, *overrides), sequences, tops)
 
     rows = {}
     for name, overrides in SCHEMES.items():
-        row = rows[name] = {"policy": mean_kl(*overrides)}
+        row = rows[name] = {"policy": kl_with(*overrides)}
         if options.checkpoint and name != "fp8_kv":
-            row["checkpoint"] = mean_kl(f"policy.checkpoint={options.checkpoint}", *overrides[1:])
+            row["checkpoint"] = kl_with(f"policy.checkpoint={options.checkpoint}", *overrides[1:])
         if url := getattr(options, name):
-            row["vLLM"] = mean_kl(f"policy.server.url={url}", f"policy.server.top_k={TOP}")
+            row["vLLM"] = kl_with(f"policy.server.url={url}", f"policy.server.top_k={TOP}")
     table = pd.DataFrame.from_dict(rows, orient="index").reindex(columns=["policy", "checkpoint", "vLLM"])
     text = markdown(table.round(5).astype(object).fillna("").reset_index(names="scheme"))
     print(f"Mean KL over the top {TOP}, in {sum(map(len, sequences))} steps\n{text}")

@@ -120,10 +120,3 @@ def storage_notes(
             f"{source}: matrices run dequantized to bf16 ({text}), so in the gates engine their speed and "
             "memory are bf16's."
         )
-
-
-def not_emulated_note(source: str, what: str) -> str:
-    return (
-        f"{source} is meant to run with {what} quantized too. "
-        "Here only the weights are, so it may do worse in use."
-    )

@@ -16,11 +16,17 @@ _SMALLEST_GROUP_AMAX = 1e-10
 @dataclass(frozen=True)
 class InputScheme:
     name: str = "bf16"
-    """`bf16`, `fp8_token`, `fp8_group`, `fp8_static`, `int8_token`, `int8_static` or `nvfp4`."""
+    """`bf16`; vLLM's `fp8_token`, `fp8_group`, `fp8_static`, `int8_token`, `int8_static` and `nvfp4`; or
+    ggml's `q8_0` and `q8_k`."""
     scale: float | None = None
     """The checkpoint's, as a multiplier. Without one, `nvfp4` takes its global scale from each row."""
     group: int = BLOCK
-    """The columns that share a scale in `fp8_group`."""
+    """The columns that share a scale, in a scheme that is `grouped`."""
+
+    @property
+    def grouped(self) -> bool:
+        """Whether a row has a scale for each group of columns, and not one for all."""
+        return self.name in ("fp8_group", "q8_0", "q8_k")
 
     def quantize(self, x: Tensor, stored: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """[rows, in] -> codes that are exact in bf16, and fp32 scales: [rows, groups] or [rows, 1].
@@ -31,6 +37,11 @@ class InputScheme:
         if self.name == "fp8_group":
             scales = scale_for(block_amax(x, self.group).clamp(min=_SMALLEST_GROUP_AMAX), E4M3_MAX)
             return to_e4m3(x / spread(scales, x.shape[1], self.group)).bfloat16(), scales
+        if self.grouped:
+            scales = scale_for(block_amax(x, self.group), INT8_MAX)
+            codes = (x / spread(scales, x.shape[1], self.group)).round().bfloat16()
+            # A Q8_0 block stores its scale in fp16, after the codes are chosen.
+            return codes, scales.half().float() if self.name == "q8_0" else scales
         scales = self._row_scales(x) if stored is None else stored
         if self.name == "nvfp4":
             codes = _nvfp4_codes(x, scales)
@@ -45,7 +56,7 @@ class InputScheme:
         if self == UNROUNDED:
             return x
         codes, scales = self.quantize(x.reshape(-1, x.shape[-1]))
-        steps = spread(scales, x.shape[-1], self.group) if self.name == "fp8_group" else scales
+        steps = spread(scales, x.shape[-1], self.group) if self.grouped else scales
         return (codes.float() * steps).view(x.shape)
 
     def _row_scales(self, x: Tensor) -> Tensor:
@@ -58,6 +69,7 @@ class InputScheme:
 
 
 UNROUNDED = InputScheme()
+Q8_0, Q8_K = InputScheme("q8_0", group=32), InputScheme("q8_k", group=256)
 
 
 def _nvfp4_codes(x: Tensor, scales: Tensor) -> Tensor:

@@ -91,6 +91,8 @@ def expected_error(label: str) -> float:
         return find_format(variant[1]).error * (2 if label.startswith("int4_row") else 1)
     if integer := re.match(r"gguf_q([5-8])_", label):  # each further bit halves the step
         return max(BF16_ERROR, FOUR_BIT_ERROR / 2 ** (int(integer[1]) - 4))
+    if re.fullmatch(r"q8_[0k] inputs", label):
+        return INT8_ERROR
     return FP8_ERROR if re.fullmatch(r"fp8_\w+(x\w+| inputs)", label) else FOUR_BIT_ERROR
 
 

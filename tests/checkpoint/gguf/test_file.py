@@ -40,7 +40,7 @@ def test_a_bf16_file_equals_its_source(variant, tmp_path):
         ("F32", "bf16", "rounded to bf16 (23 in fp32)"),
         ("F16", "bf16", "rounded to bf16 (23 in fp16)"),
         ("Q4_1", "gguf_q4_1", "run dequantized to bf16 (23 in Q4_1)"),
-        ("Q5_0", "gguf_q5_0", "its activations (in llama.cpp)"),
+        ("Q5_0", "gguf_q5_0", "run dequantized to bf16 (23 in Q5_0)"),
     ],
 )
 def test_weights_equal_the_gguf_packages(kind, label, note, original, tmp_path, device):

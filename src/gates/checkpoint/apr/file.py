@@ -25,8 +25,6 @@ _IN_STACK = re.compile(r"(?<=experts\.)\d+\.(\w+)\.weight$")
 
 
 class AprCheckpoint(GgmlCheckpoint):
-    _runtime = "aprender"
-
     def __init__(self, name: str, path: Path) -> None:
         self.name = name
         self._metadata, tensors = read_apr(path)

@@ -8,6 +8,7 @@ import gguf
 import numpy as np
 
 from gates.checkpoint.gguf.tensor import GROUP, GgufTensor
+from gates.formats.inputs import UNROUNDED, InputScheme
 
 Q4, Q8 = "APR_Q4", "APR_Q8"
 TYPES = {0: "F32", 1: "F16", 30: "BF16", 12: "Q4_K", 14: "Q6_K", 128: Q4, 129: Q8, 8: Q4, 9: Q8}
@@ -48,6 +49,11 @@ class AprTensor(GgufTensor):
         if self.dtype == Q4:  # Its blocks run on from one row into the next.
             return None if self.shape[-1] % GROUP else 4
         return 8 if self.dtype == Q8 else None
+
+    @property
+    def inputs(self) -> InputScheme:
+        """APR's own two types have no kernel in ggml, and define no rounding of inputs."""
+        return UNROUNDED if self.dtype in (Q4, Q8) else super().inputs
 
     def rows(self, rows: range) -> Self:
         shape, columns = (len(rows), self.shape[-1]), self.shape[-1]

@@ -1,7 +1,7 @@
 """What the readers of GGUF and of APR share: ggml's types, and llama.cpp's order of rows."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from gates.checkpoint.architecture import describe, matrix_shapes, vector_sizes
-from gates.checkpoint.base import Checkpoint, not_emulated_note, storage_notes
+from gates.checkpoint.base import Checkpoint, storage_notes
 from gates.checkpoint.gguf.architecture import ROPE_DIVISORS
 from gates.checkpoint.gguf.blocks import DECODERS
 from gates.checkpoint.gguf.config import require_sizes_fit
@@ -35,8 +35,6 @@ class _Rows(NamedTuple):
 
 
 class GgmlCheckpoint(Checkpoint):
-    _runtime: str
-    """The program that such a file is made for."""
     _tensors: Mapping[str, GgufTensor]
     _serving: Serving
     _neighbours: bool
@@ -137,21 +135,22 @@ class GgmlCheckpoint(Checkpoint):
 
     def _record_types(self) -> None:
         """Sets `quant_config`, `stored_bits` and `notes` from the matrices' types."""
-        stored = {module: self._tensors[self._rows[module].tensor] for module in matrix_shapes(self.spec)}
-        sites = self.spec.module_sites()
+        stored = {module: self._tensors[rows.tensor] for module, rows in self._rows.items()}
+        sites = self.spec.module_sites().items()
         self.quant_config = QuantConfig(
-            {m: StoredMatrix(sites[m], stored[m].label) for m in sites if m in stored}
+            {
+                module: StoredMatrix(site, stored[module].label, stored[module].inputs)
+                for module, site in sites
+            }
         )
+        if self.spec.tied_head:
+            del stored[HEAD]
         self.stored_bits = {m: each.bits if each.width else 16 for m, each in stored.items()}
-        self.notes = tuple(self._notes(list(stored.values())))
-
-    def _notes(self, matrices: list[GgufTensor]) -> Iterator[str]:
+        matrices = stored.values()
         rounded = [each.dtype.replace("F", "fp") for each in matrices if each.dtype in ("F16", "F32")]
         kept = [each.dtype for each in matrices if each.width]
         widened = [each.dtype for each in matrices if each.dtype not in FLOATS and not each.width]
-        yield from storage_notes(self.name, rounded=rounded, kept=kept, dequantized=widened)
-        if kept or widened:
-            yield not_emulated_note(self.name, f"its activations (in {self._runtime})")
+        self.notes = tuple(storage_notes(self.name, rounded=rounded, kept=kept, dequantized=widened))
 
     def _ordered(self, module: str, rows: Tensor) -> Tensor:
         """llama.cpp rotates the neighbours (2i, 2i + 1) of a head, and we the pair (i, i + head_dim / 2)."""

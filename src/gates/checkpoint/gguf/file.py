@@ -27,8 +27,6 @@ _UNSCALED = ("token_embd.weight", "ffn_gate_inp.weight", "ffn_gate_up_exps.weigh
 
 
 class GgufCheckpoint(GgmlCheckpoint):
-    _runtime = "llama.cpp"
-
     def __init__(self, name: str, path: Path) -> None:
         self.name = name
         self._metadata, self._tensors = read_header(path)

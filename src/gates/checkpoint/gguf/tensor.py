@@ -8,6 +8,7 @@ import gguf
 import numpy as np
 
 from gates.checkpoint.tensors import FLOATS
+from gates.formats.inputs import Q8_0, Q8_K, UNROUNDED, InputScheme
 
 GROUP = 32
 _WIDTHS = {"Q8_0": 8, "Q4_0": 4}
@@ -44,6 +45,17 @@ class GgufTensor:
     def width(self) -> int | None:
         """A code's bits, where the kernels read its codes."""
         return _WIDTHS.get(self.dtype)
+
+    @property
+    def inputs(self) -> InputScheme:
+        """How ggml's CPU kernels round the input of a product with this matrix.
+
+        Types with blocks of 256 weights take Q8_K, and the others Q8_0. Q4_1 and Q5_1 take Q8_1, which has
+        the codes and the scale of Q8_0.
+        """
+        if self.dtype in FLOATS:
+            return UNROUNDED
+        return Q8_K if self.block[0] == Q8_K.group else Q8_0
 
     def rows(self, rows: range) -> Self:
         """A view of some rows as a matrix. Those of a stack are counted through all its matrices."""

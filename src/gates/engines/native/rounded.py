@@ -67,7 +67,7 @@ class RoundedLinear(Linear):
         multiply = matrix.multiply if self.invariant else partial(matrix.vendor, sizes=sizes)
         if scheme == UNROUNDED:
             return multiply(x)
-        if scheme.name != "fp8_group":
+        if not scheme.grouped:
             codes, scales = scheme.quantize(x)
             return multiply(codes) * scales
         if self._block_scales and scheme.group == BLOCK:
@@ -137,7 +137,7 @@ class RoundedExperts(ExpertLinear):
             rows, step = x.repeat_interleave(len(scales) // len(x), 0), max(1, SLAB_WEIGHTS // x.shape[1])
             slabs = zip(rows.split(step), scales.split(step), strict=True)  # so that temporaries stay small
             return multiply(join_rows([scheme.quantize(*slab)[0] for slab in slabs]), route).mul_(scales)
-        if scheme.name != "fp8_group":
+        if not scheme.grouped:
             codes, scales = scheme.quantize(x)
             return multiply(codes, route).unflatten(0, (len(x), -1)).mul_(scales[:, None]).flatten(0, 1)
         if x.is_cuda and self.placement.format in _TAKE_BLOCK_SCALES and scheme.group == BLOCK:
