@@ -183,20 +183,18 @@ def test_merged_runs_show_their_dates_and_commits(script, tmp_path, monkeypatch)
     assert all(commit[:7] in Path("merged/summary.md").read_text() for commit in commits)
 
 
-@pytest.mark.parametrize(
-    ("answer", "words"),
-    [("echo 'NVIDIA A100, 470.57'", "NVIDIA A100"), ("echo 'version mismatch'; exit 18", "version mismatch")],
-)
-def test_a_gpu_that_torch_cannot_use_is_named(script, tmp_path, monkeypatch, answer, words):
-    (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\n{answer}\n")
+def test_a_gpu_that_torch_cannot_use_is_named(script, tmp_path, monkeypatch):
+    (tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho 'NVIDIA A100, 470.57'\n")
     (tmp_path / "nvidia-smi").chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     script("promoted", "promoted")
-    for device, code, named in (("auto", 0, True), ("cpu", 0, False), ("cuda", 2, True)):
+    for device, code in (("auto", 2), ("cpu", 0), ("cuda", 2)):
         assert run(tmp_path / "run", f"device={device}") == code
-        assert (words in (tmp_path / "run/summary.md").read_text()) == named
+        assert ("NVIDIA A100" in (tmp_path / "run/summary.md").read_text()) == (code == 2)
+    servers = [f"{side}.server.url=http://127.0.0.1:8000" for side in ("baseline", "policy")]
+    assert run(tmp_path / "run", "device=auto", *servers) == 0
 
 
 def test_a_disk_that_fills_at_the_end_leaves_no_verdict(script, reused, monkeypatch, capsys):

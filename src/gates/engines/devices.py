@@ -18,18 +18,25 @@ from gates.common.errors import InputError
 
 HOST = torch.device("cpu")
 OLDEST_GPU = (8, 0)  # bf16 matrix instructions
+_PCI_DEVICES, _NVIDIA = Path("/sys/bus/pci/devices"), "0x10de"
+_DEVICE_FILES = Path("/dev")
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
 def resolve_device(name: str) -> torch.device:
-    if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
-        return torch.device("cpu")
+    """The device for weights that run here. `auto` takes the CPU only if there is no GPU to take."""
+    if name == "auto" and not torch.cuda.is_available():
+        if problem := _unusable_gpu():
+            raise InputError(f"{problem} Or set device=cpu.")
+        return HOST
+    if name == "cpu":
+        return HOST
     match = re.fullmatch(r"auto|cuda(?::(\d+))?", name)
     if not match:
         raise InputError(f"'{name}' is not a device. Choose one of: auto, cuda, cuda:N, cpu.")
     if not torch.cuda.is_available():
         cause = "finds no GPU" if torch.version.cuda else "was built without CUDA"
-        problem = unusable_gpu() or f"torch {torch.__version__} {cause}. Check the driver and torch's build."
+        problem = _unusable_gpu() or f"torch {torch.__version__} {cause}. Check the driver and torch's build."
         raise InputError(f"The device '{name}' was asked for. {problem} Or set device=cpu.")
     index, count = int(match[1] or 0), torch.cuda.device_count()
     if index >= count:
@@ -47,15 +54,27 @@ def visible_gpus() -> list[torch.device]:
     return [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
 
 
-def unusable_gpu() -> str | None:
-    """The GPU that this machine has and torch can't use, with the cause and the remedy."""
-    hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
-    if hidden or torch.cuda.is_available() or not shutil.which("nvidia-smi"):
+def _gpus_are_hidden() -> bool:
+    """By a list that names no GPU, such as `-1` or Slurm's `NoDevFiles`, or by the container's runtime."""
+    listed = os.environ.get("CUDA_VISIBLE_DEVICES", "0")
+    return not re.match(r"\s*(\d|GPU-|MIG-)", listed) or os.environ.get("NVIDIA_VISIBLE_DEVICES") == "none"
+
+
+def _unusable_gpu() -> str | None:
+    """Why torch, which finds no GPU, cannot use this machine's, and the remedy. None if there is no GPU."""
+    if _gpus_are_hidden():
+        return None
+    if not shutil.which("nvidia-smi"):
+        if node := next(_DEVICE_FILES.glob("nvidia[0-9]*"), None):
+            return f"This machine has a GPU ({node}) that torch can't use. Install NVIDIA's whole driver."
         return None
     command = ["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"]
     answer = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
     line = (answer.stdout + answer.stderr).strip().partition("\n")[0]
     if answer.returncode:
+        vendors = {file.read_text().strip() for file in _PCI_DEVICES.glob("*/vendor")}
+        if vendors and _NVIDIA not in vendors:  # an image with the driver, on a machine without a GPU
+            return None
         return f"NVIDIA's driver reaches no GPU (nvidia-smi: {line.rstrip('.')}). Repair the driver."
     name, _, driver = line.rpartition(", ")
     cause = (

@@ -1,10 +1,9 @@
 """Runs one job in this process."""
 
-from gates.common.progress import say
 from gates.formats.registry import require_formats
 from gates.launch import folders, resume
 from gates.launch.faults import describe
-from gates.launch.gpus import local_devices, wake_driver
+from gates.launch.gpus import wake_driver
 from gates.launch.plan import Task, stamped
 from gates.launch.signals import raise_if_stopped
 from gates.results.result import Result
@@ -27,13 +26,6 @@ def execute(task: Task) -> Result:
 
 def _run(task: Task) -> Result:
     # torch takes seconds to import, and a bad value need not wait for it.
-    from gates.engines.devices import unusable_gpu
     from gates.launch import modes
 
-    cause = "auto" in local_devices(task.settings) and unusable_gpu()
-    warnings = [f"{cause} So device=auto took the CPU."] if cause else []
-    for warning in warnings:
-        say(f"Warning: {warning}")
-    result = stamped(modes.run(task.settings, task.folder, task.arguments))
-    result["warnings"] = [*result.get("warnings", []), *warnings]
-    return result
+    return stamped(modes.run(task.settings, task.folder, task.arguments))
