@@ -10,6 +10,8 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
+SPACE = "▁"
+"""SentencePiece's mark for a space."""
 TEMPLATE_FILE = "chat_template.jinja"
 TOKENIZER_FILES = (
     *_VOCABULARIES,

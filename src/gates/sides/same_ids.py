@@ -7,13 +7,16 @@ never stands in for another.
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime
+from functools import partial
 from itertools import zip_longest
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
+from sentencepiece import SentencePieceProcessor
 from tokenizers import Tokenizer
-from transformers import PreTrainedTokenizerBase
+from transformers import PreTrainedTokenizerBase, TokenizersBackend
 
+from gates.checkpoint.tokenizer import SPACE
 from gates.common.errors import InputError
 from gates.common.text import quoted
 from gates.prompts import Request, is_templated, rendered, tokens_of
@@ -60,9 +63,9 @@ def id_differences(
     portable: bool = False,
     dates: Sequence[datetime] = (TEMPLATE_DATE,),
 ) -> list[ArtifactDifference]:
-    """On `entries` and the built-in probes. `tokenizer` is the baseline's.
+    """Compares `other` with the baseline's `tokenizer`, on `entries` and on the built-in probes.
 
-    `portable` is for where just one side splits as llama.cpp does. The other's template may print any of
+    Set `portable` where just one side splits as llama.cpp does. The other's template may print any of
     `dates`.
     """
     own = TokenizerIds(tokenizer)
@@ -82,9 +85,11 @@ def id_differences(
         if (expected := own.text_ids(text, False)) != (found := other.text_ids(text, False))
     ]
     if portable and splits:
-        ours, theirs = _as_written(own), _as_written(other)
+        ours, theirs = _converted_splits(own), _converted_splits(other)
         splits = [
-            each for each in splits if ours(each.text) != each.found and theirs(each.text) != each.expected
+            each
+            for each in splits
+            if each.found not in ours(each.text) and each.expected not in theirs(each.text)
         ]
     differences = [
         *_difference("tokenizer", "tokenizer", splits, tokenizer),
@@ -97,27 +102,56 @@ def id_differences(
 
 
 def _hard_texts(tokenizer: PreTrainedTokenizerBase, portable: bool) -> list[str]:
-    """With the tokenizer's added tokens, which must stay whole."""
+    """The built-in texts, and one of all the tokenizer's added tokens, which must stay whole."""
     added = [token.content for _, token in sorted(tokenizer.added_tokens_decoder.items())]
     if portable:  # Gemma adds runs of SentencePiece's mark for a space, which GGUF stores as real spaces.
-        added = [token for token in added if token.strip("▁ ")]
+        added = [token for token in added if token.strip(f"{SPACE} ")]
     unportable = [*UNPORTABLE_TEXTS, *(f"a {token} b{token}c" for token in added[:3])]
     return [*HARD_TEXTS, *filter(None, ["".join(added)]), *([] if portable else unportable)]
 
 
-def _as_written(source: IdSource) -> Callable[[str], list[int] | None]:
-    """Its tokenizer.json's own splitting. llama.cpp follows that, where a class of transformers may not."""
-    folder = source.tokenizer.name_or_path if isinstance(source, TokenizerIds) else ""
-    if not folder or not (file := Path(folder, "tokenizer.json")).exists():
-        return lambda text: None
-    written = Tokenizer.from_file(str(file))
-    written.no_truncation()
-    written.no_padding()
-    return lambda text: written.encode(text, add_special_tokens=False).ids
+def _converted_splits(source: IdSource) -> Callable[[str], list[list[int]]]:
+    """For a folder's tokenizer, the ways in which a faithful GGUF conversion may split a text.
+
+    llama.cpp follows the files as they are written, where a class of transformers may replace their rules.
+    """
+    if not isinstance(source, TokenizerIds) or not source.tokenizer.name_or_path:
+        return lambda text: []
+    tokenizer, folder = source.tokenizer, Path(source.tokenizer.name_or_path)
+    ways: list[Callable[[str], list[int]]] = []
+    if has_json := (folder / "tokenizer.json").exists():
+        written = Tokenizer.from_file(str(folder / "tokenizer.json"))
+        written.no_truncation()
+        written.no_padding()
+        ways.append(lambda text: written.encode(text, add_special_tokens=False).ids)
+    if isinstance(tokenizer, TokenizersBackend) and tokenizer.tokenize("a")[:1] in ([SPACE], [f"{SPACE}a"]):
+        model = tokenizer.backend_tokenizer.model
+
+        def with_space(part: str) -> list[int]:
+            return [token.id for token in model.tokenize(SPACE + part.replace(" ", SPACE))]
+
+        ways.append(partial(_part_by_part, tokenizer, with_space))
+        if not has_json and (file := folder / "tokenizer.model").exists():
+            ways.append(partial(_part_by_part, tokenizer, SentencePieceProcessor(str(file)).encode))
+    return lambda text: [way(text) for way in ways]
+
+
+def _part_by_part(tokenizer: TokenizersBackend, encode: Callable[[str], list[int]], text: str) -> list[int]:
+    """Encodes each stretch between added tokens as a text of its own, as llama.cpp does.
+
+    SentencePiece thus puts its leading space after every added token, and no key of GGUF can stop that.
+    """
+    whole = tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+    added, ids, done = tokenizer.added_tokens_decoder, [], 0
+    for token, (start, end) in zip(whole.input_ids, whole.offset_mapping, strict=True):
+        if token in added:
+            ids += [*(encode(text[done:start]) if start > done else []), token]
+            done = end
+    return ids + (encode(text[done:]) if text[done:] else [])
 
 
 def _forms(entry: Request, tokenizer: PreTrainedTokenizerBase, dates: Sequence[datetime]) -> list[str]:
-    """The baseline's text for an entry, on each date. None for an entry that it does not take."""
+    """The baseline's text for an entry, on each date. Empty if its template refuses the entry."""
     try:
         if is_templated(entry, tokenizer):
             return list(dict.fromkeys(rendered(entry, tokenizer, date) for date in dates))

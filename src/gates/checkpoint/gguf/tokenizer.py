@@ -7,19 +7,18 @@ docs/gguf.md lists where.
 from collections.abc import Mapping
 from typing import Any
 
+from gguf import TokenType
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, normalizers, pre_tokenizers, processors
 from tokenizers.models import BPE
 from transformers import PreTrainedTokenizerBase, TokenizersBackend
 
 from gates.checkpoint.files import first_line
-from gates.checkpoint.tokenizer import UnknownTokenizer
+from gates.checkpoint.tokenizer import SPACE, UnknownTokenizer
 from gates.common.errors import InputError
 
 SENTENCEPIECE = "llama"
 """What `tokenizer.ggml.model` calls SentencePiece."""
 _PREFIX = "tokenizer.ggml."
-_NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED = 1, 2, 3, 4
-_SPACE = "▁"
 
 _WHOLE_WORDS = ("llama-bpe", "llama3", "llama-v3", "tekken")
 """With these, a word that is in the vocabulary skips the merges, and a text gets a start token by default."""
@@ -70,7 +69,7 @@ def chat_templates(metadata: Mapping[str, Any]) -> str | dict[str, str] | None:
 
 def _build(keys: Mapping[str, Any], metadata: Mapping[str, Any]) -> PreTrainedTokenizerBase:
     tokens = keys["tokens"]
-    types = dict(zip(tokens, keys.get("token_type") or [_NORMAL] * len(tokens), strict=True))
+    types = dict(zip(tokens, keys.get("token_type") or [TokenType.NORMAL] * len(tokens), strict=True))
     vocabulary = gguf_vocabulary(metadata)
     if keys["model"] == SENTENCEPIECE:
         keys = {"unknown_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, "add_bos_token": True, **keys}
@@ -87,11 +86,11 @@ def _build(keys: Mapping[str, Any], metadata: Mapping[str, Any]) -> PreTrainedTo
             AddedToken(
                 token,
                 normalized=False,
-                special=kind != _USER_DEFINED,
+                special=kind != TokenType.USER_DEFINED,
                 rstrip=strips and token not in _PHI3_UNSTRIPPED,
             )
             for token, kind in types.items()
-            if kind in (_UNKNOWN, _CONTROL, _USER_DEFINED)
+            if kind in (TokenType.UNKNOWN, TokenType.CONTROL, TokenType.USER_DEFINED)
         ]
     )
     roles = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
@@ -123,7 +122,9 @@ def _byte_level(keys: Mapping[str, Any], vocabulary: dict[str, int]) -> Tokenize
 def _sentencepiece(keys: Mapping[str, Any], vocabulary: dict[str, int], types: dict[str, int]) -> Tokenizer:
     """The file has no merges: any two pieces join, and the join with the best score goes first."""
     scores = dict(zip(keys["tokens"], keys["scores"], strict=True))
-    pieces = sorted((token for token in vocabulary if types[token] == _NORMAL), key=lambda t: -scores[t])
+    pieces = sorted(
+        (token for token in vocabulary if types[token] == TokenType.NORMAL), key=lambda t: -scores[t]
+    )
     merges = [
         (piece[:cut], piece[cut:])
         for piece in pieces
@@ -145,8 +146,8 @@ def _gemma4(keys: Mapping[str, Any], vocabulary: dict[str, int]) -> Tokenizer:
 
 def _with_marked_spaces(model: BPE, prefixed: bool) -> Tokenizer:
     tokenizer = Tokenizer(model)
-    prefix = [normalizers.Prepend(_SPACE)] if prefixed else []
-    tokenizer.normalizer = normalizers.Sequence([*prefix, normalizers.Replace(" ", _SPACE)])
-    steps = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+    prefix = [normalizers.Prepend(SPACE)] if prefixed else []
+    tokenizer.normalizer = normalizers.Sequence([*prefix, normalizers.Replace(" ", SPACE)])
+    steps = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
     tokenizer.decoder = decoders.Sequence([*steps, decoders.Strip(" ", left=int(prefixed))])
     return tokenizer
