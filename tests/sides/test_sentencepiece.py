@@ -84,6 +84,7 @@ def test_a_healthy_file_raises_no_alarm(as_json, legacy, trained, tmp_path):
     found = open_path(path).tokenizer().encode(text)
     assert found != ours.encode(text)
     assert names(ours, path) == []
+    assert "a space after each special token" in open_path(path).notes[0]
     if shutil.which("llama-tokenize"):
         command = ["llama-tokenize", "-m", path, "--stdin", "--ids", "--no-escape", "--log-disable"]
         assert found == json.loads(

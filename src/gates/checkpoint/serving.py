@@ -1,6 +1,6 @@
 """What a checkpoint's files tell a server, besides the weights and the tokenizer."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -21,9 +21,13 @@ class Serving:
     vLLM also stops at the tokenizer's `eos_token`, which need not be listed here.
     """
     defaults: dict[str, Any]
-    """What applies to a request that does not set it, under the keys of generation_config.json."""
+    """The sampling settings that the files declare, under the keys of generation_config.json."""
     template: str | dict[str, str] | None
     """The chat template, for where the tokenizer cannot be loaded."""
+    server_defaults: dict[str, float] = field(default_factory=dict)
+    """What the server takes for a setting that is not declared, where that is not the neutral value."""
+    control_tokens: frozenset[int] | None = None
+    """The tokens for which llama.cpp writes no text. None where the tokenizer's special tokens tell it."""
     truncation: int | None = None
     """The length at which the tokenizer's file cuts a text."""
     float16: bool = False

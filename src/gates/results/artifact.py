@@ -11,6 +11,9 @@ UNCHECKED = "unchecked"
 """The name of what could not be compared. It is a warning, and bars a promotion under `gate=release`."""
 NAMES = (
     *("tokenizer", "start_token", "chat_template", "lost_end_token", "added_end_token"),
+    *("missing_tokenizer", "unknown_tokenizer", "truncation", "special_tokens", "detokenizer"),
+    *("runtime_template", "unlisted_end_token", "sampling_defaults"),
+    *("ignored_scales", "ignored_window", "single_experts", "longrope", "rope_type", "rope_scaling"),
     *("context", "penalties", "max_new_tokens", "float16", "fused_scales", "experts", UNCHECKED),
     *("fused_schemes", "model", "sampling"),
     "towers",

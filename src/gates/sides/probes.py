@@ -14,8 +14,8 @@ HARD_TEXTS = (
     "🙂👍🏽 👩\u200d🔬 🇵🇪 𝔘 ﬁ ① Ｆｕｌｌ ™",
 )
 UNPORTABLE_TEXTS = (" one space first", "   three spaces first", "cafe\u0301 A\u030a")
-"""No GGUF file can follow its source on these: llama.cpp composes no characters, and gives SentencePiece a
-leading space even where there is one."""
+"""Texts that no GGUF file can split as its source does. llama.cpp composes no characters, and with
+SentencePiece it adds a leading space even where there is one."""
 
 _SYSTEM = {"role": "system", "content": "Answer in one sentence."}
 _QUESTION = {"role": "user", "content": "How far is Lima from Cusco?"}
@@ -31,17 +31,26 @@ _TOOL = {
         "parameters": {"type": "object", "properties": {"to": _PLACE}, "required": ["to"]},
     },
 }
-# Mistral's templates take only ids of nine characters.
-_CALL = {
-    "id": "call00001",
+_OTHER_TOOL = {
     "type": "function",
-    "function": {"name": "distance", "arguments": {"to": "Cusco"}},
+    "function": {
+        "name": "altitude",
+        "description": "Metres above the sea",
+        "parameters": {"type": "object", "properties": {"of": _PLACE}, "required": ["of"]},
+    },
 }
-_TOOL_USE: list[Message] = [
-    _QUESTION,
-    {"role": "assistant", "content": "", "tool_calls": [_CALL]},
-    {"role": "tool", "tool_call_id": "call00001", "content": "572"},
-]
+
+
+def _calls(*cities: str) -> list[Message]:
+    """An assistant's turn with a call for each city, and the results."""
+    ids = {city: f"{city:0<9}" for city in cities}  # Mistral's templates take only ids of nine characters.
+    calls = [
+        {"id": ids[city], "type": "function", "function": {"name": "distance", "arguments": {"to": city}}}
+        for city in cities
+    ]
+    results = [{"role": "tool", "tool_call_id": ids[city], "content": f"{len(city)}72"} for city in cities]
+    return [{"role": "assistant", "content": "", "tool_calls": calls}, *results]
+
 
 CONVERSATIONS = (
     Request("a single question", messages=[_QUESTION]),
@@ -52,5 +61,13 @@ CONVERSATIONS = (
     Request("an earlier answer with reasoning", messages=[_QUESTION, _THOUGHT, _FOLLOW_UP]),
     Request("enable_thinking=false", messages=[_QUESTION], options={"enable_thinking": False}),
     Request("a question with tools", messages=[_QUESTION], tools=[_TOOL]),
-    Request("a tool's call and result", messages=_TOOL_USE, tools=[_TOOL]),
+    Request("two tools after a system message", messages=[_SYSTEM, _QUESTION], tools=[_TOOL, _OTHER_TOOL]),
+    Request("a tool's call and result", messages=[_QUESTION, *_calls("Cusco")], tools=[_TOOL]),
+    Request("three calls in a turn", messages=[_QUESTION, *_calls("Cusco", "Puno", "Ica")], tools=[_TOOL]),
+    Request("a call after a result", messages=[_QUESTION, *_calls("Cusco"), *_calls("Puno")], tools=[_TOOL]),
+    Request(
+        "a question after a tool's result",
+        messages=[_QUESTION, *_calls("Cusco"), _ANSWER, _FOLLOW_UP],
+        tools=[_TOOL],
+    ),
 )

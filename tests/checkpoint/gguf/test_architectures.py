@@ -160,9 +160,12 @@ def test_early_mixtral_files_have_a_tensor_for_each_expert(source, tmp_path):
         ),
     ],
 )
-def test_what_llama_cpp_ignores_is_unchecked(variant, change, message, source, tmp_path):
+def test_what_llama_cpp_ignores_is_a_difference(variant, change, message, source, tmp_path):
     (issue,) = open_path(write_gguf(source(variant), tmp_path / "a", **change)).serving_issues
-    assert (issue["name"], message in issue["summary"]) == ("unchecked", True)
+    assert (issue["name"], message in issue["summary"]) == (
+        "ignored_window" if variant == "phi3" else "ignored_scales",
+        True,
+    )
 
 
 @pytest.mark.parametrize(

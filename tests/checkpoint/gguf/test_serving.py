@@ -88,8 +88,8 @@ def test_a_separate_scale_multiplies_its_matrix(original, tmp_path):
         assert torch.equal(scaled.matrix(module, CPU).values, source.matrix(module, CPU).values * factor)
 
 
-@pytest.mark.parametrize(("family", "serving_issues"), [("qwen2", ["unchecked"]), ("qwen3", [])])
-def test_a_scale_that_llama_cpp_may_ignore_is_a_warning(family, serving_issues, tmp_path):
+@pytest.mark.parametrize(("family", "serving_issues"), [("qwen2", ["ignored_scales"]), ("qwen3", [])])
+def test_a_scale_that_llama_cpp_may_ignore_is_a_difference(family, serving_issues, tmp_path):
     write_checkpoint(tmp_path, family, num_hidden_layers=1)
     path = write_gguf(tmp_path, tmp_path / "a", tensors={"blk.0.ffn_down.scale": torch.tensor([2.0])})
     assert [each["name"] for each in open_path(path).serving_issues] == serving_issues

@@ -166,21 +166,35 @@ def test_an_unknown_name_is_bad_input(model, no_weights):
 
 CUT = {"max_length": 512, "stride": 0, "strategy": "LongestFirst", "direction": "Right"}
 UNCHECKED = {
-    "has no tokenizer": removing("tokenizer.json", "tokenizer_config.json", "chat_template.jinja"),
-    "truncates at 512": editing("tokenizer.json", truncation=CUT),
-    "temperature=0.5": editing("generation_config.json", temperature=0.5),
+    "missing_tokenizer": (
+        removing("tokenizer.json", "tokenizer_config.json", "chat_template.jinja"),
+        "has no tokenizer",
+    ),
+    "truncation": (editing("tokenizer.json", truncation=CUT), "truncates at 512"),
+    "sampling_defaults": (editing("generation_config.json", temperature=0.5), "temperature=0.5"),
 }
 
 
-@pytest.mark.parametrize("warning", UNCHECKED)
-def test_what_cannot_be_checked_warns_and_stops_only_a_release(warning, original, copy):
-    UNCHECKED[warning](copy)
-    result = against(original, copy)
-    assert (result["verdict"], result["control"]) == ("promote", False)
-    assert [warning in each for each in result["warnings"]] == [True]
-    assert not against(original, copy, gate__name="release")["gates"]["artifact"]["passed"]
-    allowed = against(original, copy, gate__name="release", gate__allow=["unchecked"])
-    assert allowed["gates"]["artifact"]["passed"]
+@pytest.mark.parametrize("name", UNCHECKED)
+def test_what_cannot_be_checked_stops_every_gate_until_its_own_name_is_allowed(name, original, copy):
+    change, words = UNCHECKED[name]
+    change(copy)
+    for gate in ("strict", "quality", "release"):
+        result = against(original, copy, gate__name=gate, gate__allow=sorted(UNCHECKED.keys() - {name}))
+        assert (result["verdict"], names(result), words in result["summary"]) == ("reject", [name], True)
+    allowed = against(original, copy, gate__allow=[name])
+    assert (allowed["verdict"], allowed["control"]) == ("promote", False)
+    assert [words in each for each in allowed["warnings"]] == [True]
+
+
+def test_two_sides_without_a_tokenizer_differ_only_in_what_they_have(original, copy, tmp_path):
+    for folder in (original, copy):
+        UNCHECKED["missing_tokenizer"][0](folder)
+    (file := tmp_path / "ids.jsonl").write_text('{"tokens": [5, 6, 7]}')
+    given = {"prompts__texts": [], "prompts__file": str(file)}
+    assert against(original, copy, **given)["verdict"] == "promote"
+    template(CHAT_TEMPLATE)(copy)
+    assert names(against(original, copy, **given)) == ["chat_template"]
 
 
 NO_TEMPLATE = {"tokenizer.chat_template": None}
@@ -197,8 +211,8 @@ UNKNOWN = {"tokenizer.ggml.pre": "falcon"}
         ({"tokenizer.ggml.add_bos_token": False}, ["start_token"], "reject"),
         ({"tokenizer.ggml.eot_token_id": LETTER}, ["added_end_token"], "reject"),
         ({"llama.context_length": 512}, ["context"], "reject"),
-        (UNKNOWN, ["unchecked"], "promote"),
-        (UNKNOWN | NO_TEMPLATE, ["unchecked", "chat_template"], "reject"),
+        (UNKNOWN, ["unknown_tokenizer"], "reject"),
+        (UNKNOWN | NO_TEMPLATE, ["unknown_tokenizer", "chat_template"], "reject"),
     ],
 )
 def test_a_gguf_file(metadata, expected, verdict, engine, model, tmp_path):
@@ -244,8 +258,8 @@ def test_a_padded_vocabulary_is_the_same_model(wider, engine, original, copy):
 @pytest.mark.parametrize("mode", ["gate", "search"])
 def test_an_early_rejection_is_a_whole_result(mode, original, copy, tmp_path, no_weights, capsys):
     removing("chat_template.jinja")(copy)
-    UNCHECKED["truncates at 512"](copy)
-    result, folder = against(original, copy, mode=mode), tmp_path / "run"
+    UNCHECKED["truncation"][0](copy)
+    result, folder = against(original, copy, mode=mode, gate__allow=["truncation"]), tmp_path / "run"
     folder.mkdir()
     write_run(result, folder)
     print_run(result)

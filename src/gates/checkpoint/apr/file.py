@@ -17,7 +17,7 @@ from gates.checkpoint.gguf.base import GgmlCheckpoint
 from gates.checkpoint.gguf.names import gguf_names
 from gates.checkpoint.spec import EMBEDDING, HEAD, ModelSpec
 from gates.checkpoint.tensors import require_tensors
-from gates.results.artifact import UNCHECKED
+from gates.results.artifact import ArtifactDifference
 
 _NEIGHBOURS, _HALVES = 0, 2
 """The values of `rope_type`."""
@@ -60,9 +60,7 @@ class AprCheckpoint(GgmlCheckpoint):
                 f"{name} runs with plain rope (theta {config['rope_parameters']['rope_theta']:g}) and no "
                 "sliding window. APR stores no scaling or window, so only the original can show a loss.",
             )
-        self.serving_issues = tuple(
-            {"name": UNCHECKED, "summary": summary} for summary in self._serving_issues()
-        )
+        self.serving_issues = tuple(self._serving_issues())
 
     def vocabulary(self) -> dict[str, int]:
         """A token's first id counts, since the list is padded with repeats."""
@@ -82,19 +80,21 @@ class AprCheckpoint(GgmlCheckpoint):
             head.data, table.data
         )
 
-    def _serving_issues(self) -> Iterator[str]:
+    def _serving_issues(self) -> Iterator[ArtifactDifference]:
         remedy = "Gate the server that will run it."
         stated, run = self._metadata.get("rope_type"), _NEIGHBOURS if self._neighbours else _HALVES
         if stated not in (None, run):
-            yield (
+            summary = (
                 f"{self.name} has rope_type={stated}, but its tensors' names call for {run}, which ran here. "
                 f"A runtime that follows the key would rotate other pairs. {remedy}"
             )
+            yield {"name": "rope_type", "summary": summary}
         if ROPE_DIVISORS in self._tensors:
-            yield (
+            summary = (
                 f"{self.name} holds a rope scaling as {ROPE_DIVISORS}. It is applied here, but APR does not "
                 f"define it, so a runtime may ignore it. {remedy}"
             )
+            yield {"name": "rope_scaling", "summary": summary}
 
 
 def _stored_names(spec: ModelSpec, stored: Container[str]) -> dict[str, str]:

@@ -16,10 +16,10 @@ from gates.checkpoint.gguf.config import gguf_config
 from gates.checkpoint.gguf.header import part_paths, read_header
 from gates.checkpoint.gguf.names import expert_of, gguf_names
 from gates.checkpoint.gguf.serving import gguf_serving
-from gates.checkpoint.gguf.tokenizer import gguf_tokenizer, gguf_vocabulary
+from gates.checkpoint.gguf.tokenizer import adds_spaces, gguf_tokenizer, gguf_vocabulary
 from gates.checkpoint.tensors import FLOATS, Expected, require_tensors
 from gates.common.errors import InputError
-from gates.results.artifact import UNCHECKED
+from gates.results.artifact import ArtifactDifference
 
 _SCALES = ("scale", "input_scale")
 """One number for each matrix of a tensor. llama.cpp multiplies by the first, and only loads the second."""
@@ -42,9 +42,12 @@ class GgufCheckpoint(GgmlCheckpoint):
         if self._divides_rope():
             self._divide_rope()
         self._record_types()
-        self.serving_issues = tuple(
-            {"name": UNCHECKED, "summary": summary} for summary in self._serving_issues(params.architecture)
-        )
+        if adds_spaces(self._metadata):
+            self.notes += (
+                f"llama.cpp puts a space after each special token in a prompt for {name}, as for any "
+                "SentencePiece model with a leading space. Both sides read the same ids here.",
+            )
+        self.serving_issues = tuple(self._serving_issues(params.architecture))
 
     def vocabulary(self) -> dict[str, int]:
         return gguf_vocabulary(self._metadata)
@@ -81,26 +84,30 @@ class GgufCheckpoint(GgmlCheckpoint):
                     )
         self._scales = {name for name in scales if name.endswith(".scale")}
 
-    def _serving_issues(self, architecture: str) -> Iterator[str]:
+    def _serving_issues(self, architecture: str) -> Iterator[ArtifactDifference]:
         """The ways in which llama.cpp departs from what the file says."""
         remedy, attention = "Gate the server that will run it.", self.spec.attention[0]
         if self._architecture.ignores_mlp_scales and any(".ffn_" in name for name in self._scales):
-            yield (
+            summary = (
                 f"{self.name} has separate scales in its MLP. They are applied here, but llama.cpp's "
                 f"build 9222 ignores them for {architecture}. {remedy}"
             )
+            yield {"name": "ignored_scales", "summary": summary}
         if "blk.0.ffn_down.0.weight" in self._tensors:
-            yield (
+            summary = (
                 f"{self.name} has a tensor for each expert, which llama.cpp's build 9222 no longer loads. "
                 "Convert the model again, unless an older build will run it."
             )
+            yield {"name": "single_experts", "summary": summary}
         if self._architecture.ignores_window and attention.window:
-            yield (
+            summary = (
                 f"{self.name} has a sliding window of {attention.window:,} tokens. It is applied here, but "
                 f"llama.cpp's build 9222 ignores it for {architecture}, so longer texts will differ. {remedy}"
             )
+            yield {"name": "ignored_window", "summary": summary}
         if length := attention.rope.short_context:
-            yield (
+            summary = (
                 f"{self.name} has longrope. Here its long factors apply past {length:,} tokens, but "
                 f"llama.cpp applies them to every text once it is started with a longer context. {remedy}"
             )
+            yield {"name": "longrope", "summary": summary}

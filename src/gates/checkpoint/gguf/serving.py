@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+from gguf import TokenType
+
 from gates.checkpoint.gguf.tokenizer import SENTENCEPIECE, chat_templates, gguf_vocabulary
 from gates.checkpoint.serving import Serving
 from gates.checkpoint.tokenizer import token_ids
@@ -35,7 +37,12 @@ _DEFAULTS = {
     "top_k": "top_k",
     "top_p": "top_p",
     "min_p": "min_p",
+    "xtc_probability": "xtc_probability",
+    "mirostat": "mirostat",
+    "sequence": "sequence",
 }
+_SERVER_DEFAULTS = {"temperature": 0.8, "top_k": 40, "top_p": 0.95, "min_p": 0.05}
+_WITHOUT_TEXT = (TokenType.UNKNOWN, TokenType.CONTROL, TokenType.UNUSED)
 
 
 def gguf_serving(metadata: Mapping[str, Any], source: str) -> Serving:
@@ -51,10 +58,24 @@ def gguf_serving(metadata: Mapping[str, Any], source: str) -> Serving:
     for name, others in _EXCEPTIONS:
         if all(each in vocabulary for each in (name, *others)):
             ends.discard(vocabulary[name])
+    types = metadata.get("tokenizer.ggml.token_type")
+    types = types if isinstance(types, list) else []
     return Serving(
         folder=None,
         declared_ends=declared,
         served_ends=frozenset(ends),
-        defaults={name: metadata.get(f"general.sampling.{key}") for name, key in _DEFAULTS.items()},
+        defaults=_sampling(metadata),
+        server_defaults=_SERVER_DEFAULTS,
+        control_tokens=frozenset(token for token, kind in enumerate(types) if kind in _WITHOUT_TEXT),
         template=chat_templates(metadata),
     )
+
+
+def _sampling(metadata: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings that the file declares. It stores them in fp32, which keeps six digits."""
+    declared = {name: metadata.get(f"general.sampling.{key}") for name, key in _DEFAULTS.items()}
+    return {
+        name: float(f"{value:.6g}") if isinstance(value, float) else value
+        for name, value in declared.items()
+        if value is not None
+    }

@@ -38,6 +38,13 @@ def gguf_vocabulary(metadata: Mapping[str, Any]) -> dict[str, int]:
     return {token: index for index, token in enumerate(gguf_tokens(metadata))}
 
 
+def adds_spaces(metadata: Mapping[str, Any]) -> bool:
+    """Whether llama.cpp puts a space before a text, and after each added token in it."""
+    return metadata.get(f"{_PREFIX}model") == SENTENCEPIECE and metadata.get(
+        f"{_PREFIX}add_space_prefix", True
+    )
+
+
 def gguf_tokenizer(metadata: Mapping[str, Any], source: str) -> PreTrainedTokenizerBase | None:
     keys = {key.removeprefix(_PREFIX): value for key, value in metadata.items() if key.startswith(_PREFIX)}
     if not keys.get("tokens"):

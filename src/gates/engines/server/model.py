@@ -25,7 +25,6 @@ class BareModel(Model):
     """Of any family: the config is read as plain JSON, so transformers need not know it."""
 
     width: int | None
-    _folder: Path | None = None
 
     def __init__(self, name: str, path: Path) -> None:
         self.name = name
@@ -40,27 +39,30 @@ class BareModel(Model):
         self.width = _first(config, "hidden_size", "n_embd", "d_model", "embedding_length")
         self.fingerprint = cache(partial(digest, config))
 
-    def serving(self) -> Serving | None:
-        return folder_serving(self._folder, self.end_tokens) if self._folder else None
+    def serving(self) -> Serving:
+        return self._serving
 
     def _from_folder(self, folder: Path) -> dict[str, Any]:
-        self._folder, config = folder, read_json(folder / "config.json")
+        config = read_json(folder / "config.json")
         if isinstance(text := config.get("text_config"), dict):
             config |= text
         self.tokenizer = cache(partial(load_tokenizer, folder))
         self.end_tokens = read_end_tokens(folder) or token_ids(config.get("eos_token_id"), self.name)
+        self._serving = folder_serving(folder, self.end_tokens)
         return config
 
     def _from_apr(self, path: Path) -> dict[str, Any]:
         metadata, _ = read_apr(path)
         self.tokenizer = cache(partial(apr_tokenizer, metadata, self.name))
-        self.end_tokens = apr_serving(metadata, self.name).served_ends
+        self._serving = apr_serving(metadata, self.name)
+        self.end_tokens = self._serving.served_ends
         return respelled(metadata)
 
     def _from_gguf(self, path: Path) -> dict[str, Any]:
         metadata, tensors = read_header(path)
         self.tokenizer = cache(partial(gguf_tokenizer, metadata, self.name))
-        self.end_tokens = gguf_serving(metadata, self.name).served_ends
+        self._serving = gguf_serving(metadata, self.name)
+        self.end_tokens = self._serving.served_ends
         params = Hyperparameters(metadata, tensors, self.name)
         return {"vocab_size": len(gguf_tokens(metadata))} | params.values
 
