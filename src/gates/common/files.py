@@ -1,11 +1,14 @@
 """Writing files so that none is ever seen half-written."""
 
+import hashlib
 import json
 import uuid
 from pathlib import Path
 from typing import Any
 
 from gates.common.hashing import digest
+
+PRIVATE_FOLDER = "private"
 
 
 def write_atomically(path: Path, text: str) -> None:
@@ -24,6 +27,29 @@ def write_together(folder: Path, texts: dict[str, str]) -> None:
     finally:
         for draft in drafts.values():
             draft.unlink(missing_ok=True)
+
+
+def write_private(folder: Path, name: str, text: str) -> Path:
+    """Write a file that may hold users' traffic into a run's folder, readable by its owner only.
+
+    The hash of the content is added to `name`, so that a later run can tell the file from anyone else's.
+    """
+    path = folder / PRIVATE_FOLDER / name
+    path = path.with_stem(f"{path.stem}-{_short_hash(text.encode())}")
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    write_atomically(path, text)
+    path.chmod(0o600)
+    return path
+
+
+def private_files(folder: Path) -> list[Path]:
+    """The files that `write_private` wrote into `folder`, and that nobody has changed since."""
+    named = (folder / PRIVATE_FOLDER).glob(f"*-{'[0-9a-f]' * 12}*")
+    return [path for path in named if path.is_file() and path.stem.endswith(_short_hash(path.read_bytes()))]
+
+
+def _short_hash(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:12]
 
 
 def write_sealed(path: Path, key: str, value: object) -> None:
