@@ -5,6 +5,8 @@
 #   examples/gate_server.sh ORG/MODEL llama-server -m model-Q8_0.gguf -np 4
 #
 # GATES_ARGS holds more overrides, such as gate.release.max_mean_kl=0.01.
+# Of $OUT, upload result.public.json, summary.md and junit.xml. result.json and report.html hold the text of
+# prompts.file and the answers, and so may the server's log, $OUT.log.
 set -euo pipefail
 
 model=$1

@@ -42,7 +42,7 @@ jobs:
           cache: pip
       - run: make install TORCH_INDEX="${{ matrix.device == 'cpu' && env.CPU_TORCH_INDEX || '' }}"
       - name: Gate
-        # Never device=auto: with a broken driver, a GPU cell would pass on the CPU.
+        # With device=auto, a GPU cell on a runner that has no GPU would pass on the CPU.
         run: >-
           .venv/bin/gates
           policy=${{ matrix.policy }}
@@ -56,7 +56,8 @@ jobs:
         if: ${{ !cancelled() }}
         with:
           name: cell-${{ matrix.policy }}-${{ matrix.device }}
-          path: cells
+          # Never result.json or report.html, which hold the text of prompts.file and the answers.
+          path: cells/*/result.public.json
           if-no-files-found: error
           overwrite: true
 

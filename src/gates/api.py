@@ -16,12 +16,13 @@ from gates.config.arguments import only_informs, parse_arguments, readable_part
 from gates.config.hydra_adapter import own_hydra_state
 from gates.config.named_folder import RUN, SWEEP
 from gates.config.overrides import key_of, literal_override
-from gates.launch import folders
+from gates.launch import folders, resume
 from gates.launch.drive import drive
 from gates.launch.faults import describe
 from gates.launch.gpus import free_gpus
-from gates.launch.plan import Plan, stamped
-from gates.results.result import NamedResult, Result, error_result
+from gates.launch.plan import Plan
+from gates.report import for_screen
+from gates.results.result import NamedResult, Result
 
 # Runs share the process's environment and its GPUs' memory counters.
 _ONE_AT_A_TIME = threading.RLock()
@@ -46,7 +47,7 @@ def run(*overrides: str, output_dir: str | os.PathLike[str] | None = None) -> Re
         except InputError as error:
             raise InputError(describe(error)["message"]) from None
     if "error" in job.result and job.result["error"]["kind"] == "input":
-        raise InputError(job.result["error"]["message"])
+        raise InputError(for_screen(job.result)["summary"])
     return json.loads(json.dumps(job.result))
 
 
@@ -77,9 +78,10 @@ def _in_this_process(plan: Plan, reports: bool) -> Plan:
 
 
 def _replace_stale_result(arguments: Sequence[str], exception: BaseException) -> None:
-    """Put the error in place of the folder's earlier result, which a CI job would take for this run's."""
     options = readable_part(arguments)
     if not only_informs(options) and (folder := folder_despite_errors(options)):
         with suppress(InputError), folders.claimed(folder):
-            folders.clear(folder)
-            folders.record(stamped(error_result(describe(exception))), folder)
+            if "resume=true" in map(str.lower, options.overrides):  # the corrected command will want them
+                for each in folders.with_jobs(folder):
+                    resume.set_aside(each)
+            folders.record_failed_start(exception, folder)

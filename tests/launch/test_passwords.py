@@ -1,8 +1,11 @@
 """A URL's password reaches the job, and nothing else. No test here connects to anything."""
 
+import base64
 import os
 import subprocess
 import sys
+from pathlib import Path
+from urllib.parse import quote
 
 import pytest
 
@@ -11,7 +14,9 @@ from gates.common import passwords
 from gates.common.errors import InputError
 from gates.common.process import restoring_environment
 from gates.config.app import App
+from gates.engines.server.client import Client
 from gates.launch import modes
+from gates.settings.server import ServerSettings
 
 SECRET = "hunter2"
 URL = f"http://me:{SECRET}@127.0.0.1:9"
@@ -127,3 +132,72 @@ def test_prompts_and_a_launchers_settings_stay_as_given():
         lambda task: seen.extend([*task.settings.prompts.texts, os.environ["PROXY"]])
     )
     assert seen == [URL, URL]
+
+
+KEY = f"sk-{SECRET}-0123"
+AT = "policy.server.url=http://127.0.0.1:9"
+
+
+@pytest.mark.parametrize(
+    "credentials", [KEY, f"{KEY}:", f"{KEY}:x-oauth-basic", f":{KEY}", "${oc.env:SECRET}"]
+)
+def test_a_key_as_the_user_reaches_the_job_and_nothing_else(credentials, leaks, monkeypatch):
+    reached = []
+
+    def run(settings, folder, arguments):
+        reached.append(passwords.real_url(settings.policy.server.url))
+        raise ConnectionError(f"No answer from {reached[-1]} in {arguments}")
+
+    monkeypatch.setattr(modes, "run", run)
+    url = f"http://{credentials}@127.0.0.1:9"
+    arguments = [f"policy.server.url={url}", f"+ci='http://127.0.0.1:9/?build=7&token={KEY}'"]
+    assert main([*arguments, "-m", "hydra.sweep.subdir=j${hydra.job.override_dirname}"]) == 3
+    assert main([*arguments, "--cfg", "all", "--resolve", "-p", "policy"]) == 0
+    assert (reached, leaks()) == ([url.replace("${oc.env:SECRET}", SECRET)], [])
+    assert "build=7" in next(Path().rglob("result.json")).read_text()
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        [f"{AT}/v1?k={KEY}"],
+        [f"{AT}/v1?k=a@{KEY}"],
+        [f"{AT}#{KEY}"],
+        ["-m", f"{AT}/v1?k={KEY},b"],
+        [f"policy.server.url=127.0.0.1:9?{KEY}"],
+        [f"policy.server.url=http://{KEY}/x@127.0.0.1:9"],
+        [f"+where={AT.partition('=')[2]}?k={KEY}", "policy.server.url=${where}"],
+        [f"+key={KEY}", "policy.server.url=http://${key}@127.0.0.1:9"],
+        [AT, f"policy.server.api_key_env={KEY}"],
+        [AT, "-m", f"policy.server.api_key_env={KEY},{KEY}4"],
+        [f"policy.server={{url:'http://127.0.0.1:9',api_key_env:{KEY}}}"],
+        [AT, "policy.server.api_key_env=${oc.env:SECRET}"],
+        [AT, f"+key={KEY}", "policy.server.api_key_env=${key}"],
+        [AT, "policy.server.api_key_env=SECRET", "hydra.job.env_copy=[SECRET]"],
+        [AT, "policy.server.api_key_env=NEW", f"+hydra.job.env_set.NEW={KEY}"],
+        [AT, "--api-key", KEY],
+    ],
+)
+def test_a_key_in_the_wrong_place_is_refused_and_not_recorded(arguments, leaks, monkeypatch):
+    monkeypatch.setattr(modes, "run", lambda settings, *_: Client(settings.policy.server))
+    assert main(["hydra.run.dir=run", *arguments]) == 2
+    assert leaks() == []
+
+
+def test_the_name_of_a_variable_stays_and_its_value_does_not(capfd):
+    for value, shown in (("SECRET", "SECRET"), ("${oc.env:SECRET}", "***")):
+        assert main([AT, f"policy.server.api_key_env={value}", "--cfg", "job", "--resolve"]) == 0
+        assert f"api_key_env: {shown}\n" in capfd.readouterr().out
+
+
+@pytest.mark.parametrize("credentials", [f"{KEY}:", f"{KEY}:x", f"me:{KEY}/+", "me:pw"])
+def test_a_server_cannot_repeat_the_credentials(credentials):
+    client = Client(ServerSettings(url=f"http://{credentials}@127.0.0.1:9"))
+    basic = base64.b64encode(credentials.encode()).decode()
+    escaped = quote(KEY + "/+", safe="") * (KEY in credentials)
+    said = client.quote(f"An upward call from {credentials}, or {escaped}: Basic {basic}")
+    client.close()
+    assert said.startswith("An upward call from")
+    assert said.rstrip("=").endswith("Basic ***")
+    assert credentials not in said
+    assert KEY not in said

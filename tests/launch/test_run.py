@@ -209,7 +209,7 @@ def test_a_disk_that_fills_at_the_end_leaves_no_verdict(script, reused, monkeypa
     monkeypatch.setattr(Path, "write_bytes", fill_at_the_result)
     assert run(reused) == 3
     assert "The disk is full" in "".join(capsys.readouterr())
-    assert {entry.name for entry in reused.iterdir()} <= {".hydra", ".lock", ".resume.json"}
+    assert {entry.name for entry in reused.iterdir()} <= {".hydra", ".gates.lock", ".resume.json"}
 
 
 @pytest.mark.parametrize(

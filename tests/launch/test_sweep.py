@@ -12,7 +12,7 @@ from support.tiny import write_checkpoint
 from gates.cli import main
 from gates.common.errors import InputError
 from gates.config.app import App
-from gates.launch import drive, resume
+from gates.launch import drive
 from gates.launch import modes as runner
 from gates.sides import provenance
 
@@ -125,7 +125,7 @@ def test_resume_keeps_a_result_only_while_everything_matches(quick, tmp_path, mo
     assert runs_again("resume=true")
     write_checkpoint(model, seed=1, num_hidden_layers=1)
     assert runs_again("resume=true")
-    kept = root / "0" / resume.FILE
+    kept = root / "0/result.json"
     kept.write_text(kept.read_text().replace('"promote"', '"reject"'))
     assert runs_again("resume=true")
     assert not runs_again("resume=true")

@@ -95,7 +95,7 @@ def test_junit_and_csv_tell_the_outcomes_apart(tmp_path):
 
 def test_no_report_of_a_trace_says_promote(tmp_path):
     write_run(trace_result(aligned=True), tmp_path)
-    for name in names(tmp_path) - {"result.json"}:
+    for name in names(tmp_path) - {"result.json", "result.public.json"}:
         assert "promote" not in (tmp_path / name).read_text(encoding="utf-8").lower()
 
 

@@ -12,6 +12,7 @@ PRIVATE_FOLDER = "private"
 
 
 def write_atomically(path: Path, text: str) -> None:
+    path = path.resolve()  # a link stays a link
     write_together(path.parent, {path.name: text})
 
 

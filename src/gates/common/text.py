@@ -20,8 +20,8 @@ def one_line(text: str) -> str:
 
 
 def quoted(text: str) -> str:
-    """In quotes, so that a token's spaces show."""
-    return '"' + one_line(text.replace("\\", "\\\\")) + '"'
+    """In quotes, so that a token's spaces show, and so that public reports can leave the text out."""
+    return '"' + one_line(text.replace("\\", "\\\\").replace('"', '\\"')) + '"'
 
 
 def tail(text: str, length: int) -> str:

@@ -3,6 +3,7 @@
 import argparse
 import io
 import os
+import re
 import secrets
 import sys
 from collections.abc import Iterator, Sequence
@@ -22,14 +23,16 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
 from gates.common.errors import InputError
-from gates.common.passwords import masked
+from gates.common.passwords import masked, revealed
 from gates.config import named_folder
 from gates.config.files import SUFFIXES, ConfigFolder, check_folders, shipped_folder
 from gates.config.hydra_adapter import Hydra, launch_run, launch_sweep, open_hydra, running, split_sweep
 from gates.config.overrides import as_typed, for_hydra, is_hydras, key_of, labelled
 from gates.config.schema import to_settings, unknown_name
 from gates.launch.plan import Launcher, Plan, Task
+from gates.report.ownership import HYDRA_FILES, foreign
 from gates.settings.run import Settings
+from gates.settings.side import SideSettings
 
 LAUNCHERS: dict[str, Launcher] = {
     "BasicLauncher": "basic",
@@ -78,14 +81,25 @@ class App:
 
     def plan(self, overrides: Sequence[str], multirun: bool) -> Plan:
         """Compose every job, so that a config that can't be composed stops all before any starts."""
+        plan, subfolder = self._plan(overrides, multirun)
+        if subfolder is not None and any(
+            foreign(task.folder / subfolder, HYDRA_FILES) for task in plan.tasks
+        ):
+            # They are another Hydra app's files. Ours can be spared, since result.json holds the config too.
+            plan, _ = self._plan([*overrides, "hydra.output_subdir=null"], multirun)
+        return plan
+
+    def _plan(self, overrides: Sequence[str], multirun: bool) -> tuple[Plan, str | None]:
+        """The plan, and the subfolder in which Hydra saves each job's config."""
         with self._as_input_error():
             given = self._given(overrides)
             config = self._compose(given, RunMode.MULTIRUN)
+            subfolder = config.hydra.output_subdir
             sweep = multirun or config.hydra.mode == RunMode.MULTIRUN
             if redirection := named_folder.redirection(config, given, sweep):
                 config = self._compose([*given, *redirection], RunMode.MULTIRUN)
             if sweep:
-                return self._plan_sweep(config, given)
+                return self._plan_sweep(config, given), subfolder
             if any(item.is_sweep_override() for item in OverridesParser.create().parse_overrides(given)):
                 self._compose(given, RunMode.RUN)  # raises Hydra's advice to add --multirun
             if _launcher(config) != "basic":
@@ -93,7 +107,9 @@ class App:
             with running(config):
                 folder = Path(config.hydra.run.dir).absolute()
                 task = self._task(config, [item for item in given if not is_hydras(item)], folder)
-            return Plan(folder, [task], partial(launch_run, self.hydra.config_loader, config, task))
+            return Plan(
+                folder, [task], partial(launch_run, self.hydra.config_loader, config, task)
+            ), subfolder
 
     def _compose(self, overrides: list[str], mode: RunMode) -> DictConfig:
         return self.hydra.config_loader.load_configuration(self.config_name, overrides, mode)
@@ -133,6 +149,9 @@ class App:
     def _task(self, config: DictConfig, overrides: list[str], folder: Path, name: str = "") -> Task:
         typed = list(map(as_typed, overrides))
         settings = labelled(to_settings(config, list(map(key_of, typed))), typed)
+        for side in vars(settings).values():
+            if isinstance(side, SideSettings) and side.server.api_key_env:
+                _require_unrecorded(revealed(side.server.api_key_env), config)
         arguments = [*self.flags, *(item for item in typed if key_of(item) not in ("expect", "resume"))]
         return Task(name or f"policy={settings.policy.name}", settings, folder, arguments)
 
@@ -190,6 +209,18 @@ def _open(config_dirs: Sequence[Path]) -> Hydra:
     ConfigStore.instance().store("settings", asdict(Settings()), provider="gates")
     Plugins.instance().register(ConfigFolder)
     return open_hydra([f"gates://{folder}" for folder in _folders(config_dirs)])
+
+
+def _require_unrecorded(variable: str, config: DictConfig) -> None:
+    """Hydra saves the variables that it sets for a job, and a launcher saves its set-up commands."""
+    commands = config.hydra.launcher.get("setup") or []
+    if variable in config.hydra.job.env_set or any(
+        re.search(rf"\b{re.escape(variable)}=(?![\"']?[$`])", each) for each in commands
+    ):
+        raise InputError(
+            "hydra.job.env_set, hydra.job.env_copy or hydra.launcher.setup holds the key of "
+            "server.api_key_env, and would write it to a file. Export the variable before you start gates."
+        )
 
 
 def _launcher(config: DictConfig) -> Launcher:

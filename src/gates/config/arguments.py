@@ -48,7 +48,11 @@ def make_parser() -> argparse.ArgumentParser:
 
 
 def parse_arguments(arguments: Sequence[str]) -> argparse.Namespace:
-    return make_parser().parse_intermixed_args(arguments)
+    parser = make_parser()
+    options, unknown = parser.parse_known_intermixed_args(arguments)
+    if unknown:  # without its value, as in `--api-key=KEY`
+        parser.error(f"There is no option {unknown[0].partition('=')[0]}")
+    return options
 
 
 def only_informs(options: argparse.Namespace) -> bool:

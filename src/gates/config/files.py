@@ -12,7 +12,7 @@ from omegaconf import OmegaConf
 
 from gates.common.bounded_yaml import MAX_VALUES, require_bounded
 from gates.common.errors import InputError
-from gates.config.concealing import conceal_given
+from gates.config.concealing import concealed
 from gates.config.hydra_adapter import OmegaConfLoader
 
 SUFFIXES = (".yaml", ".yml")
@@ -74,7 +74,7 @@ class ConfigFolder(ConfigSource):
         if group in LABELLED_GROUPS and header["package"] is None:
             content.setdefault("name", file.stem)
         package = (header["package"] or group).split(".")
-        content = conceal_given(content, [part for part in package if part not in ("", "_global_")])
+        content = concealed(content, [part for part in package if part not in ("", "_global_")])
         config = OmegaConf.create(cast(dict, escape_prompts(content)))
         return ConfigResult(provider=self.provider, path=self.full_path(), config=config, header=header)
 

@@ -7,12 +7,12 @@ from contextlib import suppress
 from dataclasses import is_dataclass, replace
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Override
+from hydra.core.override_parser.types import Override, ValueType
 from hydra.errors import HydraException
 
 from gates.common.errors import InputError
-from gates.common.passwords import masked
-from gates.config.concealing import conceal_given
+from gates.common.passwords import masked, replace_credentials
+from gates.config.concealing import concealed
 from gates.config.files import escape, unescape
 from gates.config.schema import SECTIONS, check_names, type_of
 from gates.settings.policy import Policy
@@ -81,18 +81,26 @@ def _require_no_typo(label: str) -> None:
 
 
 def _concealed(parsed: Override) -> str:
-    """The override, written anew only where it holds a password."""
+    """The override, written anew only where it holds a secret."""
     line, path = str(parsed.input_line), parsed.key_or_group.split(".")
-    if "@" not in line.partition("=")[2]:
+    if (
+        not re.search(r"=.*[@?#]|api_key_env", line, re.DOTALL)
+        or parsed.value_type == ValueType.GLOB_CHOICE_SWEEP
+    ):
         return line
     key, is_sweep = line.partition("=")[0], parsed.is_sweep_override()
     values = [_parse(f"_={each}").value() for each in parsed.sweep_string_iterator()] if is_sweep else []
     values = values or [parsed.value()]
-    if (hidden := conceal_given(values, path)) != values:
+    if (hidden := concealed(values, path)) != values:
         line = f"{key}={','.join(map(_written, hidden))}"
-    if is_sweep and not _HOLDS_PROMPTS.match(line) and masked(line) != line:
+    if is_sweep and not _HOLDS_PROMPTS.match(line) and _hides_in_commas(line):
         raise InputError(f"A comma in the password of {key} would split it in two. Write it as %2C.")
     return line
+
+
+def _hides_in_commas(line: str) -> bool:
+    """Whether a sweep's line, read as one text, still has credentials after each value lost its own."""
+    return replace_credentials(line, lambda part: part if part.startswith(("***", "${")) else "") != line
 
 
 def _written(value: object) -> str:
@@ -112,8 +120,9 @@ def _parse(override: str) -> Override:
     for form in (override, f"{key}={_quoted(value)}") if is_plain else (override,):
         with suppress(HydraException):
             return OverridesParser.create().parse_overrides([form])[0]
+    shown = f"{key}=..." if equals and "server" in key else override  # its value may hold a key
     raise InputError(
-        f"Cannot read the argument {masked(override)}. Write KEY=VALUE, and put text with commas or "
+        f"Cannot read the argument {masked(shown)}. Write KEY=VALUE, and put text with commas or "
         "brackets in quotes that the shell passes on, as in \"prompts.texts=['Hello, world!']\"."
     )
 

@@ -10,7 +10,7 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
 from gates.common.errors import InputError
-from gates.config.concealing import conceal_resolved
+from gates.config.concealing import concealed
 from gates.config.files import unescape
 from gates.settings.run import Settings
 
@@ -104,7 +104,7 @@ def _conceal_in(section: object, path: list[str]) -> None:
         if is_dataclass(value):
             _conceal_in(value, [*path, name])
         else:
-            setattr(section, name, conceal_resolved(value, [*path, name]))
+            setattr(section, name, concealed(value, [*path, name], resolved=True))
 
 
 def _with_import_paths(value: Any, key: str) -> Any:

@@ -30,6 +30,7 @@ from gates.export.readback import differences
 from gates.export.tensors import Tensors
 from gates.formats.bf16 import Bf16
 from gates.results.export import RECORD_FILE
+from gates.results.public import public
 from gates.results.result import Result
 from gates.settings.policy import EXPERT_ROLES, RoleFormats
 from gates.settings.side import SideSettings
@@ -164,6 +165,6 @@ def _copy(source: Path, draft: Path, *patterns: str) -> None:
 
 def _record(result: Result, written: FolderCheckpoint) -> dict[str, Any]:
     """The verdict as it is stored with the weights. It may be published, so it holds no prompts."""
-    record = {key: value for key, value in result.items() if key in _RECORDED}
+    record = {key: value for key, value in public(result).items() if key in _RECORDED}
     own = {"fingerprint": written.fingerprint(), "tokenizer_fingerprint": written.tokenizer_fingerprint()}
     return record | {"gate": result["config"]["gate"], "export": own}

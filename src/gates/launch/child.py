@@ -13,6 +13,8 @@ from gates.launch import folders
 from gates.launch.execute import execute
 from gates.launch.faults import MEMORY_REMEDY, fault
 from gates.launch.plan import Task
+from gates.report.ownership import JOB_LOG, JOB_LOG_START
+from gates.results.public import public
 from gates.results.result import Result
 
 
@@ -22,9 +24,10 @@ def execute_in_child(task: Task, visible_gpus: str | None = None) -> Result:
         environment["CUDA_VISIBLE_DEVICES"] = visible_gpus
     # The folder is on the command line only so that `ps` shows which job a process is.
     command = [sys.executable, "-m", "gates.launch.child", str(task.folder)]
-    log_path = task.folder / folders.JOB_LOG
+    log_path = task.folder / JOB_LOG
+    log_path.write_text(JOB_LOG_START)
     with (
-        log_path.open("wb") as log,
+        log_path.open("ab") as log,
         subprocess.Popen(
             command, stdin=subprocess.PIPE, stdout=log, stderr=log, env=environment, bufsize=0
         ) as child,
@@ -62,7 +65,7 @@ def _end_with_parent() -> None:
 def main() -> int:
     task = pickle.load(sys.stdin.buffer)
     threading.Thread(target=_end_with_parent, daemon=True).start()
-    result = execute(task)
+    result = public(execute(task))
     print(result.get("error", {}).get("traceback") or result["summary"])
     return 0
 

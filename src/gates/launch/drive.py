@@ -9,6 +9,7 @@ from pathlib import Path
 import psutil
 
 from gates import report
+from gates.common.errors import InputError
 from gates.common.progress import say
 from gates.common.text import counted
 from gates.launch import folders, resume, slurm
@@ -16,20 +17,32 @@ from gates.launch.child import execute_in_child
 from gates.launch.execute import execute
 from gates.launch.faults import describe, fault
 from gates.launch.gpus import GpuPool, free_gpus, visible_gpus
+from gates.launch.outputs import require_safe_outputs
 from gates.launch.plan import Plan, Task
 from gates.launch.signals import Stopped, raise_if_stopped
 from gates.report.outcome import verdict_word
+from gates.report.ownership import RESULT, remove_ours
+from gates.results.public import public
 from gates.results.result import Error, NamedResult, Result
 
 
 def drive(plan: Plan) -> list[NamedResult]:
     with folders.claimed(plan.folder):
+        for task in plan.tasks:
+            if task.settings.resume:
+                resume.set_aside(task.folder)
+            else:
+                resume.forget(task.folder)
         for folder in (plan.folder, *plan.passed_over):
             folders.clear(folder)
         for task in plan.tasks:
             folders.clear(task.folder)
-            if not task.settings.resume:
-                resume.forget(task.folder)
+            remove_ours(task.folder, report.files_of(task.settings.mode))
+        try:
+            require_safe_outputs(plan)
+        except InputError as error:
+            folders.record_failed_start(error, plan.folder)
+            raise
         return _sweep(plan) if plan.is_sweep else _single(plan)
 
 
@@ -98,7 +111,7 @@ def _in_own_process(task: Task, pool: GpuPool | None = None) -> None:
 
 
 def _announce(task: Task, result: Result) -> None:
-    cause = f": {result['summary']}" if result["verdict"] == "error" else ""
+    cause = f": {public(result)['summary']}" if result["verdict"] == "error" else ""
     say(f"{task.name} -> {verdict_word(result)}{cause}")
 
 
@@ -116,7 +129,7 @@ def _collect(task: Task, cause: Error) -> Result:
             return result
         cause = fault("Another run wrote its result here. End what is left of it, and run the sweep again.")
     except folders.UnusableResult as problem:
-        if (task.folder / folders.RESULT).exists():
+        if (task.folder / RESULT).exists():
             cause = fault(f"{problem} Run this job again.")
     folders.clear(task.folder)
     return folders.record(task.failed(cause), task.folder)

@@ -9,14 +9,13 @@ from filelock import FileLock, Timeout
 
 from gates import report
 from gates.common.errors import InputError
-from gates.common.files import write_atomically
+from gates.common.files import private_files, write_atomically
 from gates.launch.faults import describe
+from gates.launch.plan import stamped
+from gates.report.ownership import MANIFEST, PUBLIC_RESULT, RESULT, foreign, remove_ours
 from gates.results import result as results
 from gates.results.result import Result, error_result
 
-RESULT = "result.json"
-JOB_LOG = "job.log"
-MANIFEST = "sweep.json"
 MANIFEST_VERSION = 1
 
 
@@ -30,7 +29,7 @@ def claimed(folder: Path) -> Iterator[None]:
     with ExitStack() as stack:
         try:
             folder.mkdir(parents=True, exist_ok=True)
-            stack.enter_context(FileLock(folder / ".lock", blocking=False))
+            stack.enter_context(FileLock(folder / ".gates.lock", blocking=False))
         except Timeout:
             raise InputError(f"Another run is writing to {folder}. Wait for it, or choose another.") from None
         except OSError as error:
@@ -41,23 +40,35 @@ def claimed(folder: Path) -> Iterator[None]:
         yield
 
 
+def with_jobs(folder: Path) -> list[Path]:
+    """The folders of the jobs that an earlier sweep ran inside `folder`, and then `folder` itself."""
+    jobs: dict[str, Path] = {}
+    with suppress(UnusableResult):
+        jobs = read_manifest(folder) or {}
+    return [*(job for job in jobs.values() if job.resolve().is_relative_to(folder.resolve())), folder]
+
+
 def clear(folder: Path) -> None:
     """Remove the reports of an earlier run or sweep, and nothing else."""
-    with suppress(UnusableResult):
-        for job in (read_manifest(folder) or {}).values():
-            if job.resolve().is_relative_to(folder.resolve()):
-                _remove_reports(job)
-    _remove_reports(folder)
+    for each in with_jobs(folder):
+        _remove_reports(each)
 
 
 def _remove_reports(folder: Path) -> None:
     if folder.is_dir():
-        for name in (RESULT, *report.RUN_FILES, *report.SUMMARY_FILES, MANIFEST):
-            (folder / name).unlink(missing_ok=True)
+        remove_ours(folder, (*report.RUN_FILES, *report.SUMMARY_FILES, MANIFEST))
+        for path in private_files(folder):
+            path.unlink()
+
+
+def record_failed_start(exception: BaseException, folder: Path) -> None:
+    """Put the error in place of the folder's earlier result, which a CI job would take for this run's."""
+    clear(folder)
+    record(stamped(error_result(describe(exception))), folder)
 
 
 def record(result: Result, folder: Path) -> Result:
-    """Write all of a result's files. If that fails, the run is a fault, and this returns the fault."""
+    """Write all of a result's files. If that fails, the run is an error, and this returns the error."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
         report.write_run(result, folder)
@@ -71,13 +82,16 @@ def record(result: Result, folder: Path) -> Result:
     except Exception:
         _remove_reports(folder)
         with suppress(Exception):
-            write_atomically(folder / RESULT, json.dumps(result))
+            if not foreign(folder, [RESULT]):
+                write_atomically(folder / RESULT, json.dumps(result))
     return result
 
 
 def read_result(folder: Path) -> Result:
-    with _reading(folder / RESULT):
-        return results.read_result(folder / RESULT)
+    """The folder's result, or its public copy where only that was kept. `folder` may also be the file."""
+    found = (path for path in (folder / RESULT, folder / PUBLIC_RESULT, folder) if path.is_file())
+    with _reading(path := next(found, folder / RESULT)):
+        return results.read_result(path)
 
 
 def write_manifest(folder: Path, jobs: list[tuple[str, Path]]) -> None:

@@ -9,6 +9,7 @@ from gates.common.errors import InputError
 from gates.launch import folders
 from gates.launch.faults import fault
 from gates.report.outcome import job_exit_code
+from gates.report.ownership import MANIFEST, PUBLIC_RESULT, RESULT, is_ours
 from gates.results.result import NamedResult, Result, error_result
 
 
@@ -42,7 +43,7 @@ def clear_output(output: Path) -> None:
 
 
 def _holds_a_run(folder: Path) -> bool:
-    return any((folder / name).exists() for name in (folders.RESULT, folders.MANIFEST))
+    return any(is_ours(folder / name) for name in (RESULT, PUBLIC_RESULT, MANIFEST))
 
 
 def _jobs(name: str, cell: Path) -> list[NamedResult]:

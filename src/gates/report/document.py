@@ -43,6 +43,13 @@ class Table:
     align: str
     """`l` or `r` for each column."""
 
+    def without(self, *columns: str) -> "Table":
+        kept = [index for index, name in enumerate(self.columns) if name not in columns]
+        rows = [[row[index] for index in kept] for row in self.rows]
+        return Table(
+            [self.columns[index] for index in kept], rows, "".join(self.align[index] for index in kept)
+        )
+
 
 @dataclass(frozen=True)
 class Command:

@@ -92,6 +92,8 @@ def _first_divergence(result: Result, divergence: Divergence, brief: bool) -> li
         [Span("baseline", "dim"), _token(divergence, "baseline")],
         [Span("candidate", "dim"), _token(divergence, "candidate")],
     ]
+    if result.get("redacted"):
+        return [Paragraph(place)]
     index = divergence["prompt"]
     return [Paragraph(place), SideBySide({index: result["prompts"][index]}, otherwise=Table([], rows, "ll"))]
 
@@ -136,8 +138,11 @@ def _prompt_sections(result: Result) -> list[Section]:
     ]
     prompts = dict(enumerate(result["prompts"])) if "tokens" in outcome.checks(result) else {}
     columns = ["prompt", "step", "after", "baseline", "candidate", "margin", "kind"]
+    table = Table(columns, rows, "rrlllrl")
+    if result.get("redacted"):
+        table, prompts = table.without("after", "baseline", "candidate"), {}
     return [
-        Section("Prompts that diverge", [Table(columns, rows, "rrlllrl")] if rows else []),
+        Section("Prompts that diverge", [table] if rows else []),
         Section("Both texts", [SideBySide(prompts, anchors=True)] if prompts else []),
     ]
 

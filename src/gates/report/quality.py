@@ -32,7 +32,9 @@ def quality_section(result: Result, brief: bool) -> Section:
         blocks.append(Paragraph(bound_sentence(top_k, quality.get("covered"))))
     if quality["max_kl"]:
         worst = quality["worst_steps"][:WORST_ON_SCREEN] if brief else quality["worst_steps"]
-        blocks += [_kl_chart(quality), _worst_table(worst, context=16 if brief else 50)]
+        table = _worst_table(worst, context=16 if brief else 50)
+        text_columns = ("after", "baseline", "candidate") if result.get("redacted") else ()
+        blocks += [_kl_chart(quality), table.without(*text_columns)]
     return Section("Quality" if quality["decides"] else "Quality (for information)", blocks)
 
 

@@ -9,6 +9,7 @@ from gates.common.text import counted, number, one_line, percent, ranges, size
 from gates.report import outcome
 from gates.report.document import Block, Chart, Command, Line, Paragraph, Point, Section, Span, Style, Table
 from gates.report.gate import gate_sections
+from gates.report.ownership import with_checksum
 from gates.results.result import Result
 from gates.results.search import PLOT_FILE, Search, Trial, Winner, bytes_of
 
@@ -49,7 +50,9 @@ def search_files(result: Result) -> dict[str, str]:
             result["summary"],
         ]
         body = yaml.safe_dump(policy, sort_keys=False, default_flow_style=None, width=110)
-        files[Path(winner["path"]).name] = "".join(f"# {one_line(line)}\n" for line in header) + body
+        files[Path(winner["path"]).name] = with_checksum(
+            "".join(f"# {one_line(line)}\n" for line in header) + body
+        )
     return files
 
 

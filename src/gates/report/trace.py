@@ -67,9 +67,11 @@ def _difference(trace: Trace) -> str:
         "not finite" if value is None else f"{value:.9g}"
         for value in (found["reference_value"], found["candidate_value"])
     )
+    withheld = found["reference_value"] is None and found["candidate_value"] is None
+    values = "" if withheld else f": {reference} against {candidate}"
     return (
-        f"{_place(found)}, position {found['position']}, column {found['column']}: {reference} against "
-        f"{candidate} ({found['differing_elements']:,} of {found['elements']:,} elements differ)"
+        f"{_place(found)}, position {found['position']}, column {found['column']}{values} "
+        f"({found['differing_elements']:,} of {found['elements']:,} elements differ)"
     )
 
 

@@ -174,6 +174,8 @@ class Result(TypedDict):
     config: dict[str, Any]
     """The resolved settings. Empty where they could not be read."""
 
+    redacted: NotRequired[bool]
+    """This is a public copy: the text of `prompts.file`, the answers and their ids were taken out."""
     error: NotRequired[Error]
     date: NotRequired[str]
     """When the run ended, in UTC, as in `2026-03-01T09:30:00Z`."""

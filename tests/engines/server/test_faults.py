@@ -57,7 +57,7 @@ def test_it_backs_off_from_a_busy_server_and_a_dropped_connection(serve, connect
     [
         (Refusal(503), 3, "keeps answering HTTP 503"),
         (Dropped(), 3, "may have died"),
-        (Refusal(500, "engine dead"), 1, r"HTTP 500 .*\(engine dead\)"),
+        (Refusal(500, "engine dead"), 1, r'HTTP 500 .*\("engine dead"\)'),
     ],
 )
 def test_retries_are_bounded(error, requests, words, serve, connect):
@@ -202,7 +202,7 @@ def test_an_error_inside_a_stream_is_shown(serve, connect):
     server = serve()
     remote = connect(server.url)
     server.after = lambda *_: ({"error": {"message": "out of \x1b memory"}},)
-    with pytest.raises(ServerError, match=r"failed at /v1/completions \(out of \\x1b memory\)"):
+    with pytest.raises(ServerError, match=r'failed at /v1/completions \("out of \\x1b memory"\)'):
         remote.stream(PROMPTS, 2)
 
 

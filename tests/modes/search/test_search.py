@@ -107,7 +107,7 @@ def test_the_confirmation_rejects_an_overfit_and_is_not_retried(model, tmp_path,
             with_logits(damage)(engine)
 
     plant(monkeypatch, change)
-    (tmp_path / "search_policy.yaml").write_text("# of an earlier search\n")
+    (tmp_path / "search_policy.yaml").write_text("# Passed its confirmation.\n")
     result = run_search(model, tmp_path, prompts__texts=texts)
     report.write_run(result, tmp_path)
     assert (result["search"]["outcome"], exit_code(result)) == ("failed_confirmation", 1)

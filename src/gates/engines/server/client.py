@@ -1,5 +1,6 @@
 """HTTP to one server: its key, time-outs and retries, and answers of bounded size and known shape."""
 
+import base64
 import json
 import os
 import random
@@ -17,8 +18,8 @@ import httpx
 from pydantic import TypeAdapter, ValidationError
 
 from gates.common.errors import InputError, ServerError
-from gates.common.passwords import IN_URL, real_url
-from gates.common.text import one_line
+from gates.common.passwords import SHORTEST_KEY, real_url, replace_credentials, revealed
+from gates.common.text import one_line, quoted
 from gates.settings.server import ServerSettings
 
 MAX_BYTES = 256 << 20
@@ -64,7 +65,7 @@ class Client:
         if key and url.userinfo:
             raise InputError("server.url holds a user, and server.api_key_env names a key. Remove either.")
         self.url = str(url.copy_with(userinfo=b"")).rstrip("/").removesuffix("/v1")
-        self._secrets = [secret for secret in (key, url.password) if secret]
+        self._secrets = _spellings(key, url)
         self._http = httpx.Client(
             auth=(url.username, url.password) if url.userinfo else None,
             headers={"Accept-Encoding": "identity"} | ({"Authorization": f"Bearer {key}"} if key else {}),
@@ -138,9 +139,15 @@ class Client:
 
     def quote(self, text: str) -> str:
         """A server's words, fit to print and to store."""
+        return one_line(self._without_secrets(text))
+
+    def _without_secrets(self, text: str) -> str:
         for secret in self._secrets:
-            text = text.replace(secret, "***")
-        return one_line(text.strip()[:MAX_QUOTED])
+            whole_word = len(secret) < SHORTEST_KEY
+            text = re.sub(
+                rf"(?<!\w){re.escape(secret)}(?!\w)" if whole_word else re.escape(secret), "***", text
+            )
+        return text.strip()[:MAX_QUOTED]
 
     def fault(self, what: str, remedy: str = "Read its log, and check server.kind.") -> ServerError:
         return ServerError(f"The server at {self.url} {what}. {remedy}")
@@ -169,7 +176,9 @@ class Client:
             said = json.loads(said)
         for key in ("error", "message", "detail"):
             said = said.get(key, said) if isinstance(said, dict) else said
-        return self.quote(str(said)).rstrip(".") or "no reason given"
+        # In quotes, since a server may repeat the prompt, and public reports leave out what is quoted.
+        words = self._without_secrets(str(said)).rstrip(".")
+        return quoted(words) if words else "no reason given"
 
     def send(self, path: str, body: Body | None, events: int | None = None) -> Answer:
         """The answer, whatever its status, after any retries. A stream is closed after `events` events."""
@@ -231,17 +240,28 @@ _built = cache(TypeAdapter)
 def _parse(text: str) -> httpx.URL:
     """The message never quotes the text, in which a password may be anywhere."""
     with suppress(httpx.InvalidURL):
-        url = httpx.URL(IN_URL.sub(lambda found: found[1] + quote(unquote(found[2]), safe=""), text))
+        url = httpx.URL(replace_credentials(text, lambda part: quote(unquote(part), safe="")))
         plain = url.host and not url.query and not url.fragment and "@" not in url.path
         if url.scheme in ("http", "https") and plain and 0 <= (url.port or 0) < 2**16:
             return url
     raise InputError("server.url is not an address such as http://127.0.0.1:8000. Give one, with no query.")
 
 
+def _spellings(key: str | None, url: httpx.URL) -> list[str]:
+    """Each form in which a server may repeat the credentials, the longest first."""
+    secrets = {key or "", url.password}
+    if url.userinfo:
+        secrets.add(base64.b64encode(f"{url.username}:{url.password}".encode()).decode().rstrip("="))
+    if not url.password or len(url.username) >= SHORTEST_KEY:
+        secrets.add(url.username)
+    forms = {form for each in secrets for form in (each, quote(each, safe=""), json.dumps(each)[1:-1])}
+    return sorted(forms - {""}, key=len, reverse=True)
+
+
 def _key(variable: str | None) -> str | None:
     if variable is None:
         return None
-    key = os.environ.get(variable, "").strip()
+    key = os.environ.get(revealed(variable), "").strip()
     if not key or not (key.isascii() and key.isprintable()):
         raise InputError(
             "The variable that server.api_key_env names is not set, or holds more than one line of ASCII. "

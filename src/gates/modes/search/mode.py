@@ -33,7 +33,6 @@ from gates.results.result import Result
 from gates.results.search import (
     POLICY_FILE,
     REJECTED_FILE,
-    SEARCH_FILES,
     Confirmation,
     FoundPolicy,
     Search,
@@ -49,8 +48,6 @@ from gates.sides.loading import Engines, load_engines
 
 
 def run_search(job: Job) -> Result:
-    for name in SEARCH_FILES:
-        (job.folder / name).unlink(missing_ok=True)
     _require_searchable(job)
     split = split_prompts([job.text(tokens) for tokens in job.prompt_tokens], job.settings.search.held_out)
     _require_evidence(job, split, job.settings.generation.max_new_tokens)
