@@ -47,7 +47,7 @@ def _places(trace: Trace) -> list[Block]:
         scope += "; each op was given the reference's input"
     rows: list[list[Line]] = [["traced", scope], ["first difference", _difference(trace)]]
     failure = trace["first_failure"]
-    rows.append(["first failure", failure["message"] if failure else "none: all within the limits"])
+    rows.append(["first failure", failure["message"] if failure else "none"])
     for point in trace["breakpoints"] if failure else []:
         if failure and _place(point) == _place(failure):
             rows.append(["errors there", _errors(point)])
