@@ -53,6 +53,7 @@ def script(monkeypatch, cells):
                 return fate()
             result = read_result(cells / fate)
             result["config"] = asdict(settings)
+            result["config"]["model"]["engine"] = result["model"]["engine"]
             return result
 
         monkeypatch.setattr(runner, "run", run)

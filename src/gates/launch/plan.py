@@ -33,8 +33,12 @@ class Task:
 
     def owns(self, result: Result) -> bool:
         """Whether the result is this job's. Workers of a killed sweep may still write to its folder."""
-        ignored = {"resume": None}
-        return _as_stored(result["config"] | ignored) == _as_stored(asdict(self.settings) | ignored)
+        config, own = result["config"], _as_stored(asdict(self.settings))
+        if (
+            own["model"]["engine"] == "auto" and "model" in result
+        ):  # the result has the engine that was chosen
+            own["model"]["engine"] = result["model"]["engine"]
+        return _as_stored(config) | {"resume": None} == own | {"resume": None}
 
 
 def stamped(result: Result) -> Result:
