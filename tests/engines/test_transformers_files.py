@@ -300,3 +300,22 @@ def test_no_kernel_is_taken_from_the_hub(original, monkeypatch):
     )
     engine_of(original("llama"))
     assert asked == [False]
+
+
+def test_a_tower_under_an_unknown_name_is_compared_too(wrapper, monkeypatch, tmp_path):
+    monkeypatch.setattr("gates.checkpoint.safetensors.folder.NOT_TEXT", re.compile("^no such tensor"))
+    names = load_file(wrapper / "model.safetensors")
+    for part, same in (("vision_tower", False), ("language_model", True)):
+        name = next(name for name in names if part in name and "q_proj" in name)
+        folder = edit_tensors(shutil.copytree(wrapper, tmp_path / part), {name: torch.zeros_like})
+        assert (opened(folder).rest_fingerprint() == opened(wrapper).rest_fingerprint()) == same
+
+
+def test_a_plain_mixer_must_be_excluded_too(tmp_path):
+    sizes = {"linear_num_key_heads": 2, "linear_num_value_heads": 2, "head_dim": 8}
+    kinds = ["linear_attention", "full_attention"]
+    source = write_checkpoint(tmp_path / "plain", "qwen3_5_text", **SMALL, **sizes, layer_types=kinds)
+    mixer = ["model.layers.0.linear_attn.out_proj"]
+    for ignore, found in (("re:.*in_proj", ["exclusions"]), ("re:.*linear_attn", [])):
+        folder = write_quantized(source, tmp_path / "fp8", "ct_fp8_row", mixer, ignore=["lm_head", ignore])
+        assert [each["name"] for each in opened(folder).serving_issues] == found

@@ -221,6 +221,18 @@ def test_a_wrapper_says_what_was_not_judged_and_hashes_it(source, copy_of):
         open_path(edit_tensors(folder, {"language_model.model.extra": torch.ones(1)}))
 
 
+def test_a_towers_norm_may_be_rounded_as_llm_compressor_rounds_it(copy_of):
+    folder, norm = copy_of("gemma3_wrapped", old_names=True), "multi_modal_projector.mm_soft_emb_norm.weight"
+    original = load_file(folder / "model.safetensors")[norm].clone()
+    rounded = (original + 1) - 1
+    assert not torch.equal(rounded, original)
+    before, *after = (
+        open_path(edit_tensors(folder, {norm: each})).rest_fingerprint()
+        for each in (original, rounded, original * 1.02)
+    )
+    assert [each == before for each in after] == [True, False]
+
+
 @pytest.mark.parametrize("prefix", ["language_model.model", "model.language_model"])
 def test_a_wrappers_ignore_list_holds_under_either_prefix(prefix, source, tmp_path):
     original, module = source("mistral3_wrapped", old_names=True), "layers.1.mlp.down_proj"

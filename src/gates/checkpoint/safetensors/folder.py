@@ -70,6 +70,9 @@ class FolderModel(Model):
         hashes = []
         for name in self._outside_decoder():
             values = self._shards.read(name, _CPU).bfloat16().flatten()
+            if name.endswith("norm.weight"):
+                # Some norms multiply by 1 + weight. llm-compressor rounds that sum, and subtracts 1 again.
+                values = values + 1
             hashes.append(hashlib.sha256(values.view(torch.uint8).numpy().data).hexdigest())
         return digest(sorted(hashes)) if hashes else None
 
