@@ -267,6 +267,7 @@ def test_the_formats_size_is_the_own_engines(tmp_path, layout, policy):
     assert engine_of(folder, policy).format_bytes == pytest.approx(own, rel=0.01)
 
 
+@pytest.mark.slow
 def test_the_engine_is_chosen_unless_it_is_named(original):
     chosen, usual = run_gate(original("gpt2")), run_gate(original("llama"))
     assert [each["model"]["engine"] for each in (chosen, usual)] == ["transformers", "gates"]
@@ -279,6 +280,7 @@ def test_the_engine_is_chosen_unless_it_is_named(original):
 
 @pytest.mark.parametrize("name", ["llama", "gemma2"])
 @pytest.mark.parametrize("prefix", ["mtp.layers.0", "model.layers.2"])
+@pytest.mark.slow
 def test_a_lost_drafting_head_stops_a_promotion(copy_of, tmp_path, name, prefix):
     head = {f"{prefix}.{each}.weight": torch.ones(4, 4) for each in ("eh_proj", "enorm", "embed_tokens")}
     edit_json(edit_tensors(baseline := copy_of(name), head) / "config.json", num_nextn_predict_layers=1)
@@ -302,6 +304,7 @@ def test_no_kernel_is_taken_from_the_hub(original, monkeypatch):
     assert asked == [False]
 
 
+@pytest.mark.slow
 def test_a_tower_under_an_unknown_name_is_compared_too(wrapper, monkeypatch, tmp_path):
     monkeypatch.setattr("gates.checkpoint.safetensors.folder.NOT_TEXT", re.compile("^no such tensor"))
     names = load_file(wrapper / "model.safetensors")

@@ -187,6 +187,7 @@ def test_the_config_names_modules_as_vllm_does(exported, case, module, bits):
 
 
 @pytest.mark.parametrize("case", ["granitemoe int8", "gemma4_moe_wrapped nvfp4", "qwen3_moe nvfp4"])
+@pytest.mark.slow
 def test_transformers_raises_on_experts_that_it_would_misload(exported, case):
     folder, _ = exported(case)
     with pytest.raises(ValueError, match="would misload these experts"):
@@ -200,6 +201,7 @@ def test_mxfp4_experts_need_only_whole_groups(source, tmp_path):
     assert starts(source("gemma4_moe"), tmp_path / "out", experts("mxfp4"))
 
 
+@pytest.mark.slow
 def test_a_source_that_vllm_misloads_is_exported_as_one_that_it_loads(source, tmp_path):
     model = source("mixtral", old_names=False)
     assert open_path(model).serving_issues

@@ -103,6 +103,7 @@ def test_a_folder_that_appears_meanwhile_is_left_alone(tmp_path):
     assert list(tmp_path.rglob("*")) == [tmp_path / "out"]
 
 
+@pytest.mark.slow
 def test_the_next_export_removes_a_killed_ones_draft_and_nothing_else(model, tmp_path):
     def left_by_a_kill(name):
         with folder.drafted(tmp_path / name) as draft:
@@ -117,6 +118,7 @@ def test_the_next_export_removes_a_killed_ones_draft_and_nothing_else(model, tmp
         assert [each.exists() for each in (killed, added_to, lookalike, running)] == [False, True, True, True]
 
 
+@pytest.mark.slow
 def test_dense_mxfp4_is_exported_only_once_it_is_allowed(model, tmp_path):
     assert "gate.allow=[mxfp4_inputs]" in refusal(model, tmp_path / "out", down("mxfp4"))
     result = export(model, tmp_path / "out", down("mxfp4"), gate__allow=["mxfp4_inputs"])

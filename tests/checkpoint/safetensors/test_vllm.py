@@ -213,6 +213,7 @@ def test_only_rotations_at_run_time_are_refused(source, tmp_path):
             open_path(rotated("weight_input", online))
 
 
+@pytest.mark.slow
 def test_a_misloaded_candidate_is_promoted_only_by_its_name(source, tmp_path):
     folder = write_quantized(source(), tmp_path, "hf_fp8", [DOWN])
     result = run_gate(folder)
