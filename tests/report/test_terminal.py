@@ -25,21 +25,23 @@ def shown(capsys, monkeypatch):
 @pytest.mark.parametrize("prompts", [64, 1000])
 def test_a_rejection_fits_one_screen(shown, columns, gate, prompts):
     lines = shown(print_run, gate_result(prompts, prompts, gate, mean_kl=0.01), columns).splitlines()
-    assert len(lines) <= 40
+    assert len(lines) <= 24
     assert max(map(len, lines)) <= columns
     assert lines[-2] == "REJECT: 6,543 tokens compared on NVIDIA H100 80GB HBM3"
 
 
-def test_a_rejection_names_the_place_the_tokens_and_every_prompt(shown):
+def test_a_rejection_names_the_place_the_tokens_and_the_first_prompts(shown):
     text = shown(print_run, gate_result(64))
     for part in ("prompt 0, step 100", "margin 0.0123", '" the" id 260', '" a" id 253', "cold speeds up"):
         assert part in text
-    assert {f"{prompt}:{100 + prompt % 28}" for prompt in range(64)} <= set(text.split())
+    assert {f"{prompt}:{100 + prompt % 28}" for prompt in range(7)} <= set(text.split())
+    assert "and 57 more" in text
+    assert text.count("python -m gates") == 1
 
 
 def test_a_command_is_never_broken(shown):
     result = gate_result(1, policy="a_long_name " * 12)
-    assert result["explanation"]["next_steps"][1]["command"] in shown(print_run, result, 80)
+    assert result["explanation"]["next_steps"][0]["command"] in shown(print_run, result, 80)
 
 
 def test_the_noise_floor_shows_both_sides(shown):

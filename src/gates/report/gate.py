@@ -19,12 +19,15 @@ from gates.report.throughput import throughput_section
 from gates.results.check import SideName
 from gates.results.result import Divergence, Result
 
-LISTED_ON_SCREEN = 64
+LISTED_ON_SCREEN = 7
+DIFFERENCES_ON_SCREEN = 3
 CONTEXT_ON_SCREEN = 50
 
 
 def gate_sections(result: Result, brief: bool) -> list[Section]:
     """Every check shows in the first two sections. The others are empty where their check did not run."""
+    if brief and outcome.failed_checks(result):
+        return _rejection_on_screen(result)
     return [
         _checks_section(result, brief),
         _differences_section(result, brief),
@@ -38,6 +41,41 @@ def gate_sections(result: Result, brief: bool) -> list[Section]:
         _next_section(result),
         *([] if brief else _prompt_sections(result)),
     ]
+
+
+def _rejection_on_screen(result: Result) -> list[Section]:
+    """What fits one screen: each check's status, the evidence of the first that failed, and one command."""
+    checks, failed = outcome.checks(result), outcome.failed_checks(result)
+    statuses: list[str | Span] = []
+    for name, check in checks.items():
+        if check["decides"]:
+            statuses += [", " if statuses else "", f"{name} ", outcome.check_status(check)]
+    causes = [
+        Paragraph(each["summary"]) for each in failed.values() if each["summary"] not in result["summary"]
+    ]
+
+    differences = _differences_section(result, brief=True).blocks
+    tables = [_first_rows(block) for block in differences if isinstance(block, Table)]
+    figures = {"quality": quality_section, "release": release_section}.get(next(iter(failed)))
+    tables += (
+        [block for block in figures(result, True).blocks[:1] if isinstance(block, Table)] if figures else []
+    )
+    commands = [
+        block for block in (*differences, *_next_section(result).blocks) if isinstance(block, Command)
+    ]
+    return [
+        Section("Checks", [Paragraph(statuses), *causes]),
+        Section("Cause", [*tables, *_divergence_section(result, brief=True).blocks]),
+        noise_section(result),  # only where it was asked for
+        Section("To look further", commands[:1]),
+    ]
+
+
+def _first_rows(differences: Table) -> Table:
+    rows = list(differences.rows[:DIFFERENCES_ON_SCREEN])
+    if more := len(differences.rows) - len(rows):
+        rows.append(["", "", Span(f"and {more} more in the reports", "dim"), ""])
+    return Table(differences.columns, rows, differences.align)
 
 
 def _checks_section(result: Result, brief: bool) -> Section:
