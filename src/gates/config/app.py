@@ -136,7 +136,7 @@ class App:
             name = " ".join(as_typed(item) for item in overrides if item not in shared)
             with running(job):
                 tasks.append(self._task(job, overrides, root / str(job.hydra.sweep.subdir), name))
-                if named_folder.RUN in map(key_of, given):
+                if named_folder.is_run_folder_named(config, given):
                     passed_over.append(Path(job.hydra.run.dir).absolute())
         if len({root, *(task.folder for task in tasks)}) <= len(tasks):
             raise InputError(

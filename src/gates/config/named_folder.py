@@ -1,4 +1,4 @@
-"""The folder that a user named for the results, and will read whatever became of the run."""
+"""Finds the folder that a user named for the results, even on a command line that cannot run."""
 
 import difflib
 import re
@@ -21,12 +21,16 @@ _UNUSABLE = (HydraException, OmegaConfBaseException, InputError, ValueError)
 _VARIES_BY_JOB = re.compile(r"\$\{(?!oc\.env:|now:)")
 
 
+def is_run_folder_named(config: DictConfig, overrides: Sequence[str]) -> bool:
+    """Whether hydra.run.dir is typed, or is the only folder named, so that a sweep is looked for there."""
+    return RUN in map(key_of, overrides) or (_is_named(config, RUN) and not _is_named(config, SWEEP))
+
+
 def redirection(config: DictConfig, overrides: Sequence[str], sweep: bool) -> list[str]:
     """The override that sends results to a folder named by the other key, where Hydra would pass it over."""
     own, other = (SWEEP, RUN) if sweep else (RUN, SWEEP)
     typed = set(map(key_of, overrides))
-    in_a_file = sweep and _is_named(config, RUN) and not _is_named(config, SWEEP)
-    if own in typed or not (other in typed or in_a_file):
+    if own in typed or not (is_run_folder_named(config, overrides) if sweep else other in typed):
         return []
     if sweep and _VARIES_BY_JOB.search(_written(config, RUN)):
         return []
@@ -47,7 +51,7 @@ def despite_errors(loader: ConfigLoader, name: str, overrides: Sequence[str], mu
 
 
 def _usable_part(loader: ConfigLoader, name: str, overrides: Sequence[str]) -> DictConfig:
-    """The config from the overrides that compose, with no value for what the others meant to set."""
+    """The config from the valid overrides. The settings that the invalid ones name are removed from it."""
     kept: list[str] = []
     unknown = []
     try:
