@@ -10,6 +10,7 @@ from support.tiny import write_checkpoint
 CHECKOUT = Path(__file__).parents[2]
 
 
+@pytest.mark.slow
 def test_the_wheel_runs_a_gate_outside_the_checkout(tmp_path):
     builders = pytest.importorskip("hatchling.builders.wheel")
     (wheel,) = builders.WheelBuilder(str(CHECKOUT)).build(directory=str(tmp_path), versions=["standard"])

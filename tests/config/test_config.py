@@ -56,6 +56,7 @@ def settings_of(*overrides, folder=None):
     return task.settings
 
 
+@pytest.mark.slow
 def test_help_lists_the_choices_without_torch(conf):
     code = "import sys; from gates.cli import main; main(sys.argv[2:]); assert 'torch' not in sys.modules"
     command = [sys.executable, "-c", f"import sys; sys.path[:0] = {sys.path!r}; {code}", "-"]
@@ -64,6 +65,7 @@ def test_help_lists_the_choices_without_torch(conf):
     assert {*POLICIES, "mine", "smollm2_135m", "large"} <= set(shown.stdout.replace(",", "").split())
 
 
+@pytest.mark.slow
 def test_each_shipped_policy_is_what_its_name_says():
     tasks = App().plan(["policy=glob(*)"], multirun=True).tasks
     found = {task.settings.policy.name: replace(task.settings.policy, name="bf16") for task in tasks}
@@ -276,6 +278,7 @@ def test_completion(conf, capsys, monkeypatch):
     assert subprocess.run(["bash", "-c", script], capture_output=True).stdout.endswith(b" gates\n")
 
 
+@pytest.mark.slow
 def test_help_into_a_closed_pipe_is_silent():
     reader, writer = os.pipe()
     os.close(reader)

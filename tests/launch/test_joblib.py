@@ -27,6 +27,7 @@ def joblib():
     return ["hydra/launcher=gpus", "hydra.launcher.n_jobs=2"]
 
 
+@pytest.mark.slow
 def test_a_killed_job_costs_no_other(joblib, quick, mixed, verdicts, when_running, tmp_path):
     when_running(tmp_path / "sweep/0", psutil.Process.kill)
     assert main([*quick, *mixed("bf16"), *joblib]) == 3
@@ -34,6 +35,7 @@ def test_a_killed_job_costs_no_other(joblib, quick, mixed, verdicts, when_runnin
     assert "SIGKILL" in (tmp_path / "sweep/0/result.json").read_text()
 
 
+@pytest.mark.slow
 def test_sigterm_ends_the_jobs(joblib, quick, mixed, verdicts, when_running, tmp_path):
     jobs = []
     when_running(tmp_path / "sweep/1", lambda job: jobs.append(job) or os.kill(os.getpid(), signal.SIGTERM))
@@ -42,6 +44,7 @@ def test_sigterm_ends_the_jobs(joblib, quick, mixed, verdicts, when_running, tmp
     assert not jobs[0].is_running() or jobs[0].status() == psutil.STATUS_ZOMBIE
 
 
+@pytest.mark.slow
 def test_a_job_ends_with_the_process_that_started_it(quick, tmp_path):
     (task,) = App().plan([*quick, f"hydra.run.dir={tmp_path}"], multirun=False).tasks
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}

@@ -61,6 +61,7 @@ def test_only_a_gate_passes(merge, result, mode):
     assert merge("promoted") == (2, ["error"])
 
 
+@pytest.mark.slow
 def test_a_sweep_counts_with_every_job_that_it_planned(merge, script, tmp_path):
     script("promoted", "promoted")
     assert main(["-m", "device=cpu", "policy=bf16,lossless", "hydra.sweep.dir=first"]) == 0

@@ -1,8 +1,11 @@
 import shutil
 
+import pytest
+
 from gates.cli import main
 
 
+@pytest.mark.slow
 def test_a_sweep_clears_the_run_folders_that_it_does_not_write_to(quick, cells, tmp_path):
     """It runs, though `hydra.run.dir` varies by job. No old promotion is left there to merge."""
     old, bystander = (shutil.copytree(cells / "promoted", tmp_path / name) for name in ("nvfp4_all", "other"))

@@ -60,6 +60,7 @@ def leaks(tmp_path, monkeypatch, capfd):
 
 
 @pytest.mark.parametrize("source", SOURCES)
+@pytest.mark.slow
 def test_it_reaches_the_job_and_nothing_else(source, leaks, monkeypatch):
     reached = []
 
@@ -76,6 +77,7 @@ def test_it_reaches_the_job_and_nothing_else(source, leaks, monkeypatch):
 
 
 @pytest.mark.parametrize("password", ["p@ss/w#rd?", "it's a, b", "a%40b", "pä:ß"])
+@pytest.mark.slow
 def test_each_side_and_job_keeps_its_own(password):
     urls = [f"http://me:{password}{number}@[::1]:9/v1" for number in range(3)]
     overrides = [f'baseline.server.url="{urls[0]}"', f'policy.server.url="{urls[1]}","{urls[2]}"']
@@ -118,6 +120,7 @@ def test_a_printed_command_asks_for_the_password(capfd, multirun):
 
 
 @pytest.mark.parametrize(("launcher", "plugin"), [("joblib", "joblib"), ("submitit_local", "submitit")])
+@pytest.mark.slow
 def test_no_launcher_writes_it(launcher, plugin, leaks):
     pytest.importorskip(f"hydra_plugins.hydra_{plugin}_launcher")
     sides = ["policy=served", "baseline.server.url=${oc.env:URL}", f"+where={URL}"]
@@ -141,6 +144,7 @@ AT = "policy.server.url=http://127.0.0.1:9"
 @pytest.mark.parametrize(
     "credentials", [KEY, f"{KEY}:", f"{KEY}:x-oauth-basic", f":{KEY}", "${oc.env:SECRET}"]
 )
+@pytest.mark.slow
 def test_a_key_as_the_user_reaches_the_job_and_nothing_else(credentials, leaks, monkeypatch):
     reached = []
 

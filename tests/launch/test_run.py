@@ -51,6 +51,7 @@ def test_the_default_folder(script, tmp_path, monkeypatch, flags):
     assert len(list(tmp_path.glob("outputs/*/*/summary.md"))) == 1
 
 
+@pytest.mark.slow
 def test_a_prompt_reaches_the_model_as_typed(quick, tmp_path):
     folder = tmp_path / "résumé (1) it's"
     assert run(folder, *quick, "prompts.file=null", "prompts.texts=['${oc.env:HOME} ${']", "policy=bf16") == 0
@@ -127,6 +128,7 @@ def test_a_bad_config_replaces_the_earlier_result(reused, override):
         "--multirn hydra.sweep.dir=run",
     ],
 )
+@pytest.mark.slow
 def test_a_bad_config_replaces_the_result_wherever_its_folder_is_named(reused, monkeypatch, arguments):
     monkeypatch.chdir(reused.parent)
     Path("conf/experiment").mkdir(parents=True)
@@ -161,6 +163,7 @@ def test_a_merge_that_cannot_start_leaves_no_earlier_summary(reused):
     assert not reused.with_name("merged").joinpath("junit.xml").exists()
 
 
+@pytest.mark.slow
 def test_merged_runs_show_their_dates_and_commits(script, tmp_path, monkeypatch):
     def git(*words):
         return subprocess.check_output(

@@ -24,6 +24,7 @@ def cancel(process):
     subprocess.run(["scancel", "--signal=KILL", "--full", process.environ()["SLURM_JOB_ID"]], check=True)
 
 
+@pytest.mark.slow
 def test_killed_jobs_cost_no_other(quick, mixed, verdicts, when_running, tmp_path):
     when_running(tmp_path / "sweep/0", cancel)
     when_running(tmp_path / "sweep/1", psutil.Process.kill)
@@ -31,11 +32,13 @@ def test_killed_jobs_cost_no_other(quick, mixed, verdicts, when_running, tmp_pat
     assert verdicts(tmp_path / "sweep") == ["fault", "fault", "promote", "reject", "input"]
 
 
+@pytest.mark.slow
 def test_a_whole_sweep_exits_with_its_verdict(quick, verdicts, tmp_path):
     assert main([*quick, "-m", "hydra/launcher=slurm", f"hydra.sweep.dir={tmp_path}"]) == 0
     assert verdicts(tmp_path) == ["promote"]
 
 
+@pytest.mark.slow
 def test_ctrl_c_cancels_the_jobs(quick, mixed, verdicts, when_running, tmp_path):
     when_running(tmp_path / "sweep/0", lambda _: os.kill(os.getpid(), signal.SIGINT))
     assert main([*quick, *mixed("bf16"), "hydra/launcher=slurm"]) == 3
@@ -43,6 +46,7 @@ def test_ctrl_c_cancels_the_jobs(quick, mixed, verdicts, when_running, tmp_path)
     assert not unfinished()
 
 
+@pytest.mark.slow
 def test_an_unknown_partition_is_bad_input(verdicts, tmp_path):
     assert (
         main(["-m", "hydra/launcher=slurm", "hydra.launcher.partition=none1", f"hydra.sweep.dir={tmp_path}"])

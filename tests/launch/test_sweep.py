@@ -19,6 +19,7 @@ from gates.sides import provenance
 THREE = ["-m", "device=cpu", "policy=bf16,lossless,nvfp4_all"]
 
 
+@pytest.mark.slow
 def test_every_job_is_reported_and_the_highest_code_wins(quick, mixed, verdicts, tmp_path, capsys):
     assert main([*quick, *mixed()]) == 2
     assert verdicts(tmp_path / "sweep") == ["promote", "reject", "input"]
@@ -26,6 +27,7 @@ def test_every_job_is_reported_and_the_highest_code_wins(quick, mixed, verdicts,
     assert "misconfigured" in (tmp_path / "sweep/summary.md").read_text()
 
 
+@pytest.mark.slow
 def test_a_crash_costs_no_other_job_and_keeps_nothing_alive(script, verdicts, tmp_path):
     held = []
 
@@ -43,6 +45,7 @@ def test_a_crash_costs_no_other_job_and_keeps_nothing_alive(script, verdicts, tm
     assert "alive: None" in (tmp_path / "1/result.json").read_text()
 
 
+@pytest.mark.slow
 def test_jobs_after_a_broken_cuda_context_get_their_own_process(script, verdicts, tmp_path, monkeypatch):
     remaining = script(RuntimeError("an illegal memory access"))
     monkeypatch.setattr(drive, "free_gpus", lambda: bool(remaining))
@@ -59,6 +62,7 @@ def swallow_ctrl_c():
 
 
 @pytest.mark.parametrize("stop", [lambda: signal.raise_signal(signal.SIGTERM), swallow_ctrl_c])
+@pytest.mark.slow
 def test_a_signal_keeps_what_has_finished_and_nothing_older(script, verdicts, tmp_path, stop):
     script(*["promoted"] * 4, stop)
     assert main([*THREE, f"hydra.sweep.dir={tmp_path}"]) == 0
@@ -67,6 +71,7 @@ def test_a_signal_keeps_what_has_finished_and_nothing_older(script, verdicts, tm
     assert "Stopped by SIG" in (tmp_path / "2/result.json").read_text()
 
 
+@pytest.mark.slow
 def test_a_smaller_sweep_leaves_no_result_of_a_larger_one(script, verdicts, tmp_path):
     script("promoted", "promoted", "promoted", "rejected")
     assert main([*THREE, f"hydra.sweep.dir={tmp_path}"]) == 0
@@ -75,6 +80,7 @@ def test_a_smaller_sweep_leaves_no_result_of_a_larger_one(script, verdicts, tmp_
     assert list(tmp_path.glob("*/result.json")) == [tmp_path / "0/result.json"]
 
 
+@pytest.mark.slow
 def test_another_runs_result_does_not_count(script, cells, verdicts, tmp_path):
     def overwrite_the_first():
         shutil.copy(cells / "promoted/result.json", tmp_path / "0")
@@ -85,6 +91,7 @@ def test_another_runs_result_does_not_count(script, cells, verdicts, tmp_path):
     assert verdicts(tmp_path) == ["fault", "input"]
 
 
+@pytest.mark.slow
 def test_a_damaged_result_is_a_fault_that_says_why(script, verdicts, tmp_path):
     def damage_the_first():
         path = tmp_path / "0/result.json"
@@ -97,6 +104,7 @@ def test_a_damaged_result_is_a_fault_that_says_why(script, verdicts, tmp_path):
     assert "prompts.0" in (tmp_path / "0/result.json").read_text()
 
 
+@pytest.mark.slow
 def test_resume_keeps_a_result_only_while_everything_matches(quick, tmp_path, monkeypatch):
     model = shutil.copytree(quick[0].partition("=")[2], tmp_path / "model")
     prompts, root = tmp_path / "prompts.txt", tmp_path / "sweep"

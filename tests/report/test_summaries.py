@@ -5,6 +5,7 @@ import json
 from pathlib import Path
 from xml.etree import ElementTree
 
+import pytest
 from report.samples import gate_result, trace_result
 from support.tiny import write_checkpoint
 
@@ -19,6 +20,7 @@ def rows(path):
     return list(csv.DictReader(path.read_text().splitlines()))
 
 
+@pytest.mark.slow
 def test_an_inconclusive_run_and_a_rejection_before_loading(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     for name in ("model", "short"):

@@ -212,7 +212,7 @@ def _open(config_dirs: Sequence[Path]) -> Hydra:
 
 
 def _require_unrecorded(variable: str, config: DictConfig) -> None:
-    """Hydra saves the variables that it sets for a job, and a launcher saves its set-up commands."""
+    """Refuse a key that Hydra would save with a job's variables, or a launcher with its set-up commands."""
     commands = config.hydra.launcher.get("setup") or []
     if variable in config.hydra.job.env_set or any(
         re.search(rf"\b{re.escape(variable)}=(?![\"']?[$`])", each) for each in commands

@@ -47,7 +47,7 @@ def _stars_for_given(secret: str, key: str) -> str:
 
 
 def _variable_name(name: str, key: str, resolved: bool) -> str:
-    """A value of `api_key_env` that names no variable here may be the key itself."""
+    """The value of `api_key_env`, as stars if it names no variable here and so may be the key itself."""
     if name in os.environ or (STARS.fullmatch(name) if resolved else "${" in name):
         return name
     if resolved or STARS.fullmatch(name):
@@ -69,5 +69,5 @@ def _require_plain_address(url: str, key: str) -> None:
 
 
 def _is_used_as_given(path: Sequence[str]) -> bool:
-    """Prompts, and what Hydra hands to a launcher, such as a proxy's URL. Nothing would put those back."""
+    """Whether the setting must keep its secrets: a prompt, or a launcher's setting such as a proxy's URL."""
     return "prompts" in path[:1] or "texts" in path or ("hydra" in path[:1] and "sweeper" not in path)

@@ -24,7 +24,7 @@ _MERGE = "tag:yaml.org,2002:merge"
 
 
 def shipped_folder() -> Path:
-    """A wheel holds conf/ inside the package, and a checkout at its top."""
+    """The folder conf/, which is inside the package in a wheel, and at the top of a checkout."""
     package = Path(__file__).resolve().parent.parent
     return package / "conf" if (package / "conf").is_dir() else package.parent.parent / "conf"
 

@@ -102,7 +102,7 @@ def launch_sweep(
     job: Callable[[Task], object],
     workers: int = 1,
 ) -> None:
-    """`job` is called wherever the launcher runs it, which may be on another machine."""
+    """Have Hydra's launcher call `job` on each task, which may happen on another machine."""
 
     def task_function(_: DictConfig) -> None:
         job(tasks[HydraConfig.get().job.num])

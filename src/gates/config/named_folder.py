@@ -27,7 +27,7 @@ def is_run_folder_named(config: DictConfig, overrides: Sequence[str]) -> bool:
 
 
 def redirection(config: DictConfig, overrides: Sequence[str], sweep: bool) -> list[str]:
-    """The override that sends results to a folder named by the other key, where Hydra would pass it over."""
+    """The override that sends a sweep to hydra.run.dir, or a run to hydra.sweep.dir, if only it is named."""
     own, other = (SWEEP, RUN) if sweep else (RUN, SWEEP)
     typed = set(map(key_of, overrides))
     if own in typed or not (is_run_folder_named(config, overrides) if sweep else other in typed):
@@ -38,7 +38,7 @@ def redirection(config: DictConfig, overrides: Sequence[str], sweep: bool) -> li
 
 
 def despite_errors(loader: ConfigLoader, name: str, overrides: Sequence[str], multirun: bool) -> Path | None:
-    """The folder of a run that can't start. None where none is named, or its name rests on what is wrong."""
+    """The folder of a run that cannot start. None if none is named, or its name uses an invalid setting."""
     with suppress(*_UNUSABLE):
         config = _usable_part(loader, name, overrides)
         sweep = multirun or config.hydra.mode == RunMode.MULTIRUN

@@ -72,7 +72,7 @@ def for_hydra(override: str, groups: Collection[str] = ()) -> str:
 
 
 def _require_no_typo(label: str) -> None:
-    """As a label, `+polcy=nvfp4_all` would leave a control run, which promotes."""
+    """Refuse a label that is nearly a setting: `+polcy=nvfp4_all` would make a control run, and promote."""
     if close := difflib.get_close_matches(label.lower(), [*SECTIONS, "experiment"], n=1, cutoff=0.8):
         raise InputError(
             f"There is no setting {label}. Did you mean {close[0]}? "
@@ -114,7 +114,7 @@ def _written(value: object) -> str:
 
 
 def _parse(override: str) -> Override:
-    """A path such as `~/données (1).txt` is no value in Hydra's grammar, but can only mean itself."""
+    """Parse an override. A value that Hydra's grammar refuses, such as `~/données (1).txt`, is quoted."""
     key, equals, value = override.partition("=")
     is_plain = equals and "," not in value and not value.startswith(("'", '"', "[", "{"))
     for form in (override, f"{key}={_quoted(value)}") if is_plain else (override,):

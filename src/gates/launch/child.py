@@ -57,7 +57,7 @@ def _death(code: int) -> str:
 
 
 def _end_with_parent() -> None:
-    """The parent holds stdin open for as long as it lives."""
+    """Exit when stdin closes, which the parent holds open for as long as it lives."""
     os.read(sys.stdin.fileno(), 1)
     os._exit(3)
 

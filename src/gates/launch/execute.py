@@ -25,7 +25,6 @@ def execute(task: Task) -> Result:
 
 
 def _run(task: Task) -> Result:
-    # torch takes seconds to import, and a bad value need not wait for it.
-    from gates.launch import modes
+    from gates.launch import modes  # torch takes seconds to import, and a bad value need not wait for it
 
     return stamped(modes.run(task.settings, task.folder, task.arguments))

@@ -20,7 +20,7 @@ MANIFEST_VERSION = 1
 
 
 class UnusableResult(Exception):
-    """The message says what is wrong with the file."""
+    """A result or a sweep's list of jobs is missing or damaged."""
 
 
 @contextmanager

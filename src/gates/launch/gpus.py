@@ -19,7 +19,7 @@ POLL_SECONDS = 0.5
 
 
 def visible_gpus() -> list[str]:
-    """Each as CUDA_VISIBLE_DEVICES names it."""
+    """The names of this process's GPUs, as CUDA_VISIBLE_DEVICES takes them."""
     import torch
 
     count = torch.cuda.device_count()  # starts no CUDA context

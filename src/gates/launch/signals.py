@@ -9,11 +9,11 @@ _received: list[str] = []
 
 
 class Stopped(KeyboardInterrupt):
-    """Its argument is the signal's name."""
+    """Raised on Ctrl-C or SIGTERM, with the signal's name as its argument."""
 
 
 def raise_if_stopped() -> None:
-    """A library may swallow the exception that the handler raised, or turn it into another."""
+    """Raise `Stopped` again after a signal, since a library may have swallowed or replaced the first."""
     if _received:
         raise Stopped(_received[0])
 

@@ -58,13 +58,13 @@ def launch_and_wait(launch: Callable[[], object], submitit_folder: Path) -> None
 
 
 def _submitted(folder: Path) -> set[str]:
-    """submitit names files and folders after each job's id, such as `12` or `12_0`."""
+    """The ids of the submitted jobs, from the names of submitit's files, such as `12` or `12_0`."""
     ids = {entry.name.partition("_")[0] for entry in folder.glob("*")}
     return set(filter(str.isdecimal, ids))
 
 
 def _queued(jobs: set[str]) -> bool:
-    """True too where Slurm does not answer."""
+    """Whether any of the jobs is in the queue. True if Slurm does not answer."""
     command = ["squeue", "--all", "--noheader", "--format=%F", f"--user={getpass.getuser()}"]
     answer = subprocess.run(command, capture_output=True, text=True, check=False)
     return answer.returncode != 0 or bool(jobs & set(answer.stdout.split()))

@@ -70,7 +70,7 @@ def print_trace(trace: Trace) -> None:
 
 
 def write_summary(jobs: Sequence[NamedResult], folder: Path) -> None:
-    """`jobs` holds at least one."""
+    """Write the reports of a sweep or a merge, from the public copies of at least one result."""
     jobs = [replace(job, result=public(job.result)) for job in jobs]
     document = summary_document(jobs, folder)
     texts = {

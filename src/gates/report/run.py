@@ -29,7 +29,7 @@ ROWS_ON_SCREEN = 8
 
 
 def run_document(result: Result, brief: bool = False) -> Document:
-    """`brief` is for the terminal, where all must fit one screen."""
+    """The report of one run. `brief` gives the short form for the terminal."""
     sections: list[Section] = []
     if result["gates"]:
         sections += gate_sections(result, brief)

@@ -35,7 +35,7 @@ def search_sections(result: Result, brief: bool) -> list[Section]:
 
 
 def search_files(result: Result) -> dict[str, str]:
-    """By their names. A winner that failed its confirmation has another name, and says so."""
+    """The plot and the winner's policy, by file name. A winner that was not confirmed has another name."""
     if (search := result.get("search")) is None:
         return {}
     from gates.report.charts import to_svg  # matplotlib is slow to import

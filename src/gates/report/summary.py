@@ -154,7 +154,7 @@ def _notes(jobs: Sequence[NamedResult], labels: list[str], brief: bool) -> list[
 
 
 def _with_holders(sentences: list[list[str]], jobs: Sequence[NamedResult], labels: list[str]) -> list[str]:
-    """Each sentence once, with the jobs that have it unless all do."""
+    """Each distinct sentence, followed by the jobs that have it unless all do."""
     holders: dict[str, list[str]] = {}
     for own, label in zip(sentences, labels, strict=True):
         for note in dict.fromkeys(own):

@@ -67,7 +67,7 @@ def _print_block(block: Block, console: Console) -> None:
 
 
 def _print_wrapped(content: Text | RichTable, console: Console) -> None:
-    """Without the spaces that rich leaves at the ends of lines."""
+    """Print with line breaks, but without the spaces that rich leaves at the ends of lines."""
     for segments in console.render_lines(content, pad=False):
         line = Text.assemble(*((segment.text, segment.style or "") for segment in segments))
         line.rstrip()
@@ -75,7 +75,7 @@ def _print_wrapped(content: Text | RichTable, console: Console) -> None:
 
 
 def _print_unwrapped(line: Line, console: Console) -> None:
-    """With no line break of ours, a command can be copied, and a message found with grep."""
+    """Print without line breaks, so that a command can be copied and a message found with grep."""
     console.print(_text(line, console), soft_wrap=True)
 
 

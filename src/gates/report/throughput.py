@@ -66,7 +66,7 @@ def _latency(timing: Timing) -> Line:
 
 
 def _served_blocks(check: ThroughputCheck) -> list[Block]:
-    """A side that was not timed has no figures."""
+    """The table of a server's latencies and speeds. A side that was not timed shows dashes."""
     rows: list[list[Line]] = []
     for (phase, batch, _), pair in sorted(_pairs(check).items(), key=lambda each: each[0][1]):
         wait = "ms to the first token" if phase == "prefill" else "ms for each token"

@@ -182,7 +182,7 @@ def _timings(trace: Trace) -> list[Block]:
 
 
 def _breakpoints(trace: Trace) -> list[Block]:
-    """Those of the first failure's step and layer. result.json has all layers."""
+    """The table of the breakpoints in the first failure's step and layer. result.json has all layers."""
     failure = trace["first_failure"]
     if failure is None:
         return []
