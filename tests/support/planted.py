@@ -22,6 +22,7 @@ def settings_for(folder, **overrides):
         "prompts__chat": False,
         "generation__max_new_tokens": 6,
         "gate__throughput__enabled": False,
+        "gate__chat__enabled": False,
         "gate__cache_baseline": False,
     }
     for key, value in (defaults | overrides).items():

@@ -4,6 +4,7 @@ import json
 import re
 from functools import cache
 
+import numpy as np
 import torch
 import transformers
 
@@ -36,7 +37,7 @@ def talking(folder, noise=0.0, seed=1):
     table[:, EOS] = 0
     opening, thought, closing = tokenizer.convert_tokens_to_ids(["<think>", "~", "</think>"])
     table[opening, thought] = table[thought, closing] = 40
-    return lambda tokens: table[list(tokens)]
+    return lambda tokens: table[np.array(tokens)]
 
 
 def example(schema):
@@ -76,13 +77,16 @@ class Chats:
             return json.dumps(example(body["response_format"].get("json_schema", {}).get("schema", {})))
         return None if question.isascii() else question[-12:]
 
+    def thinks(self, prompt):
+        return self.tokenizer.convert_ids_to_tokens(prompt[-1]) == "<think>"
+
     def spell(self, tokens, body):
         return self.tokenizer.decode(tokens, skip_special_tokens=True)
 
     def message(self, text, prompt, body):
         """The text in the fields of an answer. A call that is still open is held back from a stream."""
         fields = {"content": text}
-        if self.reasoning_field and self.tokenizer.decode(prompt[-1:]) == "<think>":
+        if self.reasoning_field and self.thinks(prompt):
             fields[self.reasoning_field], _, fields["content"] = text.partition("</think>")
         calls = [json.loads(each) for each in CALL.findall(text)] if self.tool_parser else []
         if calls or (self.tool_parser and body.get("tools") and body.get("stream")):
@@ -97,7 +101,9 @@ class Chats:
         sampling = self.sampling_of({"temperature": 1, **(self.chat_defaults or {}), **body})
         forced, stops, tokens = [], body.get("stop", []), []
         if (script := self.script(body)) is not None:
-            thought = "~</think>" * (self.tokenizer.decode(prompt[-1:]) == "<think>")
+            # With no reasoning parser, a grammar applies from the first token.
+            reasons = self.thinks(prompt) and (self.reasoning_field or not body.get("response_format"))
+            thought = "~</think>" if reasons else ""
             forced = [*self.tokenizer.encode(thought + script, add_special_tokens=False), EOS]
         for token, row, finish in self.steps(prompt, count, sampling, forced):
             tokens.append(token)
@@ -109,8 +115,10 @@ class Chats:
             if found := [text.index(stop) for stop in stops if stop in text]:
                 yield token, row, text[: min(found)], "stop"
                 return
-            waiting = 0 if finish else max(map(len, stops), default=1) - 1
-            yield token, row, text if finish else text[: max(0, len(text) - waiting)].rstrip("\ufffd"), finish
+            if not finish:  # it may still become a stop string, a character or a tag
+                text = text[: max(0, len(text) + 1 - max(map(len, stops), default=1))]
+                text = re.sub("<[^>]*$", "", text.rstrip("\ufffd"))
+            yield token, row, text, finish
 
     def at_v1_chat_completions(self, body):
         prompt = self.chat_prompt(body)

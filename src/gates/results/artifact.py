@@ -4,12 +4,15 @@ from typing import Literal
 
 from typing_extensions import TypedDict
 
+from gates.results.chat import CHAT_NAMES
 from gates.results.check import Check
 from gates.results.throughput import Timing
 
 UNCHECKED = "unchecked"
 """The name of what could not be compared. It is a warning, and bars a promotion under `gate=release`."""
 NAMES = (
+    *CHAT_NAMES,
+    *("unchecked_server_tokenizer", "unchecked_server_template", "unrecorded_ids"),
     *("tokenizer", "start_token", "chat_template", "lost_end_token", "added_end_token"),
     *("missing_tokenizer", "unknown_tokenizer", "truncation", "special_tokens", "detokenizer"),
     *("runtime_template", "unlisted_end_token", "sampling_defaults"),

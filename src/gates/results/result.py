@@ -13,6 +13,7 @@ from typing_extensions import TypedDict  # pydantic refuses Python 3.11's own
 
 from gates.results.artifact import ArtifactCheck, BatchNotRun, ThroughputNotRun, TokensNotRun
 from gates.results.batch import BatchCheck
+from gates.results.chat import ChatCheck
 from gates.results.check import Check, FlipKind
 from gates.results.export import Export
 from gates.results.quality import NoiseFloor, PrefillCheck, QualityCheck, QualityNotMeasured, TopKCheck
@@ -67,6 +68,7 @@ class Gates(TypedDict, total=False):
     """Empty for an error and for a trace. A gate run holds the first four."""
 
     artifact: ArtifactCheck
+    chat: ChatCheck
     tokens: TokensCheck | TokensNotRun
     batch: BatchCheck | BatchNotRun
     quality: QualityCheck | QualityNotMeasured

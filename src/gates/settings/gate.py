@@ -78,6 +78,23 @@ class PrefillSettings:
 
 
 @dataclass
+class ChatSettings:
+    """For a candidate that is a server."""
+
+    enabled: bool = True
+    answers: int = 16
+    """The answers that each probe samples. Fewer take less time, and catch only larger faults."""
+    answer_tokens: int | None = None
+    """The length of the long answer. By default the most that a logged request asks for, or else 1,024."""
+    seed: int = 0
+    """Chooses the built-in prompts and the requests' seeds."""
+
+    def validate(self) -> None:
+        _require_range("gate.chat.answers", self.answers, 2)
+        _require_range("gate.chat.answer_tokens", self.answer_tokens, 1)
+
+
+@dataclass
 class ThroughputSettings:
     enabled: bool = True
     """Time both sides. Memory is reported either way."""
@@ -110,6 +127,7 @@ class GateSettings:
     release: ReleaseSettings = field(default_factory=ReleaseSettings)
     top_k: TopKSettings = field(default_factory=TopKSettings)
     prefill: PrefillSettings = field(default_factory=PrefillSettings)
+    chat: ChatSettings = field(default_factory=ChatSettings)
     throughput: ThroughputSettings = field(default_factory=ThroughputSettings)
     measure_quality: bool = False
     """Report the quality figures under `strict` too, where they decide nothing."""
@@ -140,7 +158,7 @@ class GateSettings:
                 f"Every limit under gate.{self.name} is null, so gate={self.name} would pass anything. "
                 f"Set gate.{self.name}.max_mean_kl."
             )
-        for section in (self.quality, self.release, self.top_k, self.prefill, self.throughput):
+        for section in (self.quality, self.release, self.top_k, self.prefill, self.chat, self.throughput):
             section.validate()
         _require_range("gate.tie_margin", self.tie_margin, 0)
         if self.baseline_tokens is not None and self.teacher_forced:

@@ -157,7 +157,7 @@ def test_a_server_is_offered_only_the_release_gate(model, other_weights, tmp_pat
     server = Vllm(other_weights)
     try:
         side = [f"policy.server.url={server.url}", f"policy.server.record={tmp_path / 'record.json'}"]
-        result = cli(f"model.path={model}", "device=cpu", *side, PROMPTS, *QUICK)
+        result = cli(f"model.path={model}", "device=cpu", *side, PROMPTS, *QUICK, "gate.chat.enabled=false")
     finally:
         server.stop()
     (only,) = offered(result)

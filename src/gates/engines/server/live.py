@@ -147,10 +147,10 @@ class LiveServer(Remote):
         self.findings.penalized = any(dict(concurrently(penalized, len(prompts), len(prompts))).values())
 
     def tokenize(self, text: str, special: bool = False) -> list[int] | None:
-        return self._remembered([text, special], self._api.tokenize(text, special))
+        return self._remembered([text, special], lambda: self._api.tokenize(text, special))
 
     def chat_tokens(self, request: Body) -> list[int] | None:
-        return self._remembered(request, self._api.chat_tokens(request))
+        return self._remembered(request, lambda: self._api.chat_tokens(request))
 
     def finish(self) -> None:
         self._client.close()
@@ -159,10 +159,12 @@ class LiveServer(Remote):
             write_recording(self.settings.record, self, *self._first)
             self.notes.append(f"The server at {self._client.url} was recorded in {self.settings.record}.")
 
-    def _remembered(self, question: object, ids: list[int] | None) -> list[int] | None:
-        self._require_known(ids or ())
-        self.findings.tokenized[digest(question)] = ids
-        return ids
+    def _remembered(self, question: object, ask: Callable[[], list[int] | None]) -> list[int] | None:
+        known, key = self.findings.tokenized, digest(question)
+        if key not in known:
+            known[key] = ask()
+            self._require_known(known[key] or ())
+        return known[key]
 
     def _generate(
         self, prompt: Sequence[int], settings: GenerationSettings, ends: Collection[int], salt: str | None

@@ -5,6 +5,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 
+from gates.common.hashing import digest
 from gates.engines.protocols import Advance, Description, Generated, Tokens, Top
 from gates.engines.server.chat import Exchange
 from gates.engines.server.client import Body
@@ -80,6 +81,10 @@ class Remote(ABC):
     @abstractmethod
     def finish(self) -> None:
         """Call it after the last check: it closes the connection and writes the recording, if any."""
+
+    def can_answer(self, question: object) -> bool:
+        """A recording knows only what it was asked: `[text, special]` for `tokenize`, or a chat request."""
+        return self.live or digest(question) in self.findings.tokenized
 
     def describe(self) -> Description:
         server, found, notes = self.server, self.findings, list(self.notes)

@@ -4,7 +4,17 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any, cast
 
-from gates.modes.gate.checks import artifact, batch, prefill, quality, release, throughput, tokens, top_k
+from gates.modes.gate.checks import (
+    artifact,
+    batch,
+    chat,
+    prefill,
+    quality,
+    release,
+    throughput,
+    tokens,
+    top_k,
+)
 from gates.modes.gate.checks.spec import CheckSpec, Need, Outcome
 from gates.modes.gate.observations import Evidence, Outputs
 from gates.results.result import Gates
@@ -18,6 +28,7 @@ CHECKS: list[CheckSpec[Any]] = [
     top_k.CHECK,
     prefill.CHECK,
     artifact.CHECK,
+    chat.CHECK,
     throughput.CHECK,
 ]
 """In the order in which they run and are reported."""

@@ -69,13 +69,10 @@ def _judge(seen: Observations, decides: bool) -> Outcome:
 def _of_servers(seen: Observations) -> Iterator[ArtifactDifference]:
     from gates.modes.gate.differences.server import server_differences  # it imports transformers
 
-    job, strictly = seen.job, seen.gate.rule.tolerates_variation
     servers = {
         each.side.name: cast("Remote", each.runner) for each in seen.records if each.side.policy.remote
     }
-    for name, server in servers.items():
-        against = None if name == "baseline" else servers.get("baseline")
-        yield from server_differences(job.model, job.prompts, name, server, against, strictly)
+    return server_differences(seen.job.model, seen.job.prompts, servers)
 
 
 def _require(job: Job) -> None:

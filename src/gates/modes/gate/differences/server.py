@@ -1,25 +1,25 @@
-"""What a server does to a user's request otherwise than the model's own files say."""
+"""How a server's model, tokenizer, chat template, end tokens and context differ from what is expected."""
 
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 
 from transformers import PreTrainedTokenizerBase
 
+from gates.chat.text import contrast
 from gates.checkpoint import Model
 from gates.common.errors import InputError
 from gates.common.text import counted, quoted
-from gates.engines.server.live import LiveServer
 from gates.engines.server.remote import Remote
 from gates.prompts import Prompt
 from gates.prompts.request import Request, text_of
 from gates.prompts.template import TEMPLATE_DATE, is_templated, rendered
-from gates.results.artifact import UNCHECKED, ArtifactDifference
+from gates.results.artifact import ArtifactDifference
 from gates.sides.job import model_text
 from gates.sides.probes import CONVERSATIONS
-from gates.sides.same_ids import id_differences
+from gates.sides.same_ids import TokenizerIds, id_differences
 
 MAX_PROMPTS = 64
 """Of the run's own, evenly spread."""
@@ -28,31 +28,65 @@ _SIZE = re.compile(r"(?<![\d.])(\d+(?:[._]\d+)?)([mb])(?![a-z\d])")
 Differences = Iterator[ArtifactDifference]
 
 
-def server_differences(
-    model: Model,
-    prompts: Sequence[Prompt],
-    side: str,
-    remote: Remote,
-    baseline: Remote | None,
-    strictly: bool,
-) -> list[ArtifactDifference]:
-    """Once the server has generated. `baseline` is the other side, where that is a server too."""
-    whose = f"The {side}'s server"
-    if isinstance(remote, LiveServer) and remote.findings.penalties is None:
-        remote.try_defaults([prompts[0].tokens])
-    found = [
-        *_other_model(model, whose, remote),
-        *_text_differences(model, prompts, whose, remote),
-        *_generation_differences(model, whose, remote),
-        *_penalties(model, whose, remote, baseline, strictly),
+def server_differences(model: Model, prompts: Sequence[Prompt], servers: Mapping[str, Remote]) -> Differences:
+    """Once the servers have generated. `servers` holds the sides that are servers, by name.
+
+    Each is held against the model's own files. But between two servers, the baseline's is the reference for
+    the chat template and for the context.
+    """
+    requests = [prompt.request for prompt in prompts[:: math.ceil(len(prompts) / MAX_PROMPTS)]]
+    found = {side: list(_id_differences(model, requests, side, each)) for side, each in servers.items()}
+    # Each is asked even where nothing is compared, so that its recording holds the answers.
+    chats = {side: _chats(each, [*requests, *CONVERSATIONS]) for side, each in servers.items()}
+    baseline = servers.get("baseline")
+    compared = baseline is not None and len(servers) > 1 and all(chats.values())
+    for side, server in servers.items():
+        whose = f"The {side}'s server"
+        yield from _other_model(model, whose, server)
+        yield from (each for each in found[side] if not compared or each["name"] != "chat_template")
+        # Two servers that both follow the model's template may still print other dates.
+        own = all(
+            each["name"] != "chat_template" for name in (side, "baseline") for each in found.get(name, ())
+        )
+        if compared and not (own and _has_template(model)):
+            yield from _template_difference(model, whose, chats[side], chats["baseline"])
+        yield from _generation_differences(model, whose, server)
+        context, before = server.server["context"], baseline.server["context"] if baseline else None
+        if context and before and context < before:
+            summary = f"{whose} has a context of {context:,} tokens, and the baseline's of {before:,}."
+            yield {"name": "context", "summary": summary}
+        elif context and context < model.context:
+            server.notes.append(
+                f"{whose} takes {context:,} tokens a request, of the model's {model.context:,}."
+            )
+
+
+def _has_template(model: Model) -> bool:
+    return (tokenizer := model.tokenizer()) is not None and bool(tokenizer.chat_template)
+
+
+def _chats(server: Remote, requests: Sequence[Request]) -> dict[str, list[int] | None]:
+    """Each chat's ids, or None where it is refused. Empty for a server that gives no chat's ids."""
+    bodies = ((each.where, body) for each in requests if (body := each.chat_request()))
+    ids = {where: server.chat_tokens(body) for where, body in bodies if server.can_answer(body)}
+    return ids if any(ids.values()) else {}
+
+
+def _template_difference(
+    model: Model, whose: str, chats: Mapping[str, list[int] | None], before: Mapping[str, list[int] | None]
+) -> Differences:
+    """Compares texts, since another split of the same text is the tokenizer's difference."""
+    texts = [
+        (where, model_text(model, ids) if ids else None, model_text(model, expected))
+        for where, ids in chats.items()
+        if (expected := before.get(where)) and ids != expected
     ]
-    context, before = remote.server["context"], baseline.server["context"] if baseline else None
-    if context and before and context < before:
-        summary = f"{whose} has a context of {context:,} tokens, and the baseline's of {before:,}."
-        found.append({"name": "context", "summary": summary})
-    elif context and context < model.context:
-        remote.notes.append(f"{whose} takes {context:,} tokens a request, of the model's {model.context:,}.")
-    return found
+    if differing := [(where, text, expected) for where, text, expected in texts if text != expected]:
+        where, text, expected_text = differing[0]
+        more = f" and {len(differing) - 1:,} more" if len(differing) > 1 else ""
+        how = "it refuses that" if text is None else contrast(text, expected_text)
+        summary = f"{whose} has another chat template than the baseline's, on {where}{more}: {how}."
+        yield {"name": "chat_template", "summary": summary}
 
 
 def _other_model(model: Model, whose: str, remote: Remote) -> Differences:
@@ -74,56 +108,68 @@ class _NotOffered(Exception):
     """The server has no tokenizer to ask."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class _ServedIds:
     remote: Remote
     tokenizer: PreTrainedTokenizerBase
     templates: bool
     """It can be asked for a chat's ids."""
+    unrecorded: int = 0
+    """The questions that a recording has no answer to. The model's own ids stand in for those."""
 
     def text_ids(self, text: str, add_special: bool) -> list[int]:
+        if not self.remote.can_answer([text, add_special]):
+            self.unrecorded += 1
+            return TokenizerIds(self.tokenizer).text_ids(text, add_special)
         if (ids := self.remote.tokenize(text, add_special)) is None:
             raise _NotOffered
         return ids
 
     def chat_ids(self, entry: Request) -> list[int]:
-        """Where no template is to be compared, it agrees with the model's text in the server's splitting."""
+        """Where no template is to be compared, this is the model's text in the server's splitting."""
         tokenizer, request = self.tokenizer, entry.chat_request()
         if not is_templated(entry, tokenizer) or request is None:
             text = text_of(entry.conversation()[0])
             return self.text_ids(text, not (tokenizer.bos_token and text.startswith(tokenizer.bos_token)))
-        if not self.templates:
+        if not self.templates or not self.remote.can_answer(request):
+            self.unrecorded += self.templates
             return self.text_ids(rendered(entry, tokenizer), False)
         if (ids := self.remote.chat_tokens(request)) is None:
             raise InputError("it gives no ids")
         return ids
 
 
-def _text_differences(model: Model, prompts: Sequence[Prompt], whose: str, remote: Remote) -> Differences:
-    tokenizer, serving = model.tokenizer(), model.serving()
+def _id_differences(model: Model, requests: Sequence[Request], side: str, remote: Remote) -> Differences:
+    """Against the model's own tokenizer and template."""
+    whose, tokenizer, serving = f"The {side}'s server", model.tokenizer(), model.serving()
     if tokenizer is None:
-        yield {"name": UNCHECKED, "summary": f"{model.name} has no tokenizer to hold a server's against."}
+        summary = f"{model.name} has no tokenizer to hold a server's against."
+        yield {"name": "unchecked_server_tokenizer", "summary": summary}
         return
     templates = remote.chat_tokens(CONVERSATIONS[0].chat_request() or {}) is not None
     days = [remote.findings.day + timedelta(days) for days in (0, -1, 1)]  # its clock may be in another zone
+    served = _ServedIds(remote, tokenizer, templates)
     try:
         found = id_differences(
             tokenizer,
-            _ServedIds(remote, tokenizer, templates),
-            [prompt.entry for prompt in prompts[:: math.ceil(len(prompts) / MAX_PROMPTS)]],
+            served,
+            requests,
             portable=(remote.server["kind"] == "llama_cpp") != bool(serving and serving.gguf),
             dates=[TEMPLATE_DATE, *days],
         )
     except _NotOffered:
         summary = f"{whose} does not give a text's ids, so its tokenizer and chat template are not checked."
-        yield {"name": UNCHECKED, "summary": summary}
+        yield {"name": "unchecked_server_tokenizer", "summary": summary}
         return
     for each in found:
         summary = each["summary"].replace("The candidate", whose, 1).replace("the baseline's", "the model's")
         yield {"name": each["name"], "summary": summary}
     if tokenizer.chat_template and not templates:
         summary = f"{whose} does not give a chat's ids, so its chat template is not checked."
-        yield {"name": UNCHECKED, "summary": summary}
+        yield {"name": "unchecked_server_template", "summary": summary}
+    if served.unrecorded:
+        summary = f"The {side}'s recording lacks the ids of some built-in texts and chats. Record it again."
+        yield {"name": "unrecorded_ids", "summary": summary}
 
 
 def _generation_differences(model: Model, whose: str, remote: Remote) -> Differences:
@@ -135,37 +181,10 @@ def _generation_differences(model: Model, whose: str, remote: Remote) -> Differe
     ):
         if tokens:
             named = ", ".join(
-                f"{quoted(model_text(model, [token]))} ({token})" for token in sorted(tokens)[:5]
+                f"{quoted(model_text(model, [token]))} (id {token})" for token in sorted(tokens)[:5]
             )
             yield {"name": name, "summary": f"{whose} {what.format(named)}."}
     if found.not_greedy:
         steps = counted(found.not_greedy, "step")
         summary = f"{whose} did not choose its likeliest token at {steps}, though it was asked to."
         yield {"name": "sampling", "summary": summary}
-
-
-def _penalties(
-    model: Model, whose: str, remote: Remote, baseline: Remote | None, strictly: bool
-) -> Differences:
-    """A warning, which stops a release. Those that users would meet on the baseline too are a note."""
-    told = remote.findings.penalties
-    if not (told or remote.findings.penalized):
-        return
-    serving = model.serving()
-    own = serving.defaults if serving else {}
-    if told:
-        expected = (baseline.findings.penalties if baseline else None) or own
-        shared = all(
-            value in (expected.get(name), expected.get(name.replace("repeat_", "repetition_")))
-            for name, value in told.items()
-        )
-    else:
-        shared = baseline.findings.penalized if baseline else own.get("repetition_penalty") not in (None, 1)
-    listed = ", ".join(f"{name}={value}" for name, value in (told or {}).items()) or "a penalty"
-    summary = (
-        f"{whose} applies {listed} by default. The gate's requests switch that off, and a user's may not."
-    )
-    if shared:
-        remote.notes.append(summary)
-    else:
-        yield {"name": "penalties" if strictly else UNCHECKED, "summary": summary}
