@@ -135,6 +135,29 @@ def test_a_server_that_repeats_the_prompt(command, holders):
     assert holders() == {"result.json", "report.html"}
 
 
+@pytest.mark.slow
+def test_a_server_that_fails_in_chat(command, holders):
+    server = Vllm(Path(command[0].partition("=")[2]))
+
+    def refuse(path, body):
+        if "chat" in path and body.get("stream") and MARKER in str(body):
+            raise Refusal(400, f"Bad input: {body['messages']}")
+
+    def message(text, prompt, body):
+        return {"content": MARKER if MARKER in str(body) else text, "tool_calls": []}
+
+    server.before, server.message = refuse, message
+    small = ["gate.chat.answers=2", "gate.chat.answer_tokens=8", "prompts.chat=true", "hydra.run.dir=out"]
+    try:
+        assert main([*command, f"policy.server.url={server.url}", *small]) == 1
+    finally:
+        server.stop()
+    private = {path.name for path in Path("out/private").glob("chat-stream_refused-*")}
+    found = holders()
+    assert found >= private | {"result.json"} > {"result.json"}
+    assert found <= {"result.json", "report.html", *(path.name for path in Path("out/private").iterdir())}
+
+
 def with_check(**check):
     result = gate_result(prompts=1)
     result["prompts"][0]["text"] = f"{MARKER} wants to know why bread goes stale"

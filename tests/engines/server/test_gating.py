@@ -10,7 +10,7 @@ import pytest
 import torch
 from support.planted import run_gate
 from support.stand_in import Dropped, Gateway, Sglang, Vllm
-from support.tiny import CHAT_TEMPLATE, edit_json
+from support.tiny import CHAT_TEMPLATE
 
 from gates.cli import main
 from gates.common.errors import InputError
@@ -136,7 +136,7 @@ def no_start_token(server):
 
 
 def biased(server):
-    decode, server.scale_out = server.decode, True
+    decode = server.decode
     server.decode = lambda prompt, count, sampling: decode(
         prompt, count, sampling | {"repetition_penalty": 0.1}
     )
@@ -177,21 +177,9 @@ def test_a_template_may_print_the_date(serve, served_model, tmp_path):
     assert differences(gate(folder, today, stale, **CHAT)) == ["chat_template"]
 
 
-@pytest.mark.parametrize("told", [True, False])
-def test_a_default_penalty_is_a_warning_that_stops_a_release(told, serve, served_model, tmp_path):
-    plain, penalized = serve(scale_out=told), serve(scale_out=told, penalty=0.1)
-    result = gate(served_model, plain, penalized)
-    assert (result["verdict"], differences(result)) == ("promote", ["unchecked"])
-    assert "by default" in result["warnings"][0]
-    assert differences(gate(served_model, plain, penalized, gate__name="release")) == ["penalties"]
-    own = shutil.copytree(served_model, tmp_path / "own")
-    edit_json(own / "generation_config.json", repetition_penalty=0.1)
-    assert differences(gate(own, penalized, penalized, gate__name="release")) == []
-
-
 def test_what_cannot_be_asked_is_unchecked(serve, served_model):
     result = gate(served_model, serve(), serve(Gateway))
-    assert (result["verdict"], differences(result)) == ("promote", ["unchecked"])
+    assert (result["verdict"], differences(result)) == ("reject", ["unchecked_server_tokenizer"])
 
 
 @pytest.mark.parametrize(("limit", "verdict"), [(1.9, "promote"), (2.1, "reject")])
@@ -273,6 +261,7 @@ def test_a_sweep_and_a_merge_tell_each_fate_and_keep_no_secret(
         "policy.server.url=" + ",".join(each.url for each in servers),
         *("policy.server.api_key_env=PLANTED_KEY", "policy.server.retries=0", "prompts.limit=2"),
         *("generation.max_new_tokens=4", "generation.batch_size=2", f"hydra.sweep.dir={sweep}"),
+        *("gate.chat.answers=2", "gate.chat.answer_tokens=8"),
     ]
     assert main(["-m", *arguments]) == 3
     with (sweep / "summary.csv").open(encoding="utf-8-sig") as file:

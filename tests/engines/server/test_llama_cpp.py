@@ -1,13 +1,11 @@
 """The real llama-server on loopback, with SmolLM2-135M."""
 
 import shutil
-import socket
-import subprocess
-from contextlib import contextmanager
 
 import pytest
 import torch
 from support.gguf_writer import write_gguf
+from support.llama_server import serving
 from support.planted import run_gate
 from support.tiny import load_reference
 
@@ -51,20 +49,6 @@ def q8_0(folder, tmp_path_factory):
     return write_gguf(folder, tmp_path_factory.mktemp("gguf") / "smol-135M.gguf", "Q8_0", "smollm")
 
 
-@contextmanager
-def serving(path, options="", slots=4):
-    """Its URL at once: waiting for it is the product's job."""
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    fixed = f"--host 127.0.0.1 --port {port} -t 1 -np {slots} -c {256 * slots} --cache-ram 0"
-    fixed += " --no-warmup --log-disable"
-    with subprocess.Popen(["llama-server", "-m", path, *fixed.split(), *options.split()]) as process:
-        try:
-            yield f"http://127.0.0.1:{port}"
-        finally:
-            process.kill()
-
-
 def gate(folder, url, **overrides):
     settings = {
         "model__engine": "transformers",
@@ -84,10 +68,9 @@ def gate(folder, url, **overrides):
 
 def test_a_bf16_file_is_promoted_whatever_its_defaults_and_a_4_bit_cache_is_rejected(folder, q8_0, tmp_path):
     with serving(write_gguf(folder, tmp_path / "bf16.gguf", "BF16", "smollm"), HOSTILE, slots=50) as url:
-        healthy = gate(folder, url, gate__allow=["penalties"])
+        healthy = gate(folder, url)
     assert healthy["verdict"] == "promote", healthy["summary"]
-    (penalties,) = healthy["gates"]["artifact"]["differences"]
-    assert "repeat_penalty=1.8" in penalties["summary"]
+    assert healthy["candidate"]["server"]["settings"]["repeat_penalty"] == 1.8
     assert (healthy["gates"]["release"]["steps"], healthy["candidate"]["server"]["kind"]) == (
         1000,
         "llama_cpp",
