@@ -44,7 +44,7 @@ def overrides_of(candidate: str) -> list[str]:
 
 
 def save_steps(candidates: list[str], overrides: list[str], more: list[str], path: Path) -> None:
-    settings = settings_of(*overrides)
+    settings = settings_of(*(["prompts=large"] if more else []), *overrides)
     in_suite = len(settings.prompts.texts) if more else None
     settings.prompts.texts += more
     job = open_job(settings, path.parent)

@@ -1,7 +1,7 @@
 # @package _global_
 # The default suite is too small for this gate. A choice of `prompts` still wins.
 defaults:
-  - override /prompts: large
+  - override /prompts: deep
 
 gate:
   name: release

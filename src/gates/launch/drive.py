@@ -20,6 +20,7 @@ from gates.launch.gpus import GpuPool, free_gpus, visible_gpus
 from gates.launch.outputs import require_safe_outputs
 from gates.launch.plan import Plan, Task
 from gates.launch.signals import Stopped, raise_if_stopped
+from gates.launch.sweep_depth import share_depth
 from gates.report.outcome import verdict_word
 from gates.report.ownership import RESULT, remove_ours
 from gates.results.public import public
@@ -62,6 +63,7 @@ def _sweep(plan: Plan) -> list[NamedResult]:
     cause = fault("The job ended without a result. It was killed, or could not write to its folder.")
     bystanders = set(psutil.Process().children(recursive=True))
     try:
+        share_depth(plan)
         _launch_all(plan)
     except (Exception, KeyboardInterrupt) as exception:
         cause = describe(exception)

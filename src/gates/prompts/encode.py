@@ -5,11 +5,12 @@ from __future__ import annotations
 import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import TYPE_CHECKING
 
 from gates.common.errors import InputError
 from gates.prompts.files import read_file
-from gates.prompts.long_suite import long_prompt
+from gates.prompts.long_suite import deep_prompts, long_prompt
 from gates.prompts.request import Request, text_of
 from gates.prompts.source import Source
 from gates.prompts.template import (
@@ -38,6 +39,8 @@ class Prompt:
     """Sentences on what was guessed or left out in any of the prompts, to stand beside the verdict."""
     unread: tuple[str, ...] = ()
     """Sentences on the requests in the file, or parts of them, that no prompt covers."""
+    long: bool = False
+    """It is one of the long prompts that end the deep suite."""
 
     @property
     def entry(self) -> Request:
@@ -49,23 +52,30 @@ def encode_prompts(settings: PromptSettings, model: Model, max_new_tokens: int) 
     source = Source(str(settings.file), settings, model.context)
     if settings.file is not None:
         requests = read_file(source)
-    elif settings.generated and not settings.texts:
+    elif settings.generated and not (settings.texts or settings.short.texts):
         requests = _long_suite(settings, model, max_new_tokens)
     else:
         requests = _suite(settings)
+    usual = len(requests)
+    if settings.has_long:
+        answer, measure = settings.answer_room(max_new_tokens), partial(_length, settings, model)
+        texts = deep_prompts(settings.depth or 0, answer, measure)
+        requests += [Request(f"prompt {index}", text=text) for index, text in enumerate(texts, usual)]
     prompts = []
-    for request in requests:
+    for request in requests[: settings.limit]:
         prompts.append(_encode(_with_settings(request, settings), model, model.context))
         _require_runnable(prompts[-1].tokens, request.where, model, max_new_tokens)
     notes = (*source.notes, *_ignored_by_template([prompt.request for prompt in prompts], settings, model))
     unread = tuple(source.unread)
-    return [replace(prompt, notes=notes, unread=unread) for prompt in prompts]
+    return [
+        replace(each, notes=notes, unread=unread, long=index >= usual) for index, each in enumerate(prompts)
+    ]
 
 
 def _suite(settings: PromptSettings) -> list[Request]:
-    if not settings.texts:
+    if not (texts := settings.texts or settings.short.texts):
         raise InputError("There are no prompts. Choose a suite with prompts=NAME, or set prompts.file=PATH.")
-    requests = [Request(f"prompts.texts[{index}]", text=text) for index, text in enumerate(settings.texts)]
+    requests = [Request(f"prompts.texts[{index}]", text=text) for index, text in enumerate(texts)]
     for request in requests:
         if not (request.text or "").strip():
             raise InputError(f"{request.where} is empty. Give it some text, or remove it.")
@@ -74,12 +84,7 @@ def _suite(settings: PromptSettings) -> list[Request]:
 
 def _long_suite(settings: PromptSettings, model: Model, max_new_tokens: int) -> list[Request]:
     context = model.context if settings.max_context is None else min(model.context, settings.max_context)
-    # Asking for fewer new tokens than the suite's leaves the prompts as they are.
-    answer = max(max_new_tokens, settings.max_new_tokens)
-
-    def measure(text: str) -> int:
-        return len(_encode(_with_settings(Request("the long suite", text=text), settings), model).tokens)
-
+    answer, measure = settings.answer_room(max_new_tokens), partial(_length, settings, model)
     texts = [long_prompt(i, context - answer, measure) for i in range(settings.generated)[: settings.limit]]
     if (needed := max(map(measure, texts)) + answer) > context:
         remedy = "Raise prompts.max_context" if needed <= model.context else "Choose another suite"
@@ -88,6 +93,10 @@ def _long_suite(settings: PromptSettings, model: Model, max_new_tokens: int) -> 
             f"{remedy}, or lower prompts.max_new_tokens."
         )
     return [Request(f"prompt {index} of the long suite", text=text) for index, text in enumerate(texts)]
+
+
+def _length(settings: PromptSettings, model: Model, text: str) -> int:
+    return len(_encode(_with_settings(Request("a long prompt", text=text), settings), model).tokens)
 
 
 def _with_settings(request: Request, settings: PromptSettings) -> Request:

@@ -1,14 +1,21 @@
-"""The long suite: invented logbooks, each with a task that rests on something near its start.
+"""Long prompts: invented logbooks, each with a task that rests on something near its start.
 
 Stored baselines rest on these texts: to change one, add a new suite.
 """
 
+from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from random import Random
 
 SPREAD = 16
 """The longest prompt over the shortest."""
 FEWEST_TOKENS_A_LINE = 8
+DEEP_SHARES = (5 / 8, 1 / 4)
+"""The depths of the deep suite's further prompts, as shares of the first one's.
+
+A fault of position or cache shows at every depth past its onset, so the longest prompt finds it. The second
+lies in the same band of depth, so that no one answer decides there, and the third shows where it begins.
+"""
 
 NAMES = ("Ada", "Bruno", "Chiara", "Dmitri", "Elif", "Farid", "Greta", "Hana", "Ivo", "Jun", "Kofi", "Lena")
 PLACES = ("mill", "harbour", "orchard", "school", "bakery", "quarry", "library", "ferry", "market", "clinic")
@@ -51,21 +58,47 @@ def long_prompt(index: int, longest: int, measure: Callable[[str], int]) -> str:
 
     Where even a logbook without days is longer than that, it is that logbook.
     """
-    random, target = Random(index), round(longest * SPREAD ** -_spaced(index))
+    target = round(longest * SPREAD ** -_spaced(index))
+    logbook, days = _logbook(index, target)
+    while days and (length := measure(logbook(days))) > target:
+        days = days * target // length
+    return logbook(days)
+
+
+def deep_prompts(depth: int, answer: int, measure: Callable[[str], int]) -> list[str]:
+    """Those of the deep suite's long prompts that fit. With its `answer`, the first has `depth` tokens.
+
+    The first one's length determines them all, so a stored file needs to keep only that.
+    """
+
+    def fitted(index: int, target: int) -> str | None:
+        logbook, most = _logbook(index, target)
+        days = bisect_right(range(most + 1), target, key=lambda count: measure(logbook(count))) - 1
+        return logbook(days) if days > 0 else None
+
+    if (first := fitted(0, depth - answer)) is None:
+        return []
+    depths = (int(share * (measure(first) + answer)) for share in DEEP_SHARES)
+    return [first, *filter(None, (fitted(index, each - answer) for index, each in enumerate(depths, 1)))]
+
+
+def _logbook(index: int, tokens: int) -> tuple[Callable[[int], str], int]:
+    """The text of logbook `index` by its number of days, and a number of days that passes `tokens`."""
+    random = Random(index)
     heading, form, question = TASKS[index % len(TASKS)]
     facts = "\n".join([heading, *(_filled(form, number, random) for number in range(1, 7))])
-    depth = random.random() / 4
+    share_before = random.random() / 4
     days = [
         _filled("Day {number}: " + _pick(EVENTS, random), number, random)
-        for number in range(1, target // FEWEST_TOKENS_A_LINE)
+        for number in range(1, tokens // FEWEST_TOKENS_A_LINE)
     ]
-    while True:
-        before = int(len(days) * depth)
-        parts = ("Here is a town's logbook.", "\n".join(days[:before]), facts, "\n".join(days[before:]))
-        text = "\n\n".join([*filter(None, parts), f"That is the end of the logbook. {question}"])
-        if not days or (length := measure(text)) <= target:
-            return text
-        del days[len(days) * target // length :]
+
+    def logbook(count: int) -> str:
+        before = int(count * share_before)
+        parts = ("Here is a town's logbook.", "\n".join(days[:before]), facts, "\n".join(days[before:count]))
+        return "\n\n".join([*filter(None, parts), f"That is the end of the logbook. {question}"])
+
+    return logbook, len(days)
 
 
 def _spaced(index: int) -> float:

@@ -11,6 +11,15 @@ DELIMITERS = {"comma": ",", "semicolon": ";", "tab": "\t", "pipe": "|", "none": 
 
 
 @dataclass
+class ShortSuite:
+    """The suite that comes before the long prompts."""
+
+    name: str = ""
+    texts: list[str] = field(default_factory=list)
+    max_new_tokens: int = 0
+
+
+@dataclass
 class PromptSettings:
     name: str = "default"
     """The suite's label."""
@@ -20,6 +29,10 @@ class PromptSettings:
     """The number of long prompts to generate, where there are no `texts`."""
     max_context: int | None = None
     """The most tokens of a generated prompt with its answer. The model's context bounds it too."""
+    short: ShortSuite = field(default_factory=ShortSuite)
+    """Where there are no `texts` and no `file`: these prompts, and then a few long ones."""
+    depth: int | None = None
+    """The most tokens of such a long prompt with its answer. By default the sides decide."""
     file: str | None = None
     """A file of prompts, which replaces `texts`."""
     chat: bool = True
@@ -43,7 +56,22 @@ class PromptSettings:
     header: int | None = None
     """The line that holds a table's header, from 1. With 0 there is none."""
 
+    @property
+    def has_long(self) -> bool:
+        """Whether the run reaches the long prompts after `short`."""
+        count = len(self.short.texts)
+        return bool(count) and not self.texts and self.file is None and (self.limit or count + 1) > count
+
+    def answer_room(self, max_new_tokens: int) -> int:
+        """The tokens that a generated prompt leaves free. A run with fewer new ones keeps its prompts."""
+        return max(max_new_tokens, self.max_new_tokens)
+
     def validate(self) -> None:
+        if self.depth is not None and (self.depth < 0 or not self.has_long):
+            raise InputError(
+                f"prompts.depth={self.depth} must be 0 or more, and applies only to the long prompts that "
+                "end the suite `deep`. Correct it, or remove it."
+            )
         if self.limit is not None and self.limit < 1:
             raise InputError(f"prompts.limit={self.limit} leaves no prompts. Set it to 1 or more.")
         if self.generated < 0:

@@ -13,11 +13,12 @@ from gates.engines.devices import resolve_device
 from gates.engines.protocols import Ability
 from gates.engines.registry import make_backend, open_model
 from gates.formats.registry import require_formats
-from gates.prompts import Prompt, encode_prompts
+from gates.prompts import Prompt
 from gates.settings.model import ModelSettings
 from gates.settings.run import Settings
 from gates.settings.side import SideSettings
 from gates.sides import provenance
+from gates.sides.depth import prompts_for
 from gates.sides.roles import require_roles
 from gates.sides.side import Side
 from gates.sides.workload import Workload
@@ -49,6 +50,11 @@ class Job:
     @property
     def prompt_tokens(self) -> list[list[int]]:
         return [prompt.tokens for prompt in self.prompts]
+
+    @property
+    def usual_tokens(self) -> list[list[int]]:
+        """`prompt_tokens` without the long prompts that end the deep suite."""
+        return [prompt.tokens for prompt in self.prompts if not prompt.long]
 
     @property
     def workload(self) -> Workload:
@@ -114,6 +120,5 @@ def open_job(settings: Settings, folder: Path, arguments: Sequence[str] = ()) ->
 
     sides = side("baseline", "baseline", settings.baseline), side("candidate", "policy", settings.policy)
     raw = settings.mode == "trace" and settings.trace.tokens is not None
-    new_tokens = settings.generation.max_new_tokens
-    prompts = [] if raw else encode_prompts(settings.prompts, model, new_tokens)
+    prompts = [] if raw else prompts_for(settings, model, sides)
     return Job(settings, folder, model, *sides, prompts, arguments, started)

@@ -44,12 +44,21 @@ def save_tokens(name: str, baseline: Side, workload: Workload, sequences: Sequen
         "device": describe_device(baseline.device),
         "versions": provenance.versions(),
         "conditions": _conditions(baseline, workload),
+        "longest_prompt": max(map(len, workload.prompts)),
     }
     # One sequence a line, so that a diff shows which prompts changed.
     fields = "".join(f"  {json.dumps(key)}: {json.dumps(value)},\n" for key, value in head.items())
     lines = ",\n".join(f"    {json.dumps(each.tokens)}" for each in sequences)
     write_atomically(Path(name).expanduser(), f'{{\n{fields}  "tokens": [\n{lines}\n  ]\n}}\n')
     return f"The baseline's tokens were written to {name}."
+
+
+def stored_prompts(name: str) -> tuple[int, int]:
+    """The number of the file's prompts, and the length of the longest, or 0 where it does not say."""
+    stored = TOKENS_FILE.read(name)
+    if not isinstance(stored.get("tokens"), list) or type(stored.get("longest_prompt", 0)) is not int:
+        raise TOKENS_FILE.damaged(name)
+    return len(stored["tokens"]), stored.get("longest_prompt", 0)
 
 
 def load_tokens(

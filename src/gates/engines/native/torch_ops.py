@@ -65,10 +65,14 @@ def _gather(pages: Tensor, tables: Tensor) -> Tensor:
 
 
 def attend(rotated: Tensor, batch: Batch, cache: LayerCache, window: int | None, scale: float) -> Tensor:
-    if batch.sequences is None:
+    if batch.sequences is not None:
+        bounds = batch.sequences.bounds.tolist()
+    elif int(batch.positions.max()) > 2 * int(batch.positions.median()) + PAGE:
+        bounds = list(range(len(rotated) + 1))  # Gathered together, each row would be as long as the longest.
+    else:
         return _attend(rotated, batch, cache, window, scale)
     mixed = []
-    for first, end in pairwise(batch.sequences.bounds.tolist()):
+    for first, end in pairwise(bounds):
         own = batch._replace(positions=batch.positions[first:end], tables=batch.tables[first : first + 1])
         mixed.append(_attend(rotated[first:end], own, cache, window, scale))
     return torch.cat(mixed)

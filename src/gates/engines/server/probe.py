@@ -2,6 +2,7 @@
 
 import math
 import re
+from contextlib import closing, suppress
 from dataclasses import dataclass
 
 from gates.checkpoint import Model
@@ -19,6 +20,7 @@ from gates.settings.server import ServerSettings
 
 APIS: dict[str, type[Api]] = {api.kind: api for api in (Vllm, Sglang, LlamaCpp, OpenAi)}
 _OWNERS = {"vllm": "vllm", "vllm-frontend-rs": "vllm", "sglang": "sglang", "llamacpp": "llama_cpp"}
+_SHORTEST_TRIED = 512
 _COMMON_CAPS = (20, 5)
 _SENTENCE = "The river was high that spring, and the old bridge"
 
@@ -29,16 +31,34 @@ class _Models:
 
 
 def connect(settings: ServerSettings, model: Model) -> LiveServer:
-    client = Client(settings)
+    api = _api(Client(settings))
+    _require_same_model(api, model)
+    return LiveServer(api, model, _result(api, _top_k(api, model)))
+
+
+def served_context(settings: ServerSettings, wanted: int) -> int:
+    """The tokens that one request may have, up to `wanted`. A server that does not say is tried."""
+    with closing(Client(settings)) as client:
+        api = _api(client)
+        if api.identity.context:
+            return min(wanted, api.identity.context)
+        while wanted >= _SHORTEST_TRIED:
+            with suppress(Refused):
+                api.complete(CompletionRequest([0] * (wanted - 1), 1, 1))
+                break
+            wanted //= 2
+        return wanted
+
+
+def _api(client: Client) -> Api:
+    settings = client.settings
     client.wait("/health")
     try:
         card = _card(client)
     except ServerError as error:
         raise InputError(f"{error} If it is no model server, correct server.url.") from error
     kind = _OWNERS.get(card.owned_by or "", "openai") if settings.kind == "auto" else settings.kind
-    api = APIS[kind](client, card)
-    _require_same_model(api, model)
-    return LiveServer(api, model, _result(api, _top_k(api, model)))
+    return APIS[kind](client, card)
 
 
 def _card(client: Client) -> ModelCard:

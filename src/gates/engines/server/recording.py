@@ -51,12 +51,15 @@ class _Content:
 
 
 _CONTENT = TypeAdapter(_Content)
+_LONGEST = "longest prompt"
+"""A condition that follows from the prompts, and that earlier recordings lack."""
 
 
 def conditions_of(prompts: Tokens, settings: GenerationSettings, end_tokens: Collection[int]) -> Body:
     """The inputs of a generation. A recording is valid only for a run with the same ones."""
     return {
         "prompts": digest([list(prompt) for prompt in prompts]),
+        _LONGEST: max(map(len, prompts)),
         "end tokens": sorted(end_tokens),
         "generation.max_new_tokens": settings.max_new_tokens,
         "generation.stop_at_eos": settings.stop_at_eos,
@@ -83,16 +86,29 @@ def write_recording(name: str, remote: Remote, conditions: Body, generated: Sequ
     write_atomically(Path(name).expanduser(), json.dumps(stored) + "\n")
 
 
+def recorded_prompts(name: str) -> tuple[int, int]:
+    """The number of the recording's prompts, and the length of the longest, or 0 where it does not say."""
+    content = _read(name)
+    return len(content.sequences), content.conditions.get(_LONGEST, 0)
+
+
+def _read(name: str) -> _Content:
+    stored = RECORDING.read(name)
+    if stored.get("checksum") != digest(stored.get("content")):
+        raise RECORDING.damaged(name)
+    try:
+        return _CONTENT.validate_python(stored.get("content"))
+    except ValueError:
+        raise RECORDING.damaged(name) from None
+
+
 class Recording(Remote):
     live = False
 
     def __init__(self, name: str, model: Model) -> None:
         self._name = name
-        stored = RECORDING.read(name)
-        if stored.get("checksum") != digest(stored.get("content")):
-            raise RECORDING.damaged(name)
+        content = _read(name)
         try:
-            content = _CONTENT.validate_python(stored.get("content"))
             self._generated = [_unpacked(each, content.server["top_k"]) for each in content.sequences]
         except ValueError:
             raise RECORDING.damaged(name) from None
@@ -115,7 +131,7 @@ class Recording(Remote):
         on_progress: Advance | None = None,
     ) -> list[Generated]:
         for condition, value in conditions_of(prompts, settings, end_tokens).items():
-            if (written := self._conditions.get(condition)) != value:
+            if condition != _LONGEST and (written := self._conditions.get(condition)) != value:
                 detail = f"{condition}={json.dumps(written)}" if "." in condition else f"other {condition}"
                 raise InputError(
                     f"recording={self._name} was made with {detail}. "

@@ -11,6 +11,7 @@ from gates.engines.transformers.base import TransformersModel
 from gates.engines.transformers.configs import layer_windows
 from gates.engines.transformers.engine import TransformersEngine
 from gates.engines.transformers.model import as_transformers, open_transformers
+from gates.engines.transformers.session import shared_length
 from gates.engines.transformers.spread import Spread, share_out
 from gates.engines.transformers.weights import weight_sizes
 from gates.settings.policy import Policy
@@ -49,8 +50,9 @@ class TransformersBackend:
 
 
 def _cache_bytes(model: TransformersModel, lengths: Sequence[int]) -> int:
-    """In fp32, with each row padded to the longest. Keys and values are `qkv` less what `attn_out` takes."""
-    longest, total = max(lengths, default=0), 0
+    """In fp32, with the rows of a session padded. Keys and values are `qkv` less what `attn_out` takes."""
+    shared, total = shared_length(lengths), 0
+    padded = [max(length, shared) for length in lengths]
     for layer, window in enumerate(layer_windows(model.text_config)):
         widths = [
             sum(
@@ -59,5 +61,5 @@ def _cache_bytes(model: TransformersModel, lengths: Sequence[int]) -> int:
             )
             for role, axis in (("qkv", 0), ("attn_out", 1))
         ]
-        total += max(widths[0] - widths[1], 0) * min(longest, window or longest)
-    return torch.float32.itemsize * len(lengths) * total
+        total += max(widths[0] - widths[1], 0) * sum(min(each, window or each) for each in padded)
+    return torch.float32.itemsize * total

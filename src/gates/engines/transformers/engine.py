@@ -21,7 +21,7 @@ from gates.engines.transformers.loaded import LoadedWeight, bytes_held, excess_b
 from gates.engines.transformers.model import as_transformers
 from gates.engines.transformers.phase import Phase
 from gates.engines.transformers.rounding import input_schemes, round_cache, round_inputs
-from gates.engines.transformers.session import CachedSession, RecomputingSession, SeparateRows
+from gates.engines.transformers.session import CachedSession, RecomputingSession, SeparateRows, shared_length
 from gates.engines.transformers.spread import Spread
 from gates.engines.transformers.upcast import UpcastTensor
 from gates.engines.transformers.weights import LoadedModule, build_module
@@ -82,8 +82,10 @@ class TransformersEngine(Engine):
 
     def open(self, lengths: Sequence[int], chunk: int | None = None) -> Session:
         # transformers gives all rows the rope of the longest.
-        apart = self._rounds or max(lengths, default=0) > short_context(self._model.text_config)
-        return SeparateRows(self._session) if apart else self._session()
+        shared = shared_length(lengths)
+        if self._rounds or shared > short_context(self._model.text_config):
+            return SeparateRows(self._session)
+        return SeparateRows(self._session, shared) if shared < max(lengths, default=0) else self._session()
 
     def experts(self) -> dict[int, Experts]:
         return find_experts(self.decoder.module, self._roles)

@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from statistics import median_low
 from typing import Any
 
 import torch
@@ -11,6 +12,8 @@ from torch.nn.utils.rnn import pad_sequence
 from gates.engines.protocols import Session, Step, Tap, Tokens
 from gates.engines.transformers import cache as kv
 from gates.engines.transformers.phase import Phase
+
+_ALWAYS_SHARED = 512
 
 
 class _Session(Session):
@@ -102,25 +105,42 @@ class RecomputingSession(_Session):
 
 
 class SeparateRows(_Session):
-    """A session for each slot, where a row would depend on its batch.
+    """A session of its own for each sequence that is longer than `shared_length`, and one for the others.
 
     torch's sums differ in their last bits with the batch. Where inputs or the cache are rounded, that flips a
-    code now and then, and from there on the row differs by the scheme's whole error.
+    code now and then, and from there on the row differs by the scheme's whole error. And a session pads its
+    rows to the longest, so a few long sequences would multiply the memory of all.
     """
 
-    def __init__(self, open_session: Callable[[], _Session]) -> None:
+    def __init__(self, open_session: Callable[[], _Session], shared_length: int = 0) -> None:
         super().__init__()
-        self._sessions: dict[int, _Session] = defaultdict(open_session)
+        self._open, self._shared, self._shared_length = open_session, open_session(), shared_length
+        self._sessions: dict[int, _Session] = {}
 
     def prefill(self, slot: int, tokens: Sequence[int], room: int, tap: Tap | None = None) -> Step:
-        step = self._sessions[slot].prefill(0, tokens, room, tap)
-        self._routes = self._sessions[slot]._routes
+        alone = len(tokens) + room > self._shared_length
+        session = self._sessions[slot] = self._open() if alone else self._shared
+        step = session.prefill(slot, tokens, room, tap)
+        self._routes = session._routes
         return step
 
     def decode(self, slots: Sequence[int], tokens: Tensor, tap: Tap | None = None) -> Step:
-        return self._joined(self._alone(*row, tap) for row in zip(slots, tokens.split(1), strict=True))
+        groups: dict[_Session, list[int]] = defaultdict(list)
+        for row, slot in enumerate(slots):
+            groups[self._sessions[slot]].append(row)
 
-    def _alone(self, slot: int, token: Tensor, tap: Tap | None) -> Step:
-        step = self._sessions[slot].decode([0], token, tap)
-        self._routes = self._sessions[slot]._routes
-        return step
+        def decode(session: _Session, rows: list[int]) -> Step:
+            step = session.decode([slots[row] for row in rows], tokens[rows], tap)
+            self._routes = session._routes
+            return step
+
+        step = self._joined(decode(*group) for group in groups.items())
+        order = torch.tensor([row for rows in groups.values() for row in rows]).argsort().tolist()
+        self._routes = self._routes and [self.routes()[order]]
+        return Step(step.logits[order], step.tokens[order])
+
+
+def shared_length(lengths: Sequence[int]) -> int:
+    """The longest of these sequences that shares a session with the rest, being not far beyond them."""
+    limit = max(_ALWAYS_SHARED, 2 * median_low(lengths or [0]))
+    return max((length for length in lengths if length <= limit), default=0)

@@ -49,7 +49,8 @@ from gates.sides.loading import Engines, load_engines
 
 def run_search(job: Job) -> Result:
     _require_searchable(job)
-    split = split_prompts([job.text(tokens) for tokens in job.prompt_tokens], job.settings.search.held_out)
+    split = split_prompts([job.text(tokens) for tokens in job.usual_tokens], job.settings.search.held_out)
+    split.held_out.extend(index for index, prompt in enumerate(job.prompts) if prompt.long)  # too slow to try
     _require_evidence(job, split, job.settings.generation.max_new_tokens)
     # Any changed policy will do for the checks of input, which excuse a control.
     formats = search_formats(job)

@@ -36,7 +36,7 @@ REPORTED_PROMPTS = 16
 
 def rows_for(job: Job, side: Side) -> list[list[int]]:
     batch_size = job.settings.generation.batch_size
-    return batch_rows(job.prompt_tokens, batch_size, job.model.context, job.vocab_size, side.device)
+    return batch_rows(job.usual_tokens, batch_size, job.model.context, job.vocab_size, side.device)
 
 
 def batch_rows(

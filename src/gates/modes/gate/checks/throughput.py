@@ -58,7 +58,7 @@ def _time_engines(seen: Observations) -> Timed:
         graphs = all(engine.graphs for engine in engines)
         schedule = engine_schedule(settings, seen.job.workload, seen.job.sides, graphs)
         with progress("Timing", schedule.rounds) as advance:
-            timings = time_sides(engines, seen.job.prompt_tokens, schedule, advance)
+            timings = time_sides(engines, seen.job.usual_tokens, schedule, advance)
     notes = list(_simulated(engines))
     comparable = not notes
     if any(engine.device.type == "cpu" for engine in engines):
