@@ -384,6 +384,7 @@ def sample(*requests, name="none"):
         (sample(("Q: 1?\nA: 1\n\nQ: Why?\nA:", {"until": ["Q:"]})), "Q: 1?\nA: 1\n\nQ: Why?\nA:"),
         (sample(("Q: Why?", " A"), ("Q: Why?", " B"), ("", " A")), "Q: Why?"),
         (sample(("", "A cat sleeps."), ("", "A cat sleep.")), "A cat sleeps."),
+        (sample() | {"arguments": {"gen_args_0": {"arg_1": " A", "arg_0": "Q: Why?"}}}, "Q: Why?"),
         (sample() | {"arguments": [["Q: Why?", " A"]]}, "Q: Why?"),
         (sample(([json.dumps([USER])], {"until": []})), [USER]),
         (sample(([USER], {"until": []})), [USER]),

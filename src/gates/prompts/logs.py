@@ -98,12 +98,14 @@ def harness_request(record: dict[str, Any]) -> dict[str, Any] | None:
     if isinstance(context, list):  # For a chat endpoint: the messages, or their JSON as the only item.
         return {"messages": context[0] if len(context) == 1 and isinstance(context[0], str) else context}
     # Without a context, the whole text is scored as the continuation.
-    return {"prompt": rest[0] if context == "" and rest else context}
+    return {"prompt": rest[0] if context == "" and rest and isinstance(rest[0], str) else context}
 
 
 def _items(value: Any) -> list[Any]:
     """The harness writes a list as it is, or as a mapping with numbered keys."""
-    return list(value.values()) if isinstance(value, dict) else value if isinstance(value, list) else [value]
+    if isinstance(value, dict):
+        return [value[key] for key in sorted(value, key=lambda key: (len(key), key))]
+    return value if isinstance(value, list) else [value]
 
 
 def _is_addressed_to(record: dict[str, Any], endpoint: str) -> bool:

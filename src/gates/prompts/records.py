@@ -1,6 +1,7 @@
 """Turns a file's records (strings, lists or mappings) into requests."""
 
 import json
+import math
 import re
 from dataclasses import replace
 from itertools import accumulate, islice
@@ -38,7 +39,8 @@ def take_requests(records: Records, count: int, source: Source) -> list[Request]
     requests: list[Request] = []
     skipped: list[NoPrompt] = []
     is_log = False
-    for number, (where, record) in enumerate(_one_filter(records), 1):
+    records = _one_filter(records) if source.settings.column is None else records
+    for number, (where, record) in enumerate(records, 1):
         if number > MAX_PROMPTS and skipped:
             raise InputError(
                 f"{source.name} holds more than the limit of {MAX_PROMPTS:,} records. Take the first N "
@@ -246,7 +248,7 @@ def _parameters(rest: dict[str, Any], source: Source) -> dict[str, Any]:
             value = [str(written)]
         elif isinstance(value, float) and value.is_integer():  # as pandas writes a column with a gap
             value = int(value)
-        if type(value) in PARAMETERS[key]:
+        if type(value) in PARAMETERS[key] and value not in (math.inf, -math.inf):
             parameters[key] = value
         else:
             source.note(f"a {key!r} whose type no server would take is left out.")
