@@ -28,7 +28,13 @@ from gates.sides.depth import choose_depth
 
 LARGE = yaml.safe_load((Path(__file__).parents[2] / "conf/prompts/large.yaml").read_bytes())
 DEEP = {"short": ShortSuite(**LARGE), "max_new_tokens": 128}
-QUICK = ("gate=release", "device=cpu", "gate.throughput.enabled=false", "generation.stop_at_eos=false")
+QUICK = (
+    "gate=release",
+    "device=cpu",
+    "gate.throughput.enabled=false",
+    "generation.stop_at_eos=false",
+    "gate.chat.enabled=false",
+)
 
 
 def lengths(result):

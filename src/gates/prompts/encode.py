@@ -42,10 +42,6 @@ class Prompt:
     long: bool = False
     """It is one of the long prompts that end the deep suite."""
 
-    @property
-    def entry(self) -> Request:
-        return self.request
-
 
 def encode_prompts(settings: PromptSettings, model: Model, max_new_tokens: int) -> list[Prompt]:
     """The prompts in their input's order, each checked against the model's vocabulary and context."""

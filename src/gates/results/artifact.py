@@ -21,6 +21,7 @@ NAMES = (
     *("fused_schemes", "model", "sampling"),
     "towers",
     "mtp",
+    "unread_requests",
     "exclusions",
     "overlapping_targets",
     "expert_names",

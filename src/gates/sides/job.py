@@ -52,9 +52,13 @@ class Job:
         return [prompt.tokens for prompt in self.prompts]
 
     @property
+    def usual_prompts(self) -> list[Prompt]:
+        """The prompts without the long ones that end the deep suite."""
+        return [prompt for prompt in self.prompts if not prompt.long]
+
+    @property
     def usual_tokens(self) -> list[list[int]]:
-        """`prompt_tokens` without the long prompts that end the deep suite."""
-        return [prompt.tokens for prompt in self.prompts if not prompt.long]
+        return [prompt.tokens for prompt in self.usual_prompts]
 
     @property
     def workload(self) -> Workload:

@@ -40,7 +40,7 @@ def file_differences(job: Job) -> Iterator[ArtifactDifference]:
         )
         return
     ours, theirs = _tokenizer(baseline), _tokenizer(candidate)
-    entries = [prompt.entry for prompt in job.prompts]
+    entries = [prompt.request for prompt in job.prompts]
     if ours is None:
         if baseline.vocabulary() or candidate.vocabulary():
             yield _uncompared_tokenizer(baseline)

@@ -213,9 +213,14 @@ def test_null_switches_a_limit_off_but_not_the_last(model, monkeypatch):
 
 @pytest.mark.parametrize(
     ("overrides", "suite", "count"),
-    [([], "large", 64), (["prompts=default"], "default", 16), (["prompts.texts=[a]"], "command line", 1)],
+    [
+        ([], "deep", 0),
+        (["prompts=large"], "large", 64),
+        (["prompts=default"], "default", 16),
+        (["prompts.texts=[a]"], "command line", 1),
+    ],
 )
-def test_it_takes_the_large_suite_unless_prompts_are_chosen(overrides, suite, count):
+def test_it_takes_the_deep_suite_unless_prompts_are_chosen(overrides, suite, count):
     settings = App().plan([*overrides, "gate=release"], multirun=False).tasks[0].settings
     assert (settings.gate.name, settings.prompts.name, len(settings.prompts.texts)) == (
         "release",

@@ -20,11 +20,14 @@ if TYPE_CHECKING:
 def file_differences(job: Job) -> list[ArtifactDifference]:
     """The differences that show before any weights load."""
     baseline, candidate = (side.model for side in job.sides)
+    unread: list[ArtifactDifference] = [
+        {"name": "unread_requests", "summary": sentence} for sentence in job.prompts[0].unread
+    ]
     if candidate is baseline:
-        return list(candidate.serving_issues)
+        return [*candidate.serving_issues, *unread]
     from gates.sides import own_files  # it imports transformers
 
-    found = [*own_files.file_differences(job), *candidate.serving_issues]
+    found = [*own_files.file_differences(job), *candidate.serving_issues, *unread]
     if not job.candidate.policy.remote and baseline.rest_fingerprint() != candidate.rest_fingerprint():
         summary = (
             f"{candidate.name} differs from the baseline outside its text decoder, which no prompt runs."

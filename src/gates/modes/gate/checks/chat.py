@@ -88,7 +88,7 @@ def _command(difference: "Difference", server: "Remote", settings: Settings, fol
 def _judge(seen: Observations, decides: bool) -> Outcome | None:
     job, (baseline, candidate) = seen.job, seen.runners[:2]
     return (
-        chat_check(job.model, job.prompts, job.settings, job.folder, candidate, baseline)
+        chat_check(job.model, job.usual_prompts, job.settings, job.folder, candidate, baseline)
         if job.served
         else None
     )
