@@ -187,3 +187,12 @@ def test_a_long_prompt_pads_no_short_one_in_transformers(model):
     settings = GenerationSettings(max_new_tokens=4, batch_size=5, stop_at_eos=False)
     alone = [engine.generate([prompt], settings, ())[0] for prompt in prompts]
     assert engine.generate(prompts, settings, ()) == alone
+
+
+@pytest.mark.slow
+def test_a_search_confirms_on_the_long_prompts_and_tries_nothing_on_them(model):
+    search = ("mode=search", "gate.name=quality", "search.formats=[lossless12]", "prompts.depth=900")
+    result = gates.run(*QUICK, *search, f"model.path={model}", "generation.max_new_tokens=2")
+    assert result["search"]["outcome"] == "found"
+    assert 700 < result["longest_context"] <= 900
+    assert result["search"]["held_out_prompts"][:33] == [*range(1, 64, 2), 64]
