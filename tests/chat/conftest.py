@@ -31,6 +31,12 @@ def serve(talker):
 
 
 @pytest.fixture
+def connect_to(talker):
+    model = ServerBackend().open(ModelSettings(path=str(talker)))
+    return lambda server: connect(ServerSettings(url=server.url), model)
+
+
+@pytest.fixture
 def check(talker, tmp_path):
     """The chat check of a stand-in. Each of `log` holds the fields of one logged request."""
 

@@ -1,5 +1,6 @@
 """Faults in a chat's text, streams, length, tools and schemas, each beside a healthy server."""
 
+import itertools
 import json
 import shutil
 import subprocess
@@ -171,6 +172,46 @@ def test_a_tag_that_no_token_spells_is_added_text(serve, check, talker, tmp_path
     assert check(server, folder=folder)["names"] == ["added_text"]
     editing(lambda m, _: {"reasoning": m["content"], "content": ""})(server := serve(folder=folder))
     assert check(server, folder=folder)["names"] == ["reasoning_parser"]
+
+
+def test_a_type_of_format_counts_only_where_it_is_needed(serve, check):
+    """llama-server may enforce a schema, and not `json_object`."""
+    healthy, loose = serve().script, {"response_format": {"type": "json_object"}}
+    server = serve(script=lambda body: None if loose.items() <= body.items() else healthy(body))
+    assert check(server, log=[FORMAT])["names"] == []
+    assert check(server, log=[loose])["names"] == ["response_format"]
+    assert check(serve(enforces_formats=False), server)["names"] == ["response_format"]
+
+
+@pytest.mark.parametrize("alone", [False, True])
+def test_an_error_on_only_some_built_in_requests_counts(alone, serve, check):
+    cool = itertools.count()
+
+    def erratic(path, body):
+        if path == CHAT and body.get("temperature") == 0.6 and "an orchard" in str(body) and not next(cool):
+            raise Refusal(500, "sampler crashed")
+
+    assert check(serve(before=erratic), None if alone else serve())["names"] == ["chat_refused"]
+
+
+def test_a_second_call_must_arrive_too(serve, check):
+    healthy = serve().script
+    server = serve(script=lambda body: (text := healthy(body)) and text * (2 if body.get("tools") else 1))
+    assert check(server)["names"] == []
+    editing(lambda m, _: {"tool_calls": m["tool_calls"][:1]})(server)
+    assert check(server)["names"] == ["lost_text"]
+
+
+def test_a_stream_with_many_tokens_in_each_event_is_closed_by_its_count(serve, connect_to):
+    def events(path, body, answer):
+        usage = ({"prompt_tokens": 9, "completion_tokens": 50 * n} for n in itertools.count())
+        return ({"choices": [{"delta": {"content": "x" * 70_000}}], "usage": each} for each in usage)
+
+    remote = connect_to(server := serve())
+    server.after = events
+    body, reply = remote.chat({"messages": [{"role": "user", "content": "Go"}], "stream": True}, enough=200)
+    assert body["stream_options"]["continuous_usage_stats"]
+    assert (200 <= reply.count <= 400, reply.finish) == (True, None)
 
 
 def test_two_servers_may_both_lack_what_the_log_holds(serve, check):

@@ -51,7 +51,11 @@ def judge_sampling(
         report.differs("sampling_defaults", what, example)
     steps = steps_of(answers)
     if not steps or not any(reference):
-        report.not_exercised.append("the default sampling")
+        if answers and baseline and baseline.answered(SAMPLING):
+            what = "is not compared with the baseline's in its default sampling, for lack of ids or logprobs"
+            report.differs("unchecked_chat_ids", what, example)
+        else:
+            report.not_exercised.append("the default sampling")
         return
     # It needs to match only one reference, so the closest one is reported.
     tests = min(

@@ -4,11 +4,11 @@ from collections.abc import Mapping, Sequence
 
 from gates.chat import defaults, length, sampler, streams, text, tools
 from gates.chat.probes import Plan, send_probes
-from gates.chat.records import OWN, Fault, Report, Transcript
+from gates.chat.records import Report, Transcript
+from gates.chat.refusals import judge_refusals
 from gates.chat.tail import judge_tail
 from gates.checkpoint import Model
 from gates.engines.protocols import Runner
-from gates.engines.server.chat import Exchange
 from gates.engines.server.client import Body
 from gates.engines.server.live import LiveServer, concurrently
 from gates.engines.server.remote import Remote
@@ -94,8 +94,8 @@ def judge_transcripts(
     defaults.judge_penalties(server, baseline, plan.model_defaults, report)
     if server.findings.chat is None:
         return
-    # A baseline that takes no chat at all is no reference for one.
-    _judge_refusals(server, baseline if baseline and baseline.exchanges else None, report)
+    judge_refusals(server, baseline if baseline and baseline.exchanges else None, report)
+    # A baseline that takes no chat at all is no reference for the answers.
     baseline = baseline if baseline and baseline.answered() else None
     if not server.answered():
         report.not_exercised.append("the chat endpoint")
@@ -112,35 +112,6 @@ def judge_transcripts(
     length.judge_length(server, baseline, plan.own, plan.model_defaults, report)
     tools.judge_tools(server, baseline, plan.template, report)
     tools.judge_formats(server, baseline, report)
-
-
-def _judge_refusals(server: Transcript, baseline: Transcript | None, report: Report) -> None:
-    """A request must not fail if the baseline's server takes it. With no such server, the run's must not."""
-
-    def refusal(exchange: Exchange) -> Fault | None:
-        body, error = exchange.body, exchange.reply.error
-        if not error or exchange.reply.unparsed or exchange.attempt:
-            return None
-        whole = server.find(exchange.probe, exchange.number)
-        if exchange.streamed and whole:
-            return (
-                None if whole.reply.error else Fault("stream_refused", "refuses to stream an answer", error)
-            )
-        before = baseline.answer_to(exchange) if baseline else None
-        # The probe `end` forces a token with a logit bias, which no user of the baseline need rely on.
-        if (
-            not (before and not before.reply.error if baseline else exchange.probe == OWN)
-            or exchange.probe == "end"
-        ):
-            return None
-        but = " that the baseline's takes" if baseline else ""
-        if body.get("tools"):
-            return Fault("tools_refused", f"refuses a request with tools{but}", error)
-        if body.get("response_format"):
-            return Fault("schema_refused", f"refuses a request with response_format{but}", error)
-        return Fault("chat_refused", f"refuses a chat request{but}", error)
-
-    report.add_faults((each, refusal(each)) for each in server.exchanges)
 
 
 def _transcript(server: Remote, plan: Plan) -> Transcript:

@@ -18,7 +18,7 @@ from gates.settings.gate import ChatSettings
 
 ANSWER_TOKENS = 64
 """The length of a built-in request's answer."""
-SEED_PAIRS = 12
+SEED_PAIRS = 24
 """Other users' requests change a server's rounding, so a healthy one may fail to repeat in some pairs."""
 
 
@@ -116,8 +116,9 @@ class _Prober:
     def _sampled(self) -> Iterator[_Probe]:
         answers = self._plan.settings.answers
         for name, fields in sampler.probes(self._top_k).items():
+            count = 2 * answers if name == sampler.COOL else answers
             # A reference only has to show that it takes such a request.
-            yield from self._answers(name, self._plain | fields, answers if self._judged else 1)
+            yield from self._answers(name, self._plain | fields, count if self._judged else 1)
         yield from self._answers(defaults.SAMPLING, self._server.no_penalties, answers * 3 // 2)
         yield from self._answers(defaults.PENALTIES, {"temperature": 0}, answers // 2)
 
@@ -137,7 +138,7 @@ class _Prober:
         yield from self._both_ways(_Probe("characters", 0, requests.question(requests.MANY_BYTES) | short))
         if plan.end_token is not None and self._judged:
             ending = {"logit_bias": {str(plan.end_token): 100}, "max_tokens": 2}
-            yield from self._both_ways(_Probe("end", 0, self._question(0) | short | ending))
+            yield from self._both_ways(_Probe(requests.END, 0, self._question(0) | short | ending))
         # Where the template does not show the tools, the model has no reason to call one.
         shown = "tools" in plan.template
         counts = {"auto": answers if shown else 2, "named": answers // 2}
@@ -151,12 +152,12 @@ class _Prober:
             yield from self._both_ways(probe) if number == 1 else [probe]
 
     def _stopped(self) -> Iterator[_Probe]:
-        """Repeats some answers with a stop string from their own middle, which spans several tokens."""
+        """Repeats some answers with stop strings that span tokens: a piece of the text, and a common one."""
         for number, exchange in enumerate(self._transcript.answered(sampler.COOL)[:2] * self._judged):
             text = exchange.reply.content or exchange.reply.reasoning
             if len(text) >= 16:
                 fields = self._plain | sampler.probes(self._top_k)[sampler.COOL]
-                fields |= {"seed": exchange.body["seed"], "stop": [text[len(text) // 4 :][:8]]}
+                fields |= {"seed": exchange.body["seed"], "stop": [text[len(text) // 4 :][:8], ". "]}
                 probe = self._open("stop", exchange.number, fields)
                 yield from self._both_ways(probe._replace(number=number, logprobs=False))
 

@@ -21,6 +21,8 @@ _SUBJECTS = (
 )
 _CITIES = ("Lima", "Oslo", "Accra", "Hanoi")
 
+END = "end"
+"""The probe that forces the end token. It takes a logit bias, which a healthy server may refuse."""
 MANY_BYTES = "Copy this line and nothing else: 潮汐 🦑 ǅ 𝔘 🧭"
 """Most tokenizers split some of these characters into several tokens."""
 

@@ -30,7 +30,7 @@ class Tolerance(NamedTuple):
     """The share of tokens that may lie beyond a cut, by more than those margins."""
 
 
-RAW = Tolerance(temperature=0.02, log_odds=0.1, margin=1e-3, mass=0.01, strays=1e-4)
+RAW = Tolerance(temperature=0.01, log_odds=0.1, margin=1e-3, mass=0.01, strays=1e-4)
 """The logprobs are those that the sampler itself saw."""
 RESCORED = Tolerance(temperature=0.06, log_odds=0.25, margin=0.5, mass=0.1, strays=0.02)
 """They come from a second pass, which in a quantized server differs from the first by a KL of about 0.02."""

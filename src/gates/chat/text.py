@@ -197,14 +197,16 @@ def _call_fault(exchange: Exchange, spelled: str, speller: Speller) -> Fault | N
             return Fault("added_text", "gives text that its tokens do not spell", quoted(word))
     if reply.finish == "length" or body.get("parallel_tool_calls") is False:
         return None
-    arrived = " ".join([*given, *(f"{call.name} {call.arguments}" for call in reply.calls)])
+    arrived = " ".join(
+        [reply.content, reply.reasoning, *(f"{call.name} {call.arguments}" for call in reply.calls)]
+    )
     for function in (tool.get("function", {}) for tool in body.get("tools") or ()):
         name = str(function.get("name"))
         if len(re.findall(rf'(?:"name":\s*"|=){re.escape(name)}[">]', text)) > arrived.count(name):
             return Fault("lost_text", "leaves out a tool call that its tokens spell", quoted(name))
         for key in (function.get("parameters") or {}).get("properties") or ():
             written = re.search(rf'"{re.escape(key)}":|={re.escape(key)}>', text)
-            if written and key not in arrived and key not in _CALL_KEYS:
+            if written and key not in arrived + " ".join(given) and key not in _CALL_KEYS:
                 return Fault("lost_text", "leaves out an argument that its tokens spell", quoted(key))
     return None
 

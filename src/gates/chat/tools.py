@@ -48,15 +48,16 @@ def judge_formats(server: Transcript, baseline: Transcript | None, report: Repor
     _compare("response_format", "answers in the schema", _format_fits, asked, baseline, report)
     if all(_format_fits(each) is None for each in asked):
         report.not_exercised.append("response_format")
+    # The types of format that the baseline's server enforces, or with no such server, that the run asks for.
     if baseline:
-        built_in = {_format_fits(each) for each in _asked(baseline, "response_format") if each.probe != OWN}
-        asked = asked if built_in - {None} == {True} else []  # only if the baseline enforces it
-    elif not any(each.probe == OWN for each in asked):
-        return
+        tried = [(_type(e), _format_fits(e)) for e in _asked(baseline, "response_format") if e.probe != OWN]
+        needed = {kind for kind, fits in tried if fits and (kind, False) not in tried}
+    else:
+        needed = {_type(each) for each in asked if each.probe == OWN}
 
     def broken(exchange: Exchange) -> Fault | None:
         reply = exchange.reply
-        if _format_fits(exchange) is not False:
+        if _type(exchange) not in needed or _format_fits(exchange) is not False:
             return None
         if exchange.probe == OWN and (reply.error or _json(reply.content) is not _NOT_JSON):
             return None
@@ -122,9 +123,13 @@ def _call_fits(exchange: Exchange) -> bool | None:
     return None if None in fits else all(fits)
 
 
+def _type(exchange: Exchange) -> str:
+    return str(exchange.body["response_format"].get("type"))
+
+
 def _format_fits(exchange: Exchange) -> bool | None:
     reply, wanted = exchange.reply, exchange.body["response_format"]
-    if wanted.get("type") not in ("json_object", "json_schema") or reply.calls or exchange.body.get("stop"):
+    if _type(exchange) not in ("json_object", "json_schema") or reply.calls or exchange.body.get("stop"):
         return None
     if reply.error:
         return False if reply.unparsed else None

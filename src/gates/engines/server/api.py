@@ -124,7 +124,7 @@ class Api(ABC):
 
     @abstractmethod
     def chat_fields(self, request: Body, top_k: int | None, cached: bool) -> Body:
-        """The fields to add to a chat request to get its ids and `top_k` logprobs, or neither with None."""
+        """The fields that make a chat give its ids and `top_k` logprobs. None is for a counted stream."""
 
     def drafts(self) -> Drafts:
         """Running totals, which include every call of `stream` so far."""

@@ -1,8 +1,10 @@
 """OpenAI's /v1/chat/completions: one reader for whole and streamed answers from every kind of server."""
 
+import re
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from http import HTTPStatus
 from typing import Annotated, Any
 
@@ -13,8 +15,10 @@ from gates.engines.server.client import Body, Client
 PATH = "/v1/chat/completions"
 LEAST_LOGPROB = -9999.0
 """Stands for minus infinity, as in vLLM, since JSON has no infinity."""
-UNPARSED = "Failed to parse input"
-"""llama-server's error for generated text that is not valid UTF-8, or that its chat parser cannot read."""
+UNPARSED = re.compile("Failed to parse input|The model produced output that does not match")
+"""llama-server's errors for generated text that is not valid UTF-8, or that its parser cannot read."""
+RUNNING_USAGE = {"stream_options": {"include_usage": True, "continuous_usage_stats": True}}
+"""Makes vLLM and SGLang count the tokens in each event of a stream."""
 EXTRA_EVENTS = 3
 """The events of a stream that may hold no token: the role, the finish reason and the usage."""
 
@@ -58,7 +62,7 @@ class ChatReply:
     @property
     def unparsed(self) -> bool:
         """The server took the request, and failed on the text that it generated."""
-        return UNPARSED in (self.error or "")
+        return bool(UNPARSED.search(self.error or ""))
 
 
 @dataclass
@@ -161,7 +165,7 @@ class _Part:
 
 def send_chat(client: Client, body: Body, enough: int | None = None) -> ChatReply:
     """A failure that the server explains is part of the reply. A stream is closed after `enough` tokens."""
-    answer = client.send(PATH, body, None if enough is None else enough + EXTRA_EVENTS)
+    answer = client.send(PATH, body, None if enough is None else partial(_has_tokens, enough))
     if answer.status != HTTPStatus.OK:
         return ChatReply(f"HTTP {answer.status}: {client.error_in(answer.content)}")
     contents = [data for _, data in answer.events()] if body.get("stream") else [answer.content]
@@ -176,6 +180,12 @@ def send_chat(client: Client, body: Body, enough: int | None = None) -> ChatRepl
     if enough is not None and not reply.count:
         reply.count = max(len(reply.tokens), len(parts) - EXTRA_EVENTS)
     return reply
+
+
+def _has_tokens(wanted: int, events: int, newest: bytes) -> bool:
+    """An event holds at least one token. A busy server puts many in one, and may then tell their number."""
+    told = re.findall(rb'"completion_tokens": ?([0-9]{1,9})', newest)
+    return max([events, *map(int, told)]) >= wanted + EXTRA_EVENTS
 
 
 def _joined(parts: Sequence[_Part], keep_rows: bool) -> ChatReply:

@@ -6,7 +6,7 @@ import os
 import random
 import re
 import ssl
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import cache
 from itertools import count
@@ -30,6 +30,8 @@ _ERROR = re.compile(rb'\s*\{\s*"(error"|object":\s*"error")')
 
 T = TypeVar("T")
 Body = dict[str, Any]
+Enough = Callable[[int, bytes], bool]
+"""Says whether to close a stream, from the number of its events so far and its newest bytes."""
 
 
 class Refused(InputError):
@@ -180,12 +182,12 @@ class Client:
         words = self._without_secrets(str(said)).rstrip(".")
         return quoted(words) if words else "no reason given"
 
-    def send(self, path: str, body: Body | None, events: int | None = None) -> Answer:
-        """The answer, whatever its status, after any retries. A stream is closed after `events` events."""
+    def send(self, path: str, body: Body | None, enough: Enough | None = None) -> Answer:
+        """The answer, whatever its status, after any retries."""
         for attempt in count():
             asked_pause = 0.0
             try:
-                answer = self._exchange(path, body, events)
+                answer = self._exchange(path, body, enough)
             except (httpx.ReadTimeout, httpx.WriteTimeout) as error:
                 raise self._stalled(path) from error
             except httpx.RequestError as error:
@@ -204,10 +206,10 @@ class Client:
             sleep(min(LONGEST_PAUSE, max(pause, asked_pause)))
         raise self.fault(what, remedy)
 
-    def _exchange(self, path: str, body: Body | None, events: int | None = None) -> Answer:
-        """With `events`, the time-out applies to each event, since their number is bounded."""
+    def _exchange(self, path: str, body: Body | None, enough: Enough | None = None) -> Answer:
+        """With `enough`, the time-out applies to each event, since that bounds their number."""
         start, size, pieces = perf_counter(), 0, []
-        deadline = self.settings.timeout_seconds
+        events, deadline = 0, self.settings.timeout_seconds
         with self._http.stream("GET" if body is None else "POST", self.url + path, json=body) as response:
             for piece in response.iter_bytes():
                 seconds, size = perf_counter() - start, size + len(piece)
@@ -216,9 +218,9 @@ class Client:
                 if size > MAX_BYTES:
                     raise self.fault(f"sent more than {MAX_BYTES >> 20} MiB at {path}", "Lower server.top_k.")
                 pieces.append((seconds, piece))
-                if events is not None and (arrived := (b"\n" + piece).count(b"\ndata:")):
-                    events, deadline = events - arrived, seconds + self.settings.timeout_seconds
-                    if events < 0:  # the last one may be incomplete
+                if enough and (arrived := (b"\n" + piece).count(b"\ndata:")):
+                    events, deadline = events + arrived, seconds + self.settings.timeout_seconds
+                    if enough(events - 1, piece):  # the last event may be incomplete
                         break
         pause = response.headers.get("Retry-After", "")
         return Answer(response.status_code, pieces, float(pause) if pause.isdecimal() else 0)

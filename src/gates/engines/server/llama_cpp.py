@@ -119,7 +119,7 @@ class LlamaCpp(Api):
         try:
             reply = self._ask(self._body(request))
         except ServerError as error:
-            if UNPARSED not in str(error):
+            if not UNPARSED.search(str(error)):
                 raise
             if request.count > 1:
                 return self.complete(replace(request, count=request.count // 2))._replace(partial=True)
@@ -135,7 +135,7 @@ class LlamaCpp(Api):
         try:
             events = list(self.client.events(PATH, _Chunk, body))
         except ServerError as error:
-            if UNPARSED not in str(error):
+            if not UNPARSED.search(str(error)):
                 raise
             events = list(self.client.events(PATH, _Chunk, body | {"logit_bias": _ONE_LETTER}))
         timings = [chunk.timings for _, chunk in events if chunk.stop and chunk.timings]

@@ -17,6 +17,7 @@ from gates.engines.server.api import (
     Stream,
     active,
 )
+from gates.engines.server.chat import RUNNING_USAGE
 from gates.engines.server.client import Body
 
 PATH = "/generate"
@@ -105,7 +106,8 @@ class Sglang(Api):
 
     def chat_fields(self, request: Body, top_k: int | None, cached: bool) -> Body:
         """No logprobs: a chat's come after the penalties and the temperature, and name no ids."""
-        fields = {"return_input_ids_in_sglext": True, "return_output_ids_in_sglext": True}
+        fields: Body = {"return_input_ids_in_sglext": True, "return_output_ids_in_sglext": True}
+        fields |= RUNNING_USAGE if top_k is None else {}
         return fields | ({} if cached else {"cache_salt": uuid.uuid4().hex})
 
     def score(

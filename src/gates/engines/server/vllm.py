@@ -15,6 +15,7 @@ from gates.engines.server.api import (
     Row,
     active,
 )
+from gates.engines.server.chat import RUNNING_USAGE
 from gates.engines.server.client import Body
 from gates.engines.server.openai import PATH, OpenAi, Reply
 
@@ -61,7 +62,7 @@ class Vllm(OpenAi):
         fields: Body = {"return_token_ids": True} | ({} if cached else {"cache_salt": uuid.uuid4().hex})
         if top_k:
             fields |= {"logprobs": True, "top_logprobs": top_k, "return_tokens_as_token_ids": True}
-        return fields
+        return fields | (RUNNING_USAGE if top_k is None else {})
 
     def drafts(self) -> Drafts:
         """The whole server's, so they include the requests of its other users."""
