@@ -11,8 +11,9 @@ import pytest
 import yaml
 from safetensors.torch import load_file
 
-from gates import cli
+from gates import api
 from gates.cli import main
+from gates.results.result import NamedResult, read_result
 
 pytestmark = pytest.mark.slow
 
@@ -203,13 +204,13 @@ def test_a_documented_command_still_gives_valid_settings(command, monkeypatch):
         for task in plan.tasks:
             task.settings.validate()
             validated.append(task)
-        return 0
+        return [NamedResult("", plan.folder, read_result(HERE / "0.2/promoted/result.json"))]
 
     shutil.copytree(HERE / "0.2/my_conf", "my_conf")
     shutil.copytree(HERE / "0.2/search", "outputs/search")
     shutil.copytree(HERE.parents[1] / "examples", "examples")
     monkeypatch.setenv("PASSWORD", "secret")
-    monkeypatch.setattr(cli, "drive", validate)
+    monkeypatch.setattr(api, "drive", validate)
     two_policies = re.sub(r"policy=glob\(.*?\)", "policy=glob(lossless*)", command)  # each job takes time
     assert main(shlex.split(two_policies)) == 0
     assert validated

@@ -23,7 +23,7 @@ COPIED_CHARACTERS = 24
 _SECTIONS = {"mode", "config", "date", "commit", "model", "baseline", "candidate", "device", "versions"}
 _SECTIONS |= {"rank", "export"}
 """The keys at the top of a result under which nothing comes from the prompts."""
-_SENTENCES = {"summary", "sentence", "message", "notes", "warnings", "problems"}
+_SENTENCES = {"summary", "sentence", "message", "notes", "warnings", "problems", "not_exercised"}
 _NAMES = {"name", "label", "allowed", "purpose", "command", "op", "device", "lengths"}
 _GUESSABLE_HASHES = ("prompts", "baseline_tokens", "recordings")
 
