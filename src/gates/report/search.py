@@ -3,15 +3,13 @@
 import shlex
 from pathlib import Path
 
-import yaml
-
 from gates.common.text import counted, number, one_line, percent, ranges, size
 from gates.report import outcome
 from gates.report.document import Block, Chart, Command, Line, Paragraph, Point, Section, Span, Style, Table
 from gates.report.gate import gate_sections
 from gates.report.ownership import with_checksum
 from gates.results.result import Result
-from gates.results.search import PLOT_FILE, Search, Trial, Winner, bytes_of
+from gates.results.search import PLOT_FILE, Search, Trial, Winner, bytes_of, policy_yaml
 
 MIB = 2**20
 MOST_SENSITIVE = 10
@@ -42,14 +40,12 @@ def search_files(result: Result) -> dict[str, str]:
 
     files = {PLOT_FILE: to_svg(chart)} if (chart := _chart(result, search)) else {}
     if winner := search["winner"]:
-        policy = {key: value for key, value in winner["policy"].items() if value is not None}
-        policy["layers"] = {int(layer): roles for layer, roles in winner["policy"]["layers"].items()}
         header = [
             "Passed its confirmation." if search["outcome"] == "found" else "REJECTED: do not ship this.",
             f"{outcome.title(result)}, gate={outcome.setting(result, 'gate', 'name')}, {result['device']}",
             result["summary"],
         ]
-        body = yaml.safe_dump(policy, sort_keys=False, default_flow_style=None, width=110)
+        body = policy_yaml(winner["policy"])
         files[Path(winner["path"]).name] = with_checksum(
             "".join(f"# {one_line(line)}\n" for line in header) + body
         )

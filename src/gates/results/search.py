@@ -1,12 +1,16 @@
-"""The `search` section of result.json."""
+"""The `search` section of result.json, and the policy file of its winner."""
 
-from typing import Literal, NotRequired
+from dataclasses import asdict
+from typing import Literal, NotRequired, cast
 
+import yaml
 from typing_extensions import TypedDict
 
 from gates.results.quality import NoiseFloor
 from gates.results.result import Explanation, Gates, PromptResult, Verdict
 from gates.results.routing import Routing
+from gates.settings.policy import ROUTED_ROLES
+from gates.settings.side import SideSettings
 
 Outcome = Literal["found", "failed_confirmation", "nothing_smaller"]
 
@@ -101,6 +105,22 @@ POLICY_FILE = "search_policy.yaml"
 REJECTED_FILE = "search_rejected.yaml"
 PLOT_FILE = "search.svg"
 SEARCH_FILES = (POLICY_FILE, REJECTED_FILE, PLOT_FILE)
+
+
+def found_policy(side: SideSettings) -> FoundPolicy:
+    """The settings of `side` that a policy file holds."""
+    keys = {key: value for key, value in asdict(side).items() if key in FoundPolicy.__annotations__}
+    if not side.for_export:
+        del keys["for_export"]
+    if side.weights.expert_down is None:  # the model has no experts
+        keys["weights"] = {role: name for role, name in keys["weights"].items() if role not in ROUTED_ROLES}
+    return cast(FoundPolicy, keys | {"layers": {str(layer): each for layer, each in side.layers.items()}})
+
+
+def policy_yaml(policy: FoundPolicy) -> str:
+    keys = {key: value for key, value in policy.items() if value is not None}
+    keys["layers"] = {int(layer): roles for layer, roles in policy["layers"].items()}
+    return yaml.safe_dump(keys, sort_keys=False, default_flow_style=None, width=110)
 
 
 def bytes_of(size: Size, minimize: str) -> int:

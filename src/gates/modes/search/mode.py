@@ -34,11 +34,10 @@ from gates.results.search import (
     POLICY_FILE,
     REJECTED_FILE,
     Confirmation,
-    FoundPolicy,
     Search,
     bytes_of,
+    found_policy,
 )
-from gates.settings.policy import ROUTED_ROLES
 from gates.settings.side import SideSettings
 from gates.sides import coverage
 from gates.sides.account import build_result
@@ -164,7 +163,7 @@ def _search(job: Job, seen: Job, split: Split) -> tuple[Result, SideSettings | N
         winner = mixed_policy(job, changes)
         search["winner"] = {
             **size_of(space.engine(changes)),
-            "policy": _file_keys(winner),
+            "policy": found_policy(winner),
             "trial": index,
             "path": str(job.folder / REJECTED_FILE),
         }
@@ -221,13 +220,3 @@ def _confirmed(rejection: Result, held_out: Job) -> Result:
     summary = f"{subject} {outcome} on {counted(len(held_out.prompts), 'unseen prompt')}. {gate['summary']}"
     changes = {key: value for key, value in gate.items() if key in taken}
     return cast(Result, {**rejection, **changes, "summary": summary, "search": search})
-
-
-def _file_keys(policy: SideSettings) -> FoundPolicy:
-    keys = dataclasses.asdict(policy)
-    del keys["name"], keys["server"], keys["recording"]
-    if not policy.for_export:
-        del keys["for_export"]
-    if policy.weights.expert_down is None:  # the model has no experts
-        keys["weights"] = {role: name for role, name in keys["weights"].items() if role not in ROUTED_ROLES}
-    return cast(FoundPolicy, keys | {"layers": {str(layer): each for layer, each in keys["layers"].items()}})
