@@ -1,6 +1,6 @@
 """Where two generations part, and by what margin."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
 from typing import Any
@@ -28,6 +28,7 @@ class Texts:
     prompts: Tokens
     sequences: Tokens
     decode: Callable[[Sequence[int]], str]
+    end_tokens: Collection[int] = ()
 
     def context(self, prompt: int, step: int) -> str:
         history = [*self.prompts[prompt][-CONTEXT_TOKENS:], *self.sequences[prompt][:step]]

@@ -1,7 +1,7 @@
 """Teacher forcing: several runners score the same tokens, and every step's logits are compared."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 import pandas as pd
@@ -23,19 +23,20 @@ COLUMNS = (
     | dict.fromkeys(("finite", "identical", "top_k_equal"), bool)
     | dict.fromkeys(("kl", "top10_overlap", "relative_l2", "abs_error", "probability_change"), float)
     | dict.fromkeys(("margin", "candidate_margin", "margin_error", "top_k_error"), float)
+    | dict.fromkeys(("reverse_kl", "baseline_end", "candidate_end"), float)
 )
 
 
 class Table:
     """The figures of compared steps. They stay on the device until the end, so the host never waits."""
 
-    def __init__(self, top_k: int) -> None:
-        self._top_k = top_k
+    def __init__(self, top_k: int, ends: Collection[int]) -> None:
+        self._top_k, self._ends = top_k, ends
         self._places: list[PromptStep] = []
         self._figures = torch.empty(0, len(COLUMNS), dtype=torch.float64)
 
     def add(self, places: Sequence[PromptStep], baseline: Step, candidate: Step) -> None:
-        measured = measure(baseline, candidate, self._top_k)
+        measured = measure(baseline, candidate, self._top_k, self._ends)
         rows = torch.stack([measured[name].double() for name in COLUMNS], dim=1)
         start = len(self._places)
         self._places += places
@@ -54,13 +55,14 @@ def compare_pairs(
     batch_size: int,
     top_k: int = 1,
     on_progress: Advance | None = None,
+    ends: Collection[int] = (),
 ) -> list[pd.DataFrame]:
     """For each pair, a row for each token of `sequences`: its `prompt`, its `step` and what `measure` gives.
 
     Each scorer runs once, and no step's logits outlive it.
     """
     streams = {scorer: scorer.score(prompts, sequences, batch_size) for pair in pairs for scorer in pair}
-    tables = [Table(top_k) for _ in pairs]
+    tables = [Table(top_k, ends) for _ in pairs]
     for scored in zip(*streams.values(), strict=True):
         outputs = {scorer: each.output for scorer, each in zip(streams, scored, strict=True)}
         step, live, _ = scored[0]
@@ -159,7 +161,7 @@ def generate_and_compare(
 ) -> tuple[list[Generated], pd.DataFrame]:
     """The baseline's sequences, and what `compare_pairs` gives for them if both engines are invariant."""
     sessions = [engine.open(workload.slot_lengths) for engine in engines]
-    pair, table = _Pair(*sessions), Table(top_k)
+    pair, table = _Pair(*sessions), Table(top_k, workload.end_tokens)
 
     def compare(places: Sequence[PromptStep], step: Step, _: Session) -> None:
         table.add(places, step, pair.followed)

@@ -1,6 +1,7 @@
 """How far one step's logits lie from another's."""
 
 import math
+from collections.abc import Collection
 from typing import SupportsFloat
 
 import torch
@@ -11,7 +12,7 @@ from gates.engines.protocols import NOT_FINITE, Step
 OVERLAP = 10
 
 
-def measure(baseline: Step, candidate: Step, top_k: int) -> dict[str, Tensor]:
+def measure(baseline: Step, candidate: Step, top_k: int, ends: Collection[int] = ()) -> dict[str, Tensor]:
     """[rows] each, in float64 on the baseline's device. Where `finite` is False the rest mean nothing."""
     device = baseline.logits.device
     logits, tokens = candidate.logits.to(device), candidate.tokens.to(device)
@@ -35,6 +36,9 @@ def measure(baseline: Step, candidate: Step, top_k: int) -> dict[str, Tensor]:
         "finite": abs_error.isfinite() & (baseline.tokens != NOT_FINITE) & (tokens != NOT_FINITE),
         "identical": same_bits(own, other),
         "kl": kl_divergence(log_a, log_b),
+        "reverse_kl": kl_divergence(log_b, log_a),
+        "baseline_end": _probability(log_a, ends),
+        "candidate_end": _probability(log_b, ends),
         "top10_overlap": (scored[:, :OVERLAP] >= tenth).double().mean(1),
         "relative_l2": relative_l2(a, b),
         "abs_error": abs_error,
@@ -45,6 +49,12 @@ def measure(baseline: Step, candidate: Step, top_k: int) -> dict[str, Tensor]:
         "top_k_equal": (scored[:, :top_k] == best_a.values[:, :top_k]).all(1),
         "top_k_error": best_errors[:, :top_k].abs().amax(1),
     }
+
+
+def _probability(logprobs: Tensor, tokens: Collection[int]) -> Tensor:
+    """[rows]: that of any of `tokens`. They are read one by one, so that no index is copied to the device."""
+    listed = (logprobs[:, token].exp() for token in tokens if 0 <= token < logprobs.shape[1])
+    return sum(listed, torch.zeros_like(logprobs[:, 0]))
 
 
 def within(tokens: Tensor, logits: Tensor) -> Tensor:

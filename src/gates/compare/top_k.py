@@ -3,7 +3,7 @@
 KL over the tokens that both sides scored, with one bucket for all others, is a lower bound of the full KL.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple, cast
 
 import pandas as pd
@@ -14,6 +14,7 @@ from gates.common.progress import progress
 from gates.compare.divergence import Texts
 from gates.compare.logits import COLUMNS, comparison_frame
 from gates.compare.measures import OVERLAP, kl_divergence
+from gates.engines.generation import OWN
 from gates.engines.protocols import ABSENT, Generated, Runner, Top
 
 # k -> the smallest top-k share of the full KL that was measured. docs/servers.md has the method.
@@ -63,7 +64,7 @@ def compare_by_top_k(
             # A candidate is judged by its decode wherever that had the same history.
             followed[prompt] = top if leader else _with_decoded(top, own[prompt], sequences[prompt])
     tops = cast(list[Top], list(followed.values()))
-    return compare_tops(tops, led) if leader else compare_tops(led, tops)
+    return compare_tops(*((tops, led) if leader else (led, tops)), ends=texts.end_tokens)
 
 
 def _known(generated: Generated, tokens: Sequence[int]) -> Top | None:
@@ -87,7 +88,9 @@ def _with_decoded(scored: Top, generated: Generated, tokens: Sequence[int]) -> T
     return scored
 
 
-def compare_tops(baseline: Sequence[Top], candidate: Sequence[Top]) -> pd.DataFrame:
+def compare_tops(
+    baseline: Sequence[Top], candidate: Sequence[Top], ends: Collection[int] = ()
+) -> pd.DataFrame:
     """As `compare_pairs` gives it, with `covered`, and NaN in the columns that need all logits.
 
     A step that a side gave nothing for has no row, and lowers every other step's `covered` instead.
@@ -97,14 +100,14 @@ def compare_tops(baseline: Sequence[Top], candidate: Sequence[Top]) -> pd.DataFr
         if not (first.ids.numel() and second.ids.numel()):
             continue
         answered = (first.ids[:, 0] != ABSENT) & (second.ids[:, 0] != ABSENT)
-        measured, unknown = _measure(first, second), torch.full((len(answered),), torch.nan)
+        measured, unknown = _measure(first, second, ends), torch.full((len(answered),), torch.nan)
         tables.append(torch.stack([measured.get(name, unknown).double() for name in names], dim=1)[answered])
         index += [(prompt, step) for step in answered.nonzero().flatten().tolist()]
     frame = comparison_frame(torch.cat([torch.empty(0, len(names)), *tables]), index, names)
     return frame.assign(covered=frame.covered * len(frame) / max(1, sum(len(top.ids) for top in baseline)))
 
 
-def _measure(baseline: Top, candidate: Top) -> dict[str, Tensor]:
+def _measure(baseline: Top, candidate: Top, ends: Collection[int]) -> dict[str, Tensor]:
     a, b = baseline.logprobs.double(), candidate.logprobs.double()
     a_of_b, b_of_a = _look_up(baseline, candidate.ids), _look_up(candidate, baseline.ids)
     shared = a.isfinite() & b_of_a.isfinite()
@@ -114,6 +117,8 @@ def _measure(baseline: Top, candidate: Top) -> dict[str, Tensor]:
         for side, mass in zip((a, b_of_a), masses, strict=True)
     )
     k = min(a.shape[1], b.shape[1])
+    # Where a side does not list an end token, it gets the probability nearest to the other side's.
+    (least_a, most_a), (least_b, most_b) = _end_range(baseline, ends), _end_range(candidate, ends)
     measured = {
         "baseline_token": baseline.ids[:, 0],
         "candidate_token": candidate.ids[:, 0],
@@ -121,6 +126,9 @@ def _measure(baseline: Top, candidate: Top) -> dict[str, Tensor]:
         "identical": torch.zeros(len(a)),
         "top_k_equal": torch.zeros(len(a)),
         "kl": kl_divergence(log_a, log_b),
+        "reverse_kl": kl_divergence(log_b, log_a),
+        "baseline_end": least_a.maximum(least_b.minimum(most_a)),
+        "candidate_end": least_b.maximum(least_a.minimum(most_b)),
         "covered": masses[0][:, 0].clamp(max=1),
         "probability_change": b_of_a[:, 0].exp() - a[:, 0].exp(),
         # A token that a side did not list is at least as far behind as the last of its top k.
@@ -130,6 +138,14 @@ def _measure(baseline: Top, candidate: Top) -> dict[str, Tensor]:
     if k >= OVERLAP:
         measured["top10_overlap"] = (a_of_b[:, :OVERLAP] >= _last(a[:, :OVERLAP])[:, None]).double().mean(1)
     return measured
+
+
+def _end_range(top: Top, ends: Collection[int]) -> tuple[Tensor, Tensor]:
+    """The least and the most probability that the end tokens can have at each step."""
+    listed = _look_up(top, torch.tensor([list(ends)], dtype=torch.int64).expand(len(top.ids), -1)).exp()
+    # Beyond its likeliest tokens, a row may list chosen ones, which bound nothing.
+    unlisted = _last(top.logprobs[:, :OWN].double()).exp()
+    return listed.sum(1), listed.sum(1) + unlisted * (listed == 0).any(1)
 
 
 def _look_up(top: Top, ids: Tensor) -> Tensor:

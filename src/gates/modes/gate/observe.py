@@ -65,7 +65,7 @@ def observe(
         generation = generate_apart(job, runners, width, stored)
     records, comparison, ran = generation.records, generation.comparison, generation.ran
     baseline, candidate = (record.sequences for record in records)
-    texts = Texts(job.prompt_tokens, [each.tokens for each in baseline], job.text)
+    texts = Texts(job.prompt_tokens, [each.tokens for each in baseline], job.text, job.model.end_tokens)
     divergences = find_divergences(baseline, candidate, texts)
     # One side scores the other's tokens, so a recording must lead. A server leads where it can, since only
     # generation goes through its decode path.
@@ -124,7 +124,9 @@ def _compare(
         width = job.settings.generation.batch_size  # transformers is not batch-invariant
     top_k = job.settings.gate.top_k.k or 1
     with progress("Comparing logits", sum(map(len, texts.sequences))) as advance:
-        sides, *from_fp32 = compare_pairs(pairs, texts.prompts, texts.sequences, width, top_k, advance)
+        sides, *from_fp32 = compare_pairs(
+            pairs, texts.prompts, texts.sequences, width, top_k, advance, texts.end_tokens
+        )
     return sides, noise_floor(*from_fp32) if from_fp32 else None
 
 

@@ -51,7 +51,13 @@ class Trials:
         with progress(f"Trial {len(self.done) + 1}: {size / 2**20:,.1f} MiB", self._steps) as advance:
             pair, prompts = (self._baseline, engine), self._job.prompt_tokens
             (comparison,) = compare_pairs(
-                [pair], prompts, self._answers, batch_size, gate.top_k.k or 1, advance
+                [pair],
+                prompts,
+                self._answers,
+                batch_size,
+                gate.top_k.k or 1,
+                advance,
+                self._job.model.end_tokens,
             )
         gates = judge_outputs(self._outputs(comparison), gate)
         quality, failed = cast(QualityCheck, gates["quality"]), failures(gates)
