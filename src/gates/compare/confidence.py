@@ -36,14 +36,14 @@ class Estimate(NamedTuple):
         return ((arm + math.sqrt(arm**2 + 4 * self.unseen * gap)) / (2 * gap)) ** 2
 
 
-def estimate_over_prompts(values: pd.Series, prompts: pd.Series) -> Estimate | None:
-    """The mean of a figure that is 0 or more at each step. None for fewer than two prompts."""
+def estimate_over_prompts(values: pd.Series, prompts: pd.Series) -> Estimate:
+    """The mean of a figure that is 0 or more at each step. There must be a step."""
     by_prompt = values.groupby(prompts)
-    return (
-        estimate_mean(by_prompt.sum().to_numpy(), by_prompt.count().to_numpy())
-        if by_prompt.ngroups > 1
-        else None
-    )
+    if by_prompt.ngroups > 1:
+        return estimate_mean(by_prompt.sum().to_numpy(), by_prompt.count().to_numpy())
+    mean = float(values.mean())  # one prompt carries it all, so its standard error is as large as itself
+    unseen = (UNSEEN_PROMPT - 1) * mean
+    return Estimate(mean, 0.0, (1 + MOST_ERRORS) * mean + unseen, mean, unseen)
 
 
 def estimate_mean(sums: np.ndarray, steps: np.ndarray) -> Estimate:

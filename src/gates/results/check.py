@@ -1,6 +1,7 @@
 """What all checks in result.json share."""
 
-from typing import Annotated, Literal
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 from typing_extensions import TypedDict
@@ -20,3 +21,9 @@ class Check(TypedDict):
     """The verdict rests on it. The others are for information."""
     summary: str
     """One line with the outcome, which names the cause of a failure."""
+
+
+def is_inconclusive(gates: Mapping[str, Any]) -> bool:
+    """Some deciding check had too little evidence, and none rejects."""
+    failed = [check for check in gates.values() if check["decides"] and not check["passed"]]
+    return bool(failed) and all(check.get("inconclusive") for check in failed)

@@ -16,7 +16,7 @@ class Metric(TypedDict):
     label: str
     value: float | None
     interval: list[float] | None
-    """[low, high] at 95%, from resampling prompts. None for a single prompt and for a maximum."""
+    """[low, high] at 95%, from resampling prompts. None for a maximum."""
     bound: Literal["min", "max"]
     limit: float | None
     """None where it is switched off."""
@@ -55,6 +55,8 @@ class ComparedStep(TypedDict):
 class QualityCheck(Check):
     """The figures cover the steps with finite logits, and are None where there is no such step."""
 
+    inconclusive: NotRequired[bool]
+    """Every figure is within its limit, but the interval of one is not."""
     steps: int
     not_finite_steps: int
     bit_identical: bool

@@ -124,7 +124,7 @@ def test_intervals_resample_whole_prompts():
     found = estimate_over_prompts(steps.kl, steps.prompt)
     expected = [means.mean() - half, means.mean() + half]
     assert [found.low, found.high - found.unseen] == pytest.approx(expected, abs=half / 8)
-    assert estimate_over_prompts(steps.kl[:50], steps.prompt[:50]) is None
+    assert estimate_over_prompts(steps.kl[:50], steps.prompt[:50]).high == pytest.approx(8 * means[0])
 
 
 def swap_second_and_third(logits, positions, phase):

@@ -18,20 +18,28 @@ def narrow_metrics(
     metrics: Sequence[Metric], comparison: pd.DataFrame, margin: float, held_out: int
 ) -> list[str]:
     """Names the passed metrics that are too near their limit. Both sets of prompts are samples."""
-    errors = margin * math.sqrt(1 + comparison.prompt.nunique() / held_out)
+    steps, sizes = finite_steps(comparison), comparison.prompt.nunique() / held_out
     problems = []
     for metric in metrics:
         value, limit = metric["value"], metric["limit"]
         if limit is None:
             continue
         assert value is not None
-        if estimate := estimate_metric(finite_steps(comparison), metric["name"], metric["bound"]):
-            error = estimate.error
+        if estimate := estimate_metric(steps, metric["name"], metric["bound"]):
+            room = _room(estimate.error, estimate.high - estimate.mean, margin, sizes)
         else:  # the largest of many maxima scatters about as widely as each of them
-            error = comparison.groupby("prompt").abs_error.max().std()
-        if abs(limit - value) < errors * error:
-            problems.append(f"{metric['label']} {value:.4g} is within {errors * error:.2g} of {limit:g}")
+            room = _room(comparison.groupby("prompt").abs_error.max().std(), 0, margin, sizes)
+        if abs(limit - value) < room:
+            problems.append(f"{metric['label']} {value:.4g} is within {room:.2g} of {limit:g}")
     return problems
+
+
+def _room(error: float, arm: float, margin: float, sizes: float) -> float:
+    """How far above this mean the held-out prompts' interval may end. `arm` is how far its own does.
+
+    `sizes` is the number of search prompts over that of the held-out ones.
+    """
+    return margin * error * math.sqrt(1 + sizes) + arm * math.sqrt(sizes)
 
 
 def narrow_release(check: ReleaseCheck, margin: float, held_out: int) -> list[str]:
@@ -45,7 +53,7 @@ def narrow_release(check: ReleaseCheck, margin: float, held_out: int) -> list[st
     if not (mean and interval and error and band):
         return []
     sizes = check["prompts"] / held_out
-    upper_end = mean + margin * error * math.sqrt(1 + sizes) + (interval[1] - mean) * math.sqrt(sizes)
+    upper_end = mean + _room(error, interval[1] - mean, margin, sizes)
     figures = {
         "mean KL": (mean, 1),
         "the worst prompt's KL": (check["worst_prompt_kl"] or 0, PROMPT_FACTOR),

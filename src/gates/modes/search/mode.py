@@ -29,6 +29,7 @@ from gates.modes.search.space import (
     uniform_changes,
 )
 from gates.modes.search.trials import Trials
+from gates.results.check import is_inconclusive
 from gates.results.result import Result
 from gates.results.search import (
     POLICY_FILE,
@@ -207,8 +208,7 @@ def _confirmed(rejection: Result, held_out: Job) -> Result:
 
     size, before = (bytes_of(each, search["minimize"]) for each in (winner, search["baseline"]))
     subject = f"A policy with {size / before:.1%} of the baseline's bytes {search['minimize']}"
-    release = gate["gates"].get("release")
-    failed = "is not confirmed" if release and release["inconclusive"] else "fails"
+    failed = "is not confirmed" if is_inconclusive(gate["gates"]) else "fails"
     outcome = "passes" if promoted else f"won the search, but {failed}"
     search = search | {
         "outcome": "found" if promoted else "failed_confirmation",

@@ -86,8 +86,11 @@ def quality_check(
     def shown(rows: pd.DataFrame) -> list[ComparedStep]:
         return [_compared_step(row, texts, tie_margin) for row in rows.itertuples()]
 
+    within = generation_finite and all(metric["passed"] for metric in metrics)
+    unsure = within and any(metric["spans_limit"] for metric in metrics)
     return {
-        "passed": generation_finite and all(metric["passed"] for metric in metrics),
+        "passed": within and not unsure,
+        "inconclusive": unsure,
         "decides": decides,
         "summary": _summary(metrics, len(steps), broken, generation_finite, top_k),
         "steps": len(steps),
@@ -123,12 +126,16 @@ def _summary(
     if not steps:
         return "No step was compared."
     spanning = " and of ".join(each["label"] for each in metrics if each["spans_limit"])
-    remarks = f" The 95% interval of {spanning} spans its limit: use more prompts." if spanning else ""
+    remarks = (
+        f" The 95% interval of {spanning} spans its limit: use more prompts, as with prompts=large."
+        if spanning
+        else ""
+    )
     if top_k:
         remarks += f" KL is a lower bound, from the top {top_k} tokens."
     if missed := [_miss(each) for each in metrics if not each["passed"]]:
         return f"Over {counted(steps, 'step')}, {', '.join(missed)}.{remarks}"
-    held = ", all limits hold" if any(each["limit"] is not None for each in metrics) else ""
+    held = ", all limits hold" if not spanning and any(each["limit"] is not None for each in metrics) else ""
     value = {metric["name"]: metric["value"] for metric in metrics}
     return (
         f"Over {counted(steps, 'step')}{held}: mean KL {value['mean_kl']:.2g}, "
