@@ -29,6 +29,12 @@ class Workload:
     def at_batch(self, size: int) -> Self:
         return replace(self, settings=replace(self.settings, batch_size=size))
 
+    def cut_to(self, steps: int) -> Self:
+        """With answers of at most `steps` tokens."""
+        return replace(
+            self, settings=replace(self.settings, max_new_tokens=min(steps, self.settings.max_new_tokens))
+        )
+
     def only(self, indices: Iterable[int]) -> Self:
         return replace(self, prompts=[self.prompts[index] for index in indices])
 

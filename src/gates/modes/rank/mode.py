@@ -29,9 +29,7 @@ _LAST = ("final_norm", "head")
 def run_rank(asked: Job) -> Result:
     _require_rankable(asked)
     job, chosen = _quantized_in_prefill(asked), _chosen(asked)
-    generation = job.settings.generation
-    short = dataclasses.replace(generation, max_new_tokens=min(generation.max_new_tokens, ANSWER_TOKENS))
-    workload = dataclasses.replace(job.workload.only(chosen), settings=short)
+    workload = job.workload.only(chosen).cut_to(ANSWER_TOKENS)
     engines = load_engines(job, workload.slot_lengths)
     if job.baseline.arithmetic != job.candidate.arithmetic:
         coverage.require_applied(job, engines)

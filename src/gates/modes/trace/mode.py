@@ -122,8 +122,7 @@ def _generate(job: Job, engines: Engines, side: Side, prompt: int | None = None)
     # An engine that is not invariant repeats the gate's tokens only in the gate's batches.
     if prompt is not None and (engine.invariant or not as_gated):
         if (step := job.settings.trace.step) is not None:
-            shorter = dataclasses.replace(workload.settings, max_new_tokens=max(step, 1))
-            workload = dataclasses.replace(workload, settings=shorter)
+            workload = workload.cut_to(max(step, 1))
         return workload.only([prompt]).run(engine.generate, label)
     cached = as_gated and side is job.baseline
     generated = BaselineCache.of(job).generate(engine)[0] if cached else workload.run(engine.generate, label)
