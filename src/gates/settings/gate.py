@@ -151,6 +151,12 @@ class GateSettings:
     def teacher_forced(self) -> bool:
         return self.rule.teacher_forced
 
+    @property
+    def max_mean_kl(self) -> float:
+        """The gate's limit on mean KL, or the release gate's where it has none."""
+        limits = (getattr(self, self.name, self.release).max_mean_kl, self.release.max_mean_kl, 0.0)
+        return next(limit for limit in limits if limit is not None)
+
     def validate(self) -> None:
         require_one_of("gate.name", self.name, GATES)
         if self.teacher_forced and all(limit is None for limit in vars(getattr(self, self.name)).values()):

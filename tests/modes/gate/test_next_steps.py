@@ -16,6 +16,11 @@ from gates.results.result import read_result
 
 PROMPTS = "prompts.texts=['Why does bread go stale faster in a fridge?']"
 QUICK = ["generation.max_new_tokens=4", "gate.throughput.enabled=false"]
+ENOUGH = {
+    "prompts__texts": [f"{number}?" for number in range(20)],
+    "generation__max_new_tokens": 50,
+    "generation__stop_at_eos": False,
+}
 
 
 @pytest.fixture(scope="module")
@@ -131,19 +136,29 @@ def test_a_release_rejection_leads_to_the_prompt_or_depth_that_failed(model, mon
     [[], ["prompts=large"], ["gate=quality"], ["gate=release", "gate.name=strict"], ["gate=mine"]],
     ids=" ".join,
 )
-def test_every_command_keeps_the_prompts(model, tmp_path, given):
+@pytest.mark.parametrize("enough", [True, False])
+def test_every_command_keeps_the_prompts_unless_they_are_too_few_for_it(model, tmp_path, given, enough):
     own = [tmp_path] if given == ["gate=mine"] else []
     (tmp_path / "gate").mkdir()
     (tmp_path / "gate/mine.yaml").write_text("# @package _global_\ndefaults:\n  - override /prompts: long\n")
     app = App(own)
     (task,) = app.plan(given, multirun=False).tasks
-    result = run_gate(
-        model, task.arguments, gate__name=task.settings.gate.name, policy__weights__down="nvfp4"
-    )
+    lossy = {"gate__name": task.settings.gate.name, "policy__weights__down": "nvfp4"}
+    result = run_gate(model, task.arguments, **lossy, **(ENOUGH if enough else {}))
     again = [app.plan(each[len(app.flags) :], multirun=False).tasks[0].settings for each in offered(result)]
     assert again[0].gate.name == "release"
+    if not enough:
+        release, *again = again
+        assert len(release.prompts.texts) >= 64
+        assert release.generation.max_new_tokens == 128
     for settings in again:
         assert (settings.prompts, settings.generation) == (task.settings.prompts, task.settings.generation)
+
+
+def test_the_first_command_after_a_small_run_gives_a_verdict(model, cli):
+    rejected = cli(f"model.path={model}", "device=cpu", "policy=nvfp4_all", PROMPTS, *QUICK)
+    release = cli(*offered(rejected)[0], "generation.batch_size=64")["gates"]["release"]
+    assert release["interval"] is not None
 
 
 def test_a_lossless_candidate_is_offered_no_budget_and_no_ranking(model, monkeypatch):

@@ -9,7 +9,7 @@ from gates.compare.divergence import flipped
 from gates.compare.logits import depths, finite_steps
 from gates.engines.protocols import Ability
 from gates.formats.registry import is_lossless
-from gates.modes.gate.checks.release import LEAST_PROMPTS
+from gates.modes.gate.checks.release import LEAST_PROMPTS, LEAST_STEPS
 from gates.modes.gate.observations import Outputs
 from gates.results.quality import ComparedStep, QualityCheck
 from gates.results.release import BAND_FACTOR, PROMPT_FACTOR, ReleaseCheck
@@ -17,6 +17,7 @@ from gates.results.result import Divergence, Explanation, Gates, NextStep
 from gates.sides.job import Job
 
 Flip = Divergence | ComparedStep
+_TEMPLATE_KEYS = ("prompts.chat", "prompts.template_options")
 
 
 class Lead(NamedTuple):
@@ -28,20 +29,40 @@ class Lead(NamedTuple):
     """Its prompt or its depth is beyond its own limit."""
 
 
-def next_steps(job: Job, lead: Lead, finite: bool) -> list[NextStep]:
-    return [
+def next_steps(job: Job, lead: Lead, outputs: Outputs) -> list[NextStep]:
+    finite = outputs.broken_at is None
+    steps: list[NextStep] = [
         {"purpose": purpose, "command": _command(job, added)} for purpose, added in _offers(job, lead, finite)
     ]
+    by_kl = finite and job.settings.gate.rule.main != "release" and (job.served or _is_lossy(job))
+    return [*(_by_release(job, outputs) if by_kl else ()), *steps]
+
+
+def _by_release(job: Job, outputs: Outputs) -> Iterator[NextStep]:
+    """The release gate on the run's own prompts, or on its suite where those are too few for a verdict."""
+    answers = dict(zip(map(tuple, outputs.texts.prompts), outputs.texts.sequences, strict=True))
+    recordings = sum(bool(side.policy.recording) for side in job.sides)
+    purpose = "Judge it by a budget of KL"
+    if len(answers) >= LEAST_PROMPTS and sum(map(len, answers.values())) >= LEAST_STEPS:
+        if recordings < len(job.sides):
+            yield {"purpose": purpose, "command": _command(job, _gate(job, "release"))}
+    elif not recordings:  # which hold no answer to other prompts
+        keys = map(override_key, job.arguments)
+        dropped = [
+            key for key in keys if key.partition(".")[0] == "prompts" and not key.startswith(_TEMPLATE_KEYS)
+        ]
+        added = ["gate=release"]
+        if _has_own_files(job):  # they may choose the prompts and their length
+            added = ["gate.name=release", "prompts=large", "prompts.file=null", "prompts.limit=null"]
+        command = _command(job, added, [*dropped, "generation.max_new_tokens"])
+        yield {"purpose": f"{purpose}, on enough prompts for a verdict", "command": command}
 
 
 def _offers(job: Job, lead: Lead, finite: bool) -> Iterator[tuple[str, list[str]]]:
-    gate, remote = job.settings.gate, job.served
-    if finite and gate.name != "release" and (remote or _is_lossy(job)):
-        few = f" (a verdict needs {LEAST_PROMPTS} prompts: prompts=large has them)"
-        yield "Judge it by a budget of KL" + few * (len(job.prompts) < LEAST_PROMPTS), _gate(job, "release")
-    if remote:
+    gate = job.settings.gate
+    if job.served:
         return
-    if finite and gate.name == "strict":
+    if finite and not gate.teacher_forced:
         yield "Judge every step by its logits", _gate(job, "quality")
     if finite and not gate.noise_floor and job.baseline.backend.name != "transformers":
         yield "Measure the noise floor", ["gate.noise_floor=true"]
@@ -71,19 +92,26 @@ def _can_rank(job: Job) -> bool:
     return probed and job.baseline.device == job.candidate.device
 
 
-def _gate(job: Job, name: str) -> list[str]:
-    """The overrides for another gate. A gate's file may choose a suite, as that of `release` does."""
+def _has_own_files(job: Job) -> bool:
     given = {override_key(each): each.partition("=")[2] for each in job.arguments}
-    own_files = any(each.startswith("-") for each in job.arguments)
-    if own_files or given.get("gate", "strict") not in ("strict", "quality"):
+    return any(key.startswith("-") for key in given) or given.get("gate", "strict") not in (
+        "strict",
+        "quality",
+    )
+
+
+def _gate(job: Job, name: str) -> list[str]:
+    """The overrides for another gate on the same prompts. The file of `gate=release` chooses a suite."""
+    if _has_own_files(job):
         return [f"gate.name={name}"]  # every file stays, whichever of them chose the prompts
-    return [f"gate={name}", *["prompts=default"] * (name == "release" and "prompts" not in given)]
+    suite_given = "prompts" in map(override_key, job.arguments)
+    return [f"gate={name}", *["prompts=default"] * (name == "release" and not suite_given)]
 
 
-def _command(job: Job, added: list[str]) -> str:
-    other_gate = {"gate", "gate.name"} & set(map(override_key, added))
-    # Only a strict gate can read a file of tokens.
-    return rerun_command(job.arguments, added, ["gate.name", "gate.baseline_tokens"] if other_gate else [])
+def _command(job: Job, added: list[str], without: Sequence[str] = ()) -> str:
+    if {"gate", "gate.name"} & set(map(override_key, added)):
+        without = [*without, "gate.name", "gate.baseline_tokens"]  # only a strict gate reads a file of tokens
+    return rerun_command(job.arguments, added, without)
 
 
 def explain(job: Job, gates: Gates, outputs: Outputs, measured: bool) -> Explanation | None:
@@ -120,15 +148,21 @@ def explain(job: Job, gates: Gates, outputs: Outputs, measured: bool) -> Explana
     else:
         lead, sentence = _largest_kl(outputs, gates.get("release"))
         explanation["kind"], explanation["sentence"] = "no_flip", f"No token flipped. {sentence}"
-    explanation["next_steps"] = next_steps(job, lead, outputs.broken_at is None)
+    explanation["next_steps"] = next_steps(job, lead, outputs)
     return explanation
 
 
 def _rejected_by_outputs(gates: Gates) -> bool:
-    release = gates.get("release")
-    settled = None if release and release["inconclusive"] else release
-    checks = (gates["tokens"], gates["quality"], gates.get("top_k"), settled)
-    return any(check and check["decides"] and not check["passed"] for check in checks)
+    checks = (
+        gates["tokens"],
+        gates["quality"],
+        gates.get("top_k"),
+        gates.get("release"),
+        gates.get("answers"),
+    )
+    return any(
+        each and each["decides"] and not (each["passed"] or each.get("inconclusive")) for each in checks
+    )
 
 
 def _class_flips(explanation: Explanation, flips: Sequence[Flip], widest: Flip) -> None:

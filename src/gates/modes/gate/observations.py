@@ -85,6 +85,11 @@ class Evidence:
     gate: GateSettings
     outputs: Outputs
 
+    @property
+    def budget(self) -> float:
+        """The mean KL that the limits on single figures are multiples of."""
+        return self.gate.max_mean_kl
+
 
 @dataclass(frozen=True)
 class Observations(Evidence):
