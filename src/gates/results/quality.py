@@ -128,3 +128,16 @@ class NoiseFloor(TypedDict):
     candidate: Distance
     margin: float | None
     """How far the baseline's own rounding moves a margin. A flip within it is a near-tie."""
+
+
+class AnswerFigure(TypedDict):
+    name: Literal["ends", "first_tokens", "short_answers"]
+    summary: str
+    """Which steps it covers."""
+    value: Plotted
+    """A symmetric KL in nats."""
+    limit: Plotted
+
+
+class AnswersCheck(Check):
+    figures: list[AnswerFigure]

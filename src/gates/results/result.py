@@ -16,7 +16,14 @@ from gates.results.batch import BatchCheck
 from gates.results.chat import ChatCheck
 from gates.results.check import Check, FlipKind
 from gates.results.export import Export
-from gates.results.quality import NoiseFloor, PrefillCheck, QualityCheck, QualityNotMeasured, TopKCheck
+from gates.results.quality import (
+    AnswersCheck,
+    NoiseFloor,
+    PrefillCheck,
+    QualityCheck,
+    QualityNotMeasured,
+    TopKCheck,
+)
 from gates.results.rank import Rank
 from gates.results.release import ReleaseCheck
 from gates.results.routing import Routing
@@ -76,6 +83,7 @@ class Gates(TypedDict, total=False):
     top_k: TopKCheck
     prefill: PrefillCheck
     release: ReleaseCheck
+    answers: AnswersCheck
 
 
 class NextStep(TypedDict):

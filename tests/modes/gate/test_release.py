@@ -26,6 +26,7 @@ def frame(means, steps=50):
     columns |= {"kl": np.repeat(means, steps), "finite": True, "identical": False, "top10_overlap": 1.0}
     columns |= dict.fromkeys(("baseline_token", "candidate_token"), 1)
     columns |= dict.fromkeys(("relative_l2", "abs_error", "probability_change", "margin"), 0.0)
+    columns |= {"reverse_kl": columns["kl"], "baseline_end": 0.0, "candidate_end": 0.0}
     return pd.DataFrame(columns)
 
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any, cast
 
 from gates.modes.gate.checks import (
+    answers,
     artifact,
     batch,
     chat,
@@ -25,6 +26,7 @@ CHECKS: list[CheckSpec[Any]] = [
     batch.CHECK,
     quality.CHECK,
     release.CHECK,
+    answers.CHECK,
     top_k.CHECK,
     prefill.CHECK,
     artifact.CHECK,
