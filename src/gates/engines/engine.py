@@ -127,6 +127,10 @@ class Engine(ABC):
     ) -> list[Top]:
         return tops_of(self.score(prompts, sequences, batch_size), wanted, on_progress)
 
+    @abstractmethod
+    def token_rows(self) -> Iterator[Tensor]:
+        """[vocab, hidden] on the host, as the checkpoint stores them: the embedding, and then the head."""
+
     def experts(self) -> dict[int, Experts]:
         """By layer, as decode has them."""
         return {}

@@ -8,8 +8,6 @@ from gates.results.chat import CHAT_NAMES
 from gates.results.check import Check
 from gates.results.throughput import Timing
 
-UNCHECKED = "unchecked"
-"""The name of what could not be compared. It is a warning, and bars a promotion under `gate=release`."""
 NAMES = (
     *CHAT_NAMES,
     *("unchecked_server_tokenizer", "unchecked_server_template", "unrecorded_ids"),
@@ -17,7 +15,8 @@ NAMES = (
     *("missing_tokenizer", "unknown_tokenizer", "truncation", "special_tokens", "detokenizer"),
     *("runtime_template", "unlisted_end_token", "sampling_defaults"),
     *("ignored_scales", "ignored_window", "single_experts", "longrope", "rope_type", "rope_scaling"),
-    *("context", "penalties", "max_new_tokens", "float16", "fused_scales", "experts", UNCHECKED),
+    *("context", "penalties", "max_new_tokens", "float16", "fused_scales", "experts", "token_rows"),
+    *("unreached_experts", "baseline_float16", "missing_logprobs", "unrecorded_paths"),
     *("fused_schemes", "model", "sampling"),
     "towers",
     "mtp",

@@ -1,15 +1,15 @@
 """A policy applied to a checkpoint: picks each role's matrix and kernel, and records what it picked."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
-from gates.checkpoint.spec import FINAL_NORM
-from gates.engines.devices import activate
+from gates.checkpoint.spec import EMBEDDING, FINAL_NORM, HEAD
+from gates.engines.devices import HOST, activate
 from gates.engines.engine import ProbedEngine, Routed
 from gates.engines.native.cache import PREFILL_CHUNK
 from gates.engines.native.decoder import Decoder, Layer, Pass
@@ -67,6 +67,10 @@ class NativeEngine(ProbedEngine):
 
     def open(self, lengths: Sequence[int], chunk: int | None = None) -> NativeSession:
         return NativeSession(self.prefiller, self.decoder, lengths, chunk or self.chunk, self.invariant)
+
+    def token_rows(self) -> Iterator[Tensor]:
+        for module in (EMBEDDING, EMBEDDING if self.spec.tied_head else HEAD):
+            yield self._store.checkpoint.matrix(module, HOST).dequantize()
 
     def experts(self) -> dict[int, Experts]:
         found: dict[int, Experts] = {}

@@ -17,6 +17,7 @@ from gates.engines.transformers import cache as kv
 from gates.engines.transformers.base import TransformersModel
 from gates.engines.transformers.configs import short_context
 from gates.engines.transformers.experts import find_experts
+from gates.engines.transformers.lazy import LazyTensor
 from gates.engines.transformers.loaded import LoadedWeight, bytes_held, excess_bytes
 from gates.engines.transformers.model import as_transformers
 from gates.engines.transformers.phase import Phase
@@ -86,6 +87,11 @@ class TransformersEngine(Engine):
         if self._rounds or shared > short_context(self._model.text_config):
             return SeparateRows(self._session)
         return SeparateRows(self._session, shared) if shared < max(lengths, default=0) else self._session()
+
+    def token_rows(self) -> Iterator[torch.Tensor]:
+        module = self._model.lazy_module
+        for table in (module.get_input_embeddings(), module.get_output_embeddings()):
+            yield table.weight.read() if isinstance(table.weight, LazyTensor) else table.weight
 
     def experts(self) -> dict[int, Experts]:
         return find_experts(self.decoder.module, self._roles)

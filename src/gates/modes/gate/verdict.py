@@ -11,7 +11,7 @@ from gates.modes.gate.checks.artifact import artifact_check
 from gates.modes.gate.checks.spec import Outcome
 from gates.modes.gate.explanation import explain
 from gates.modes.gate.observations import Observations
-from gates.results.artifact import UNCHECKED, ArtifactCheck, ArtifactDifference
+from gates.results.artifact import ArtifactCheck, ArtifactDifference
 from gates.results.result import Gates, Result, failures, promotes
 from gates.sides.account import build_result
 from gates.sides.job import Job
@@ -93,13 +93,11 @@ def _with_differences(gates: Gates) -> list[ArtifactCheck]:
 
 
 def _warnings(gates: Gates) -> Iterator[str]:
-    """A difference that does not reject is a warning."""
+    """Each difference that the user has allowed."""
     for check in _with_differences(gates):
         for each in check["differences"]:
             if each["name"] in check["allowed"]:
                 yield f"Allowed as {each['name']}: {each['summary']}"
-            elif each["name"] == UNCHECKED:
-                yield each["summary"]
 
 
 def _notes(seen: Observations, gates: Gates) -> Iterator[str]:

@@ -4,12 +4,13 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, cast
 
 from gates.checkpoint.safetensors.folder import lost_draft_modules
-from gates.common.errors import require_one_of
+from gates.common.errors import InputError, require_one_of
 from gates.modes.gate.checks.spec import CheckSpec, Need, Outcome, judge_differences
 from gates.modes.gate.differences.experts import compare_experts
 from gates.modes.gate.differences.float16 import float16_differences
+from gates.modes.gate.differences.token_rows import row_differences
 from gates.modes.gate.observations import Observations
-from gates.results.artifact import NAMES, UNCHECKED, ArtifactCheck, ArtifactDifference
+from gates.results.artifact import NAMES, ArtifactCheck, ArtifactDifference
 from gates.settings.gate import GateSettings
 from gates.sides.job import Job
 
@@ -48,13 +49,7 @@ def artifact_check(
     healthy = "The candidate's own files behave like the baseline's."
     if served:
         healthy = "Texts and chats get the model's own ids, and generation ends where the model does."
-    check = judge_differences(differences, gate.allow, healthy)
-    if not gate.rule.tolerates_variation and any(each["name"] == UNCHECKED for each in differences):
-        known = judge_differences([each for each in differences if each["name"] != UNCHECKED], gate.allow, "")
-        names = ", ".join(dict.fromkeys(each["name"] for each in differences))
-        check["passed"] = known["passed"]
-        check["summary"] = f"It passes with warnings: {names}." if known["passed"] else known["summary"]
-    return check
+    return judge_differences(differences, gate.allow, healthy)
 
 
 def _judge(seen: Observations, decides: bool) -> Outcome:
@@ -63,7 +58,8 @@ def _judge(seen: Observations, decides: bool) -> Outcome:
     baseline, candidate = seen.records
     experts = compare_experts(seen)
     overflows = float16_differences(baseline, candidate, seen.outputs.texts)
-    check = artifact_check([*seen.file_differences, *overflows, *experts.differences], seen.gate)
+    rows = row_differences(baseline, candidate, seen.outputs.texts)
+    check = artifact_check([*seen.file_differences, *overflows, *rows, *experts.differences], seen.gate)
     if experts.routing is None:
         return Outcome(check)
     return Outcome(check, [experts.routing["summary"]], {"routing": experts.routing})
@@ -80,6 +76,11 @@ def _of_servers(seen: Observations) -> Iterator[ArtifactDifference]:
 
 def _require(job: Job) -> None:
     for name in job.settings.gate.allow:
+        if name == "unchecked":
+            raise InputError(
+                "gate.allow=[unchecked] would accept many unrelated things, so each has its own name. Remove "
+                f"it, and the run names those that it finds. The names are: {', '.join(NAMES)}."
+            )
         require_one_of("gate.allow", name, NAMES)
 
 

@@ -13,7 +13,7 @@ from gates.common.progress import progress
 from gates.compare.routing import compare_choices, routing_of
 from gates.engines.protocols import ByExpert
 from gates.modes.gate.observations import Observations
-from gates.results.artifact import UNCHECKED, ArtifactDifference
+from gates.results.artifact import ArtifactDifference
 from gates.results.routing import Routing
 from gates.sides.loading import batch_width
 
@@ -88,7 +88,7 @@ def judge_experts(
             f"No compared step reached {len(blind)} of the experts, and the weights of all differ too much "
             "from the baseline's to tell a broken one. Use more prompts, of more kinds."
         )
-        differences.append({"name": UNCHECKED, "summary": summary})
+        differences.append({"name": "unreached_experts", "summary": summary})
     return differences, len(weighed)
 
 

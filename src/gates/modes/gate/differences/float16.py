@@ -11,7 +11,7 @@ from gates.compare.divergence import Texts
 from gates.engines.engine import Engine
 from gates.engines.protocols import Tokens
 from gates.modes.gate.observations import SideRecord
-from gates.results.artifact import UNCHECKED, ArtifactDifference
+from gates.results.artifact import ArtifactDifference
 from gates.results.trace import place_name
 from gates.sides.side import Side
 
@@ -37,7 +37,7 @@ def float16_differences(
         f"{number(peak.value)}, and float16 ends at {number(LARGEST)}. Declare or serve it as bfloat16."
     )
     if _overflow(baseline.side, baseline.engine, rows):
-        return [{"name": UNCHECKED, "summary": f"{summary} The same holds for the baseline."}]
+        return [{"name": "baseline_float16", "summary": f"{summary} The same holds for the baseline."}]
     return [{"name": "float16", "summary": summary}]
 
 
