@@ -57,6 +57,8 @@ class StandIn(Chats):
     crowded_logits = None
     """A fault: the logits of a completion that runs among at least `crowd` at once."""
     crowd = 8
+    patience = 0.3
+    """The seconds for which such a completion waits for company."""
     drafts = None
     """With speculation, the tokens that each completion proposes and accepts."""
 
@@ -122,7 +124,7 @@ class StandIn(Chats):
             self._company.notify_all()
             # It answers so fast that requests would seldom overlap, unless each waits a little for company.
             waits = self.crowded_logits and count > 1
-            crowded = waits and self._company.wait_for(lambda: self._crowds > crowds, 0.3)
+            crowded = waits and self._company.wait_for(lambda: self._crowds > crowds, self.patience)
         faulty = self.crowded_logits if crowded else self.cached_logits if cached else None
         try:
             return *self.decode(prompt, count, sampling | {"logits": faulty}), cached

@@ -3,7 +3,7 @@
 KL over the tokens that both sides scored, with one bucket for all others, is a lower bound of the full KL.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple, cast
 
 import pandas as pd
@@ -15,12 +15,15 @@ from gates.compare.divergence import Texts
 from gates.compare.logits import COLUMNS, comparison_frame
 from gates.compare.measures import OVERLAP, kl_divergence
 from gates.engines.generation import OWN
-from gates.engines.protocols import ABSENT, Generated, Runner, Top
+from gates.engines.protocols import ABSENT, Advance, Generated, Runner, Tokens, Top
 
 # k -> the smallest top-k share of the full KL that was measured. docs/servers.md has the method.
 WORST_RATIOS = {1: 0.23, 5: 0.61, 20: 0.83, 100: 0.94}
 # What fp32 logprobs leave of a sum's distance from 1.
 _LEAST_REST = 1e-6
+
+ScoreTop = Callable[[Tokens, Tokens, Sequence[Top], Advance], list[Top]]
+"""(prompts, sequences, the other side's tops, progress) -> a side's logprobs before each token."""
 
 
 class TopKBound(NamedTuple):
@@ -41,30 +44,27 @@ def bound_of(runners: Sequence[Runner]) -> TopKBound | None:
 
 
 def compare_by_top_k(
-    generations: Sequence[list[Generated]],
-    leader: int,
-    follower: Runner,
-    texts: Texts,
-    width: int,
-    label: str,
+    generations: Sequence[list[Generated]], leader: int, score: ScoreTop, texts: Texts, follower: str
 ) -> pd.DataFrame:
     """Compare two sides along `texts.sequences`, with which the generations of side `leader` begin.
 
-    The follower scores only the sequences that its own generation has not scored already.
+    `score` is the other side's. It gets only the sequences that its own generation has not scored already.
     """
-    sequences, own = texts.sequences, generations[1 - leader]
+    sequences = texts.sequences
     led = [top for top in map(_known, generations[leader], sequences) if top is not None]
-    followed = dict(enumerate(map(_known, own, sequences)))
+    followed = dict(enumerate(map(_known, generations[1 - leader], sequences)))
     if unknown := [prompt for prompt, top in followed.items() if top is None]:
         prompts, asked = ([each[prompt] for prompt in unknown] for each in (texts.prompts, sequences))
-        wanted = [led[prompt] for prompt in unknown]
-        with progress(label, sum(map(len, asked))) as advance:
-            scored = follower.score_top(prompts, asked, width, wanted, advance)
-        for prompt, top in zip(unknown, scored, strict=True):
-            # A candidate is judged by its decode wherever that had the same history.
-            followed[prompt] = top if leader else _with_decoded(top, own[prompt], sequences[prompt])
+        with progress(f"Scoring with the {follower}", sum(map(len, asked))) as advance:
+            followed |= zip(unknown, score(prompts, asked, [led[i] for i in unknown], advance), strict=True)
     tops = cast(list[Top], list(followed.values()))
     return compare_tops(*((tops, led) if leader else (led, tops)), ends=texts.end_tokens)
+
+
+def scorer_of(runner: Runner, batch_size: int) -> ScoreTop:
+    return lambda prompts, sequences, wanted, advance: runner.score_top(
+        prompts, sequences, batch_size, wanted, advance
+    )
 
 
 def _known(generated: Generated, tokens: Sequence[int]) -> Top | None:
@@ -75,17 +75,6 @@ def _known(generated: Generated, tokens: Sequence[int]) -> Top | None:
     if generated.top is None or not same_history:
         return None
     return Top(*(part[: len(tokens)] for part in generated.top))
-
-
-def _with_decoded(scored: Top, generated: Generated, tokens: Sequence[int]) -> Top:
-    """`scored`, with the generation's own logprobs for as long as it had the history of `tokens`."""
-    if generated.top is None:
-        return scored
-    same = [own == led for own, led in zip(generated.tokens, tokens, strict=False)]
-    steps, width = len(same) if all(same) else same.index(False) + 1, generated.top.ids.shape[1]
-    for part, own, absent in zip(scored, generated.top, (ABSENT, -torch.inf), strict=True):
-        part[:steps, :width], part[:steps, width:] = own[:steps], absent
-    return scored
 
 
 def compare_tops(

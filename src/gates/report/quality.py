@@ -6,7 +6,7 @@ from gates.common.text import MISSING, counted, number, percent, quoted, tail
 from gates.report.document import Block, Chart, Line, Paragraph, Point, Section, Span, Table
 from gates.results.check import SIDES, FlipKind
 from gates.results.quality import Band, ComparedStep, Metric, QualityCheck
-from gates.results.release import BAND_FACTOR, PROMPT_FACTOR
+from gates.results.release import BAND_FACTOR, PROMPT_FACTOR, budget_of
 from gates.results.result import Result, quality_of
 
 SHARES = ("top1_agreement", "top10_overlap")
@@ -120,7 +120,7 @@ def release_section(result: Result, brief: bool) -> Section:
     release = result["gates"].get("release")
     if release is None or (band := release["worst_band"]) is None:
         return Section("Release", [])
-    allowed = release["max_mean_kl"] * (release["bound_ratio"] or 1)
+    allowed = budget_of(release) * (release["bound_ratio"] or 1)
     interval = " to ".join(map(number, release["interval"])) if release["interval"] else MISSING
     figures = [
         (f"all {counted(release['prompts'], 'prompt')}", release["mean_kl"], interval, 1),
@@ -152,7 +152,7 @@ def depth_section(result: Result, brief: bool) -> Section:
     if len(bands) > 1:
         limit = None
         if release := result["gates"].get("release"):
-            limit = ("limit on a band", BAND_FACTOR * release["max_mean_kl"] * (release["bound_ratio"] or 1))
+            limit = ("limit on a band", BAND_FACTOR * budget_of(release) * (release["bound_ratio"] or 1))
         line = {"mean of a band": [Point(band["last"], band["mean_kl"]) for band in bands]}
         blocks.append(Chart("tokens of context", "KL (nats)", line, log_x=True, log_y=True, y_limit=limit))
     return Section("KL by depth", blocks)

@@ -1,5 +1,7 @@
 """The release check in result.json."""
 
+from typing import NotRequired
+
 from gates.results.check import Check, Plotted
 from gates.results.quality import Band
 
@@ -26,3 +28,9 @@ class ReleaseCheck(Check):
     worst_band: Band | None
     bound_ratio: float | None
     """Where KL is a lower bound, each was divided by this before it could pass."""
+    baseline_noise: NotRequired[Plotted]
+    """How far a baseline server is from its own scoring. It is added to the budget."""
+
+
+def budget_of(check: ReleaseCheck) -> float:
+    return check["max_mean_kl"] + check.get("baseline_noise", 0)

@@ -16,6 +16,7 @@ from gates.results.batch import BatchCheck
 from gates.results.chat import ChatCheck
 from gates.results.check import Check, FlipKind
 from gates.results.export import Export
+from gates.results.paths import PathsCheck
 from gates.results.quality import (
     AnswersCheck,
     NoiseFloor,
@@ -84,6 +85,7 @@ class Gates(TypedDict, total=False):
     prefill: PrefillCheck
     release: ReleaseCheck
     answers: AnswersCheck
+    paths: PathsCheck
 
 
 class NextStep(TypedDict):

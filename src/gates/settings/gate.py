@@ -16,14 +16,12 @@ class Gate(NamedTuple):
     """The checks that must have decided in a promotion."""
     teacher_forced: bool
     """The verdict rests on both sides' scores for the same tokens, and not on equal tokens."""
-    tolerates_variation: bool = False
-    """A server may give other tokens under load than alone."""
 
 
 GATES = {
     "strict": Gate("tokens", ("tokens", "batch"), teacher_forced=False),
     "quality": Gate("quality", ("quality", "batch"), teacher_forced=True),
-    "release": Gate("release", ("release", "artifact"), teacher_forced=True, tolerates_variation=True),
+    "release": Gate("release", ("release", "artifact"), teacher_forced=True),
 }
 
 
@@ -135,6 +133,8 @@ class GateSettings:
     """Run an fp32 reference too, and class flips by the baseline's own distance from it."""
     tie_margin: float = 0.1
     """Without a noise floor, a flip counts as a near-tie up to this margin between the two logits."""
+    batch_invariant: bool = False
+    """Reject a server that gives other tokens under load than alone. Weights are always held to that."""
     allow: list[str] = field(default_factory=list)
     """The names of the differences between the sides that the user accepts."""
     cache_baseline: bool = True

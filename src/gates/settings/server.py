@@ -21,7 +21,7 @@ class ServerSettings:
     top_k: int = 100
     """The logprobs to ask for at each step. A server with a lower cap gives that many."""
     alone_prompts: int | None = None
-    """The prompts that the batch check repeats alone: by default all, or 16 under `gate=release`."""
+    """The prompts that are sent again on each path: 16 by default, and all with `gate.batch_invariant`."""
     connect_seconds: float = 5
     """How long to wait for its port to open."""
     load_seconds: float = 600

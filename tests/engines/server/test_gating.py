@@ -7,8 +7,7 @@ import threading
 from datetime import datetime, timedelta
 
 import pytest
-import torch
-from support.planted import run_gate
+from support.served import ENOUGH, chain, differences, gate
 from support.stand_in import Dropped, Gateway, Sglang, Vllm
 from support.tiny import CHAT_TEMPLATE
 
@@ -16,36 +15,8 @@ from gates.cli import main
 from gates.common.errors import InputError
 from gates.engines.server.api import Stream
 from gates.engines.server.live import LiveServer
-from gates.results.schema import validate
 
-# The least evidence that gate=release takes. Sharp logits let the top 20 cover them.
-ENOUGH = {
-    "gate__name": "release",
-    "prompts__texts": [f"{number}?" for number in range(20)],
-    "generation__max_new_tokens": 50,
-    "generation__stop_at_eos": False,
-}
 CHAT = {"prompts__chat": True}
-
-
-def gate(folder, baseline, candidate, **overrides):
-    """Each side is a stand-in, a recording's path, or None for the weights."""
-    for key, side in (("baseline", baseline), ("policy", candidate)):
-        if side is not None:
-            name, value = ("server__url", side.url) if hasattr(side, "url") else ("recording", str(side))
-            overrides[f"{key}__{name}"] = value
-    return validate(run_gate(folder, **overrides))
-
-
-def differences(result):
-    return [each["name"] for each in result["gates"]["artifact"]["differences"]]
-
-
-def chain(noise=0.0):
-    """Logits that are sharp, quick, and set by the last token alone."""
-    random = torch.randn(2, 301, 301, generator=torch.Generator().manual_seed(0))
-    table = 8 * random[0] + noise * random[1]
-    return lambda tokens: table[list(tokens)]
 
 
 @pytest.mark.parametrize("kind", [Vllm, Sglang])
@@ -102,7 +73,7 @@ def test_a_server_is_held_against_the_weights(serve, served_model):
 
 
 @pytest.mark.parametrize("batch_size", [1, 3])
-def test_tokens_that_depend_on_the_load_fail_strict_and_are_reported_in_a_release(
+def test_tokens_that_depend_on_the_load_reject_only_where_invariance_is_asked_for(
     batch_size, serve, served_model
 ):
     def fickle():
@@ -119,12 +90,14 @@ def test_tokens_that_depend_on_the_load_fail_strict_and_are_reported_in_a_releas
         return server
 
     steady = serve(logits=chain())
-    result = gate(served_model, steady, fickle(), generation__batch_size=batch_size)
+    result = gate(
+        served_model, steady, fickle(), generation__batch_size=batch_size, gate__batch_invariant=True
+    )
     batch = result["gates"]["batch"]
     assert (result["verdict"], result["gates"]["tokens"]["passed"]) == ("reject", True)
     assert (batch["baseline"]["differing"], batch["candidate"]["differing"]) == (0, 3)
     batch = gate(served_model, steady, fickle(), gate__name="release")["gates"]["batch"]
-    assert (batch["passed"], batch["decides"]) == (False, False)
+    assert (batch["passed"], batch["candidate"]["differing"]) == (True, 3)
 
 
 def other_template(server):

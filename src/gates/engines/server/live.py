@@ -1,9 +1,12 @@
 """A running server as a runner. It sends requests concurrently, and validates every answer."""
 
 import math
+import operator
 import threading
 import uuid
 from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import replace
+from itertools import takewhile
 from multiprocessing.pool import ThreadPool
 from typing import TypeVar
 
@@ -24,9 +27,12 @@ from gates.settings.generation import GenerationSettings
 
 TIE = 1e-3
 """Two logprobs that are closer than this count as a tie."""
+REFETCHED_TIE = 1.0
+"""Likewise, for a token of decode and logprobs that had to be fetched again, in prefill."""
 MAX_MASS = 1.02
 """The largest accepted sum of one step's probabilities. From logprobs in bf16, the sum can exceed 1."""
 _PENALTY_STEPS = 48
+_LEAST_FOLLOWED = 8
 
 T = TypeVar("T")
 
@@ -40,8 +46,7 @@ class LiveServer(Remote):
         self.findings = Findings(penalties=api.identity.penalties, sampling=api.identity.sampling)
         self.no_penalties, self.plain_sampling = dict(api.no_penalties), dict(api.plain_sampling)
         self.speculative = api.identity.speculative
-        self.cache_hits: int | None = None
-        """The cached prompt tokens of all `through_cache` requests. None if the server does not tell."""
+        self.paths = {}
         self._salt = uuid.uuid4().hex
         self._lock = threading.Lock()
         self._first: tuple[Body, list[Generated]] | None = None
@@ -70,6 +75,40 @@ class LiveServer(Remote):
                 on_progress(settings.max_new_tokens)
         self._first = self._first or (conditions_of(prompts, settings, end_tokens), results)
         return results
+
+    def decode_along(
+        self,
+        prompts: Tokens,
+        sequences: Tokens,
+        settings: GenerationSettings,
+        end_tokens: Collection[int],
+        on_progress: Advance | None = None,
+        through_cache: bool = False,
+    ) -> list[Top]:
+        """The logprobs before each token of `sequences`, from decode, which `score_top` does not run.
+
+        A server cannot be fed tokens in decode. So it generates, and starts again wherever it leaves them.
+        """
+
+        def follow(index: int) -> Top:
+            sequence, tops, count = sequences[index], [_top([], self.server["top_k"])], len(sequences[index])
+            while (done := sum(len(top.ids) for top in tops)) < len(sequence):
+                wanted = replace(settings, max_new_tokens=min(count, len(sequence) - done))
+                fed, salt = [*prompts[index], *sequence[:done]], self._salt if through_cache else None
+                own = self._generate(fed, wanted, end_tokens, salt)
+                assert own.top is not None
+                agreed = sum(takewhile(bool, map(operator.eq, own.tokens, sequence[done:])))
+                tops.append(Top(*(part[: agreed + 1] for part in own.top)))
+                if not own.finite and agreed == len(own.tokens):
+                    tops.append(_top([{0: math.nan}], self.server["top_k"]))
+                count = max(_LEAST_FOLLOWED, 4 * agreed)  # what it generates after it has left them is wasted
+            if on_progress:
+                on_progress(settings.max_new_tokens)
+            return Top(*map(torch.cat, zip(*tops, strict=True)))
+
+        self._require_room(max(map(len, prompts), default=0), settings.max_new_tokens)
+        found = dict(concurrently(follow, len(prompts), settings.batch_size))
+        return [found[index] for index in range(len(prompts))]
 
     def score_top(
         self,
@@ -187,7 +226,8 @@ class LiveServer(Remote):
                 rows.append({token: row[token], **row} if token in row else row)  # it wins its ties
                 with self._lock:
                     found.refetched += not given
-                    found.not_greedy += _passed_over(token, given)
+                    found.unscored += not row
+                    found.not_greedy += _passed_over(token, row, TIE if given else REFETCHED_TIE)
                 if settings.stop_at_eos and token in ends:
                     if step < len(answer.tokens):
                         found.missed_ends.add(token)
@@ -217,7 +257,7 @@ class LiveServer(Remote):
             if request.shared_salt is None:
                 self.findings.cached += answer.cached or 0
             elif answer.cached is not None:
-                self.cache_hits = (self.cache_hits or 0) + answer.cached
+                self.findings.cache_hits = (self.findings.cache_hits or 0) + answer.cached
         return answer
 
     def _require_logprobs(self, rows: Sequence[Row]) -> None:
@@ -251,9 +291,9 @@ def _finite(row: Row) -> bool:
     return all(each is not None and each < math.inf for each in row.values())
 
 
-def _passed_over(token: int, row: Row) -> bool:
+def _passed_over(token: int, row: Row, tie: float = TIE) -> bool:
     known = {each: logprob for each, logprob in row.items() if logprob is not None}
-    return bool(known) and known.get(token, -math.inf) < max(known.values()) - TIE
+    return bool(known) and known.get(token, -math.inf) < max(known.values()) - tie
 
 
 def _top(rows: Sequence[Row], width: int) -> Top:

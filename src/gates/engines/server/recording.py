@@ -3,7 +3,8 @@
 import base64
 import json
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -48,6 +49,7 @@ class _Content:
     conditions: dict[str, Any]
     findings: Findings
     sequences: list[_Sequence]
+    paths: dict[str, dict[int, _Sequence]] = field(default_factory=dict)
 
 
 _CONTENT = TypeAdapter(_Content)
@@ -67,15 +69,8 @@ def conditions_of(prompts: Tokens, settings: GenerationSettings, end_tokens: Col
 
 
 def write_recording(name: str, remote: Remote, conditions: Body, generated: Sequence[Generated]) -> None:
-    def packed(values: torch.Tensor, dtype: str) -> str:
-        return base64.b64encode(values.numpy().astype(dtype).tobytes()).decode()
-
-    sequences = [
-        _Sequence(each.tokens, each.finite, packed(each.top.ids, "<i4"), packed(each.top.logprobs, "<f4"))
-        for each in generated
-        if each.top is not None
-    ]
-    content = _Content(remote.server, conditions, remote.findings, sequences)
+    paths = {path: {i: _packed(each) for i, each in found.items()} for path, found in remote.paths.items()}
+    content = _Content(remote.server, conditions, remote.findings, list(map(_packed, generated)), paths)
     plain = _CONTENT.dump_python(content, mode="json")
     stored = {
         "kind": RECORDING.kind,
@@ -109,11 +104,16 @@ class Recording(Remote):
         self._name = name
         content = _read(name)
         try:
-            self._generated = [_unpacked(each, content.server["top_k"]) for each in content.sequences]
+            self._generated = list(map(_unpacked, content.sequences))
+            self.paths = {
+                path: {i: _unpacked(each) for i, each in found.items()}
+                for path, found in content.paths.items()
+            }
         except ValueError:
             raise RECORDING.damaged(name) from None
         listed = [
-            [*each.tokens, *(each.top.ids.unique().tolist() if each.top else ())] for each in self._generated
+            [*each.tokens, *(each.top.ids.unique().tolist() if each.top else ())]
+            for each in chain(self._generated, *map(dict.values, self.paths.values()))
         ]
         listed += [[*each.reply.prompt, *each.reply.tokens] for each in content.findings.chat or ()]
         for ids in listed:
@@ -159,14 +159,20 @@ class Recording(Remote):
     def chat_tokens(self, request: Body) -> list[int] | None:
         return self.findings.tokenized.get(digest(request))
 
-    def finish(self) -> None:
-        pass
+
+def _packed(generated: Generated) -> _Sequence:
+    def text(values: torch.Tensor, dtype: str) -> str:
+        return base64.b64encode(values.numpy().astype(dtype).tobytes()).decode()
+
+    assert generated.top is not None
+    ids, logprobs = generated.top
+    return _Sequence(generated.tokens, generated.finite, text(ids, "<i4"), text(logprobs, "<f4"))
 
 
-def _unpacked(stored: _Sequence, top_k: int) -> Generated:
+def _unpacked(stored: _Sequence) -> Generated:
     def values(text: str, dtype: str, wide: type) -> torch.Tensor:
         flat = np.frombuffer(base64.b64decode(text), dtype)
-        return torch.from_numpy(flat.reshape(len(stored.tokens), top_k).astype(wide))
+        return torch.from_numpy(flat.reshape(len(stored.tokens), -1 if stored.tokens else 1).astype(wide))
 
     top = Top(values(stored.ids, "<i4", np.int64), values(stored.logprobs, "<f4", np.float32))
     return Generated(stored.tokens, stored.finite, top)

@@ -1,17 +1,14 @@
 """The runner interface of a live server or a recording of one."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 
-from gates.common.hashing import digest
-from gates.engines.protocols import Advance, Description, Generated, Tokens, Top
+from gates.engines.protocols import Description, Generated, Runner
 from gates.engines.server.chat import Exchange
 from gates.engines.server.client import Body
 from gates.results.batch import BatchSide
 from gates.results.server import ServerResult, Setting
-from gates.settings.generation import GenerationSettings
 
 
 @dataclass
@@ -32,6 +29,10 @@ class Findings:
     """The steps at which it chose another token than its likeliest."""
     refetched: int = 0
     """The steps that came without logprobs."""
+    unscored: int = 0
+    """Those among them for which it gave none when it was asked again."""
+    cache_hits: int | None = None
+    """The cached prompt tokens of the requests that may use the prefix cache. None if it does not tell."""
     cached: int = 0
     """The prompts' tokens that it read from a prefix cache."""
     tokenized: dict[str, list[int] | None] = field(default_factory=dict)
@@ -43,32 +44,15 @@ class Findings:
     """The requests and answers of the chat check. None if it did not run."""
 
 
-class Remote(ABC):
+class Remote(Runner, ABC):
+    """`generate` gives each sequence its top logprobs, with `settings.batch_size` requests at once."""
+
     live: bool
     server: ServerResult
     findings: Findings
     notes: list[str]
-
-    @abstractmethod
-    def generate(
-        self,
-        prompts: Tokens,
-        settings: GenerationSettings,
-        end_tokens: Collection[int],
-        on_progress: Advance | None = None,
-    ) -> list[Generated]:
-        """Greedy tokens, with their top logprobs. `settings.batch_size` requests run at once."""
-
-    @abstractmethod
-    def score_top(
-        self,
-        prompts: Tokens,
-        sequences: Tokens,
-        batch_size: int,
-        wanted: Sequence[Top],
-        on_progress: Advance | None = None,
-    ) -> list[Top]:
-        """The logprobs before each token of `sequences`: the top k, and the `wanted` ids where possible."""
+    paths: dict[str, dict[int, Generated]]
+    """Its further answers to the run's prompts: by the path that they took, then by the prompt's index."""
 
     @abstractmethod
     def tokenize(self, text: str, special: bool = False) -> list[int] | None:
@@ -77,14 +61,6 @@ class Remote(ABC):
     @abstractmethod
     def chat_tokens(self, request: Body) -> list[int] | None:
         """The prompt ids of an OpenAI-style chat request, or None if the server does not give them."""
-
-    @abstractmethod
-    def finish(self) -> None:
-        """Call it after the last check: it closes the connection and writes the recording, if any."""
-
-    def can_answer(self, question: object) -> bool:
-        """A recording knows only what it was asked: `[text, special]` for `tokenize`, or a chat request."""
-        return self.live or digest(question) in self.findings.tokenized
 
     def describe(self) -> Description:
         server, found, notes = self.server, self.findings, list(self.notes)

@@ -12,7 +12,7 @@ from gates.formats.registry import is_lossless
 from gates.modes.gate.checks.release import LEAST_PROMPTS, LEAST_STEPS
 from gates.modes.gate.observations import Outputs
 from gates.results.quality import ComparedStep, QualityCheck
-from gates.results.release import BAND_FACTOR, PROMPT_FACTOR, ReleaseCheck
+from gates.results.release import BAND_FACTOR, PROMPT_FACTOR, ReleaseCheck, budget_of
 from gates.results.result import Divergence, Explanation, Gates, NextStep
 from gates.sides.job import Job
 
@@ -190,7 +190,7 @@ def _largest_kl(outputs: Outputs, release: ReleaseCheck | None) -> tuple[Lead, s
     """The step with the largest KL, within the prompt or the depth that is beyond its budget if one is."""
     steps, scope = finite_steps(outputs.scores), ""
     if release:
-        budget, band = release["max_mean_kl"], release["worst_band"]
+        budget, band = budget_of(release), release["worst_band"]
         if (release["worst_prompt_kl"] or 0) > PROMPT_FACTOR * budget:
             steps, scope = steps[steps.prompt == release["worst_prompt"]], " of the worst prompt"
         elif band and band["mean_kl"] > BAND_FACTOR * budget:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from itertools import accumulate
-from typing import NamedTuple, cast
+from typing import TYPE_CHECKING, NamedTuple, cast
 
 import pandas as pd
 import torch
@@ -29,6 +29,9 @@ from gates.sides.job import Job
 from gates.sides.side import Side
 from gates.sides.workload import Workload
 
+if TYPE_CHECKING:
+    from gates.engines.server.remote import Remote
+
 SPOT_STEPS = 4
 """A spot check runs prefill, a plain decode step, one that captures a graph, and a replay."""
 SPOT_TOKENS = 4096
@@ -50,10 +53,12 @@ def generate_apart(
     """`stored` stands in for the baseline's generation, as the cache of baselines otherwise may."""
     workload, cache = job.workload, BaselineCache.of(job)
     known = stored or cache.recall()
+    # Load changes a healthy server's tokens, so they are compared from requests that were sent alone.
+    served = workload if job.settings.gate.teacher_forced else workload.at_batch(1)
     parts = [
         _recalled(side, runner, workload, known)
         if side is job.baseline and known
-        else _generate(side, runner, workload, width)
+        else _generate(side, runner, served if side.policy.remote else workload, width)
         for side, runner in zip(job.sides, runners, strict=True)
     ]
     records, ran, scores = zip(*parts, strict=True)
@@ -90,6 +95,8 @@ def _generate(
     label, top_logits = f"Generating with the {side.name}", TopLogits()
     if not isinstance(runner, Engine):
         sequences = workload.run(runner.generate, label)
+        if workload.settings.batch_size == 1 and side.policy.server.url:
+            cast("Remote", runner).paths["alone"] = dict(enumerate(sequences))
         return SideRecord(side, runner, sequences), [], partial(logprobs_at, sequences)
     if width == workload.settings.batch_size:
         with _measuring_peak(runner, workload) as memory, recording_calls([runner]) as ran:

@@ -11,6 +11,7 @@ from gates.compare.routing import RouteLog
 from gates.compare.top_k import TopKBound
 from gates.engines.engine import Engine
 from gates.engines.protocols import Generated, Placement, Runner
+from gates.modes.gate.paths import OWN_LIMIT
 from gates.results.artifact import ArtifactDifference
 from gates.results.quality import NoiseFloor
 from gates.results.result import Divergence
@@ -34,6 +35,8 @@ class Outputs:
     tie_margin: float
     bound: TopKBound | None = None
     """Set where a side gives only its top k. `comparison` then has NaN in the columns that need logits."""
+    baseline_noise: float = 0.0
+    """The mean KL between a baseline server's answers and its own scoring, which the comparison includes."""
 
     @property
     def scores(self) -> pd.DataFrame:
@@ -86,9 +89,14 @@ class Evidence:
     outputs: Outputs
 
     @property
+    def allowance(self) -> float:
+        """What is added to a budget for the baseline's noise. A broken baseline must not excuse anything."""
+        return min(self.outputs.baseline_noise, OWN_LIMIT)
+
+    @property
     def budget(self) -> float:
         """The mean KL that the limits on single figures are multiples of."""
-        return self.gate.max_mean_kl
+        return self.gate.max_mean_kl + self.allowance
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import TYPE_CHECKING, cast
 
 import pandas as pd
 
@@ -17,12 +18,13 @@ from gates.compare.divergence import (
     margins_from_scores,
 )
 from gates.compare.logits import compare_pairs, noise_floor
-from gates.compare.top_k import bound_of, compare_by_top_k
+from gates.compare.top_k import bound_of, compare_by_top_k, scorer_of
 from gates.engines.engine import Engine, all_invariant
-from gates.engines.protocols import Ability, Generated, Runner, Scorer
+from gates.engines.protocols import Ability, Advance, Generated, Runner, Scorer, Tokens, Top
 from gates.modes.gate.checks import batch
 from gates.modes.gate.generating import Generation, generate_apart, generate_together
 from gates.modes.gate.observations import Observations, Outputs, SideRecord
+from gates.modes.gate.paths import own_noise
 from gates.modes.gate.timing import engine_schedule
 from gates.results.artifact import ArtifactDifference
 from gates.results.quality import NoiseFloor
@@ -32,6 +34,10 @@ from gates.sides import coverage
 from gates.sides.job import Job
 from gates.sides.loading import batch_width, load_runners
 from gates.sides.tokens_file import TOKENS_FILE
+from gates.sides.workload import Workload
+
+if TYPE_CHECKING:
+    from gates.engines.server.live import LiveServer
 
 
 def require_observable(job: Job, scores: bool) -> None:
@@ -83,9 +89,11 @@ def observe(
         steps = comparison.prompt.value_counts().reindex(range(len(steps)), fill_value=0).tolist()
 
     tie_margin = floor["margin"] if floor and floor["margin"] else gate.tie_margin
-    bound = bound_of(runners)
-    outputs = Outputs(baseline, candidate, texts, divergences, comparison, tie_margin, bound)
-    _read_margins(outputs, generation, leader, width)
+    bound, noise = bound_of(runners), 0.0
+    if gate.teacher_forced and leader and job.baseline.policy.remote:  # it has scored in prefill
+        noise = own_noise(cast("LiveServer", runners[0]), job.workload, baseline)
+    outputs = Outputs(baseline, candidate, texts, divergences, comparison, tie_margin, bound, noise)
+    _read_margins(outputs, generation, leader, job.workload.at_batch(width))
     return Observations(gate, outputs, job, records, steps, ran, differences, floor)
 
 
@@ -116,7 +124,7 @@ def _compare(
 ) -> tuple[pd.DataFrame, NoiseFloor | None]:
     """By all logits where both sides give them, and else by their likeliest tokens."""
     if job.served:
-        return _by_top_k(records, leader, texts, width), None
+        return _by_top_k(records, leader, texts, job.workload), None
     baseline, candidate = (record.engine for record in records)
     pairs: list[tuple[Scorer, Scorer]] = [(baseline, candidate)]
     if reference:
@@ -130,14 +138,20 @@ def _compare(
     return sides, noise_floor(*from_fp32) if from_fp32 else None
 
 
-def _by_top_k(records: Sequence[SideRecord], leader: int, texts: Texts, width: int) -> pd.DataFrame:
+def _by_top_k(records: Sequence[SideRecord], leader: int, texts: Texts, workload: Workload) -> pd.DataFrame:
     follower = records[1 - leader]
+    score = scorer_of(follower.runner, workload.settings.batch_size)
+    if not leader and follower.side.policy.remote:  # a candidate is judged by its decode, as users get it
+        server = cast("LiveServer", follower.runner)
+
+        def score(prompts: Tokens, sequences: Tokens, _: Sequence[Top], advance: Advance) -> list[Top]:
+            return server.decode_along(prompts, sequences, workload.settings, workload.end_tokens, advance)
+
     generations = [record.sequences for record in records]
-    label = f"Scoring with the {follower.side.name}"
-    return compare_by_top_k(generations, leader, follower.runner, texts, width, label)
+    return compare_by_top_k(generations, leader, score, texts, follower.side.name)
 
 
-def _read_margins(outputs: Outputs, generation: Generation, leader: int, width: int) -> None:
+def _read_margins(outputs: Outputs, generation: Generation, leader: int, workload: Workload) -> None:
     """Give each flip its margins, from what is known already, or else from a replay up to the flip."""
     flips, tie_margin, records = flipped(outputs.divergences), outputs.tie_margin, generation.records
     if outputs.comparison is not None:
@@ -148,9 +162,9 @@ def _read_margins(outputs: Outputs, generation: Generation, leader: int, width: 
     if unread and outputs.bound is None:
         engines = [record.engine for record in records]
         with progress("Reading the margins", sum(flip["step"] + 1 for flip in unread)) as advance:
-            add_margins(unread, engines, outputs.texts, width, tie_margin, advance)
-    elif unread and outputs.comparison is None:
+            add_margins(unread, engines, outputs.texts, workload.settings.batch_size, tie_margin, advance)
+    elif unread and outputs.comparison is None and not records[1 - leader].side.policy.recording:
         ends = {flip["prompt"]: flip["step"] + 1 for flip in unread}
         shared = [tokens[: ends.get(prompt, 0)] for prompt, tokens in enumerate(outputs.texts.sequences)]
-        replayed = _by_top_k(records, leader, replace(outputs.texts, sequences=shared), width)
+        replayed = _by_top_k(records, leader, replace(outputs.texts, sequences=shared), workload)
         margins_from_comparison(unread, replayed, tie_margin)

@@ -11,6 +11,7 @@ from gates.modes.gate.checks.artifact import artifact_check
 from gates.modes.gate.checks.spec import Outcome
 from gates.modes.gate.explanation import explain
 from gates.modes.gate.observations import Observations
+from gates.modes.gate.paths import OWN_LIMIT
 from gates.results.artifact import ArtifactCheck, ArtifactDifference
 from gates.results.result import Gates, Result, failures, promotes
 from gates.sides.account import build_result
@@ -115,8 +116,8 @@ def _notes(seen: Observations, gates: Gates) -> Iterator[str]:
             f"The {head} head scores exactly only the rows {rows}. All other logits keep "
             "their FP8 error, and the quality figures count them: it is made for greedy tokens (gate=strict)."
         )
-    if job.baseline.policy.recording and job.candidate.policy.server.url and seen.gate.teacher_forced:
+    if (noise := seen.outputs.baseline_noise) > OWN_LIMIT:
         yield (
-            "Where the candidate's tokens part from the recording's, it scores the rest, mostly in prefill. "
-            "So KL sees less of a fault in its decode than it would if the candidate were the recording."
+            f"The baseline's server is a mean KL of {noise:.3g} from its own scoring, and at most "
+            f"{OWN_LIMIT:g} is allowed for. Look at it with mode=selfcheck."
         )

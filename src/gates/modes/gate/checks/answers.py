@@ -53,7 +53,8 @@ def answer_figures(steps: pd.DataFrame, budget: float) -> list[AnswerFigure]:
 
 def answer_faults(figures: list[AnswerFigure]) -> list[str]:
     return [
-        f"The sides differ {each['summary']}: a symmetric KL of {each['value']:.3g}, beyond {each['limit']:.3g}."
+        f"The sides differ {each['summary']}: "
+        f"a symmetric KL of {each['value']:.3g}, beyond {each['limit']:.3g}."
         for each in figures
         if each["value"] > each["limit"]
     ]

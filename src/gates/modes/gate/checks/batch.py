@@ -1,7 +1,7 @@
 """The batch check: rows of different lengths, decoded together, give what each gives alone."""
 
 import random
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from itertools import cycle, islice
 from typing import TYPE_CHECKING, cast
 
@@ -17,6 +17,7 @@ from gates.engines.protocols import Generated, Session, Step, Tokens
 from gates.kernels.contract import PAGE
 from gates.modes.gate.checks.spec import CheckSpec, Need, Outcome
 from gates.modes.gate.observations import Observations, SideRecord
+from gates.modes.gate.paths import answers_on, sample
 from gates.results.batch import BatchCheck, BatchSide
 from gates.sides.job import Job
 from gates.sides.side import Side
@@ -30,8 +31,7 @@ STEPS = 4
 MAX_RELATIVE_L2 = 0.1
 # Each row costs a prefill and its steps twice over, which takes seconds on the CPU.
 CPU_ROWS, CPU_LENGTH = 3, 256
-REPORTED_PROMPTS = 16
-"""How many a server repeats alone where that decides nothing. Each takes as long as a whole batch."""
+_NOT_FINITE = "its logits are not finite"
 
 
 def rows_for(job: Job, side: Side) -> list[list[int]]:
@@ -91,7 +91,7 @@ def batch_side(engine: Engine, rows: Tokens, context: int, known: Sequence[str] 
     replayed = replays > 0 and alone.graph_replays[1] > 0
     crossed = any((length - 1) // PAGE != (length + STEPS - 1) // PAGE for length in lengths)
     if error is None:
-        problems = {"its logits are not finite": True}
+        problems = {_NOT_FINITE: True}
     else:
         problems = {
             f"batching moves its logits by a relative L2 of {error:.3g}": error > MAX_RELATIVE_L2,
@@ -126,30 +126,27 @@ def _run(session: Session, first: Step, fed: Tensor | None = None) -> Step:
 
 
 def _server_side(
-    server: "Remote", workload: Workload, generated: Sequence[Generated], count: int
+    server: "Remote", workload: Workload, generated: Sequence[Generated], chosen: list[int]
 ) -> BatchSide:
-    """A server has no logits to compare, so it must give `count` of the prompts the same tokens alone."""
-    settings, total = workload.settings, len(workload.prompts)
-    chosen = [index * total // count for index in range(count)]
-    prompts, first = [workload.prompts[index] for index in chosen], [generated[index] for index in chosen]
-    # Where the run itself sent one request at a time, it is the second pass that must have company.
-    copies = 1 if min(settings.batch_size, total) > 1 else 2
-    doubled = workload.only(index for index in chosen for _ in range(copies)).at_batch(copies)
-    again = doubled.run(server.generate, "Checking batch invariance")
-    pairs = [(first[index // copies], each) for index, each in enumerate(again)]
-    differing = len({index // copies for index, (before, after) in enumerate(pairs) if before != after})
-    problem = f"its tokens alone and concurrently differ on {differing} of {counted(count, 'prompt')}"
+    """A server has no logits to compare, so the `chosen` prompts' tokens are, alone and among others."""
+    was_alone = server.paths.get("alone", {}).get(chosen[0]) is generated[chosen[0]]
+    again = answers_on(
+        server, "under_load" if was_alone or len(generated) == 1 else "alone", workload, chosen
+    )
+    pairs = [(generated[index], each) for index, each in zip(chosen, again, strict=True)]
+    differing, finite = sum(before != after for before, after in pairs), all(each.finite for each in again)
+    problem = f"its tokens alone and concurrently differ on {differing} of {counted(len(chosen), 'prompt')}"
     return {
-        "passed": not differing,
+        "passed": finite and not differing,
         "bit_identical": not differing and all(_same_logprobs(*pair) for pair in pairs),
         "invariant": False,
         "relative_l2": None,
         "argmax_equal": not differing,
         "sampler_equal": not server.findings.not_greedy,
-        "lengths": [len(prompt) for prompt in prompts],
-        "steps": settings.max_new_tokens,
+        "lengths": [len(workload.prompts[index]) for index in chosen],
+        "steps": workload.settings.max_new_tokens,
         "graph_replays": None,
-        "problems": [problem] if differing else [],
+        "problems": [_NOT_FINITE] if not finite else [problem] if differing else [],
         "differing": differing,
     }
 
@@ -158,10 +155,14 @@ def _same_logprobs(first: Generated, second: Generated) -> bool:
     return first.top is not None and second.top is not None and first.top.logprobs.equal(second.top.logprobs)
 
 
-def batch_check(baseline: BatchSide, candidate: BatchSide, excused: Collection[str] = ()) -> BatchCheck:
-    """The problems of the sides named in `excused` are reported, and decide nothing."""
+def batch_check(baseline: BatchSide, candidate: BatchSide, invariant_servers: bool = False) -> BatchCheck:
+    """A server's tokens may vary with its load, unless `invariant_servers`. A NaN fails in any case."""
     sides = {"baseline": baseline, "candidate": candidate}
-    judged = [side for name, side in sides.items() if name not in excused]
+    excused = [
+        name
+        for name, side in sides.items()
+        if "differing" in side and not invariant_servers and _NOT_FINITE not in side["problems"]
+    ]
     sentences = [
         f"The {name} {'varies, which decides nothing here' if name in excused else 'fails'}: "
         f"{'; '.join(side['problems'])}."
@@ -182,8 +183,8 @@ def batch_check(baseline: BatchSide, candidate: BatchSide, excused: Collection[s
         if side["passed"] and "differing" in side
     ]
     return {
-        "passed": all(side["passed"] for side in judged or sides.values()),
-        "decides": bool(judged),
+        "passed": all(side["passed"] or name in excused for name, side in sides.items()),
+        "decides": True,
         "summary": " ".join(sentences)
         or "On both sides, a row's logits are bit-identical alone and in a batch.",
         "bit_identical": baseline["bit_identical"] and candidate["bit_identical"],
@@ -194,9 +195,7 @@ def batch_check(baseline: BatchSide, candidate: BatchSide, excused: Collection[s
 
 def _judge(seen: Observations, decides: bool) -> Outcome:
     baseline, candidate = (_side(seen, record) for record in seen.records)
-    tolerant = seen.gate.rule.tolerates_variation
-    excused = [side.name for side in seen.job.sides if side.policy.remote and tolerant]
-    return Outcome(batch_check(baseline, candidate, excused))
+    return Outcome(batch_check(baseline, candidate, seen.gate.batch_invariant))
 
 
 def _side(seen: Observations, record: SideRecord) -> BatchSide:
@@ -206,10 +205,8 @@ def _side(seen: Observations, record: SideRecord) -> BatchSide:
             return batch_side(record.engine, rows_for(job, record.side), job.model.context, record.problems)
     server, total = cast("Remote", record.runner), len(job.prompts)
     if server.live:
-        count = policy.server.alone_prompts or (
-            REPORTED_PROMPTS if seen.gate.rule.tolerates_variation else total
-        )
-        server.findings.batch = _server_side(server, job.workload, record.sequences, min(count, total))
+        count = policy.server.alone_prompts or (total if seen.gate.batch_invariant else None)
+        server.findings.batch = _server_side(server, job.workload, record.sequences, sample(total, count))
     if server.findings.batch is None:
         raise InputError(f"recording={policy.recording} holds no batch check. Record it again.")
     return server.findings.batch

@@ -13,7 +13,7 @@ from gates.engines.protocols import Tokens
 from gates.modes.gate.checks.spec import CheckSpec, Need, Outcome
 from gates.modes.gate.observations import Evidence
 from gates.results.quality import Band
-from gates.results.release import BAND_FACTOR, PROMPT_FACTOR, ReleaseCheck
+from gates.results.release import BAND_FACTOR, PROMPT_FACTOR, ReleaseCheck, budget_of
 
 LEAST_PROMPTS, LEAST_STEPS = 20, 1000
 # One odd step can lift a band that has few. Such a band is rejected only if these many would not dilute it.
@@ -30,7 +30,12 @@ class Doubt(NamedTuple):
 
 
 def release_check(
-    comparison: pd.DataFrame, prompts: Tokens, budget: float, finite: bool = True, ratio: float | None = None
+    comparison: pd.DataFrame,
+    prompts: Tokens,
+    budget: float,
+    finite: bool = True,
+    ratio: float | None = None,
+    noise: float = 0.0,
 ) -> ReleaseCheck:
     """With `ratio`, each KL is a lower bound, and at least that share of the full KL."""
     steps = finite_steps(comparison)
@@ -53,6 +58,7 @@ def release_check(
         "worst_prompt_kl": float(means.max()) if len(means) else None,
         "worst_band": max(bands, key=lambda band: band["mean_kl"], default=None),
         "bound_ratio": ratio,
+        "baseline_noise": noise,
     }
     if not finite or distinct.empty:
         return check | {"summary": "KL cannot be judged without finite logits at every step."}
@@ -74,14 +80,14 @@ def _first_of_each(prompts: Tokens) -> list[int]:
 
 def _faults(check: ReleaseCheck, mean: Estimate, bands: list[Band]) -> Iterator[str]:
     """A lower bound rejects as it stands, without its ratio."""
-    budget = check["max_mean_kl"]
+    budget = budget_of(check)
     if mean.low > budget:
-        yield f"{_measured(check, mean)}, beyond the budget of {budget:g}."
+        yield f"{_measured(check, mean)}, beyond {_plain_budget(check)}."
     if (check["worst_prompt_kl"] or 0) > PROMPT_FACTOR * budget:
-        yield f"{_worst_prompt(check)}, beyond {PROMPT_FACTOR} times the budget of {budget:g}."
+        yield f"{_worst_prompt(check)}, beyond {PROMPT_FACTOR} times {_plain_budget(check)}."
     worst = max(bands, key=_diluted)
     if _diluted(worst) > BAND_FACTOR * budget:
-        yield f"{_band(worst)}, beyond {BAND_FACTOR} times the budget of {budget:g}."
+        yield f"{_band(worst)}, beyond {BAND_FACTOR} times {_plain_budget(check)}."
 
 
 def _diluted(band: Band) -> float:
@@ -89,7 +95,7 @@ def _diluted(band: Band) -> float:
 
 
 def _doubts(check: ReleaseCheck, mean: Estimate, bands: list[Band]) -> Iterator[Doubt]:
-    budget, count = check["max_mean_kl"], check["prompts"]
+    budget, count = budget_of(check), check["prompts"]
     allowed = budget * (check["bound_ratio"] or 1)
     if mean.high > allowed:
         sentence = f"{_measured(check, mean)}, which is not clear of {_budget(check)}."
@@ -145,9 +151,16 @@ def _measured(check: ReleaseCheck, mean: Estimate) -> str:
     )
 
 
+def _plain_budget(check: ReleaseCheck) -> str:
+    noise = f" plus {check['baseline_noise']:.2g} of the baseline's own noise"
+    return f"the budget of {check['max_mean_kl']:g}" + noise * (
+        budget_of(check) > 1.01 * check["max_mean_kl"]
+    )
+
+
 def _budget(check: ReleaseCheck) -> str:
-    budget, ratio = check["max_mean_kl"], check["bound_ratio"]
-    return f"the budget of {budget:g}" + (f" ({budget * ratio:.3g} for this lower bound)" if ratio else "")
+    ratio = check["bound_ratio"]
+    return _plain_budget(check) + (f" ({budget_of(check) * ratio:.3g} for this lower bound)" if ratio else "")
 
 
 def _worst_prompt(check: ReleaseCheck) -> str:
@@ -165,7 +178,9 @@ def _judge(seen: Evidence, decides: bool) -> Outcome:
     outputs, budget = seen.outputs, seen.gate.release.max_mean_kl
     assert budget is not None
     finite, ratio = outputs.broken_at is None, outputs.bound.ratio if outputs.bound else None
-    return Outcome(release_check(outputs.scores, outputs.texts.prompts, budget, finite, ratio))
+    return Outcome(
+        release_check(outputs.scores, outputs.texts.prompts, budget, finite, ratio, seen.allowance)
+    )
 
 
 CHECK = CheckSpec("release", _judge, Need.SCORES, asked=lambda gate: gate.rule.main == "release")

@@ -184,6 +184,9 @@ def _generation_differences(model: Model, whose: str, remote: Remote) -> Differe
                 f"{quoted(model_text(model, [token]))} (id {token})" for token in sorted(tokens)[:5]
             )
             yield {"name": name, "summary": f"{whose} {what.format(named)}."}
+    if found.unscored:
+        summary = f"{whose} gave no logprobs at {counted(found.unscored, 'step')}, so those were not judged."
+        yield {"name": "missing_logprobs", "summary": summary}
     if found.not_greedy:
         steps = counted(found.not_greedy, "step")
         summary = f"{whose} did not choose its likeliest token at {steps}, though it was asked to."
