@@ -21,6 +21,7 @@ from gates.launch.merge import clear_output, merge
 from gates.launch.signals import stopping_on_signals
 from gates.report.outcome import job_exit_code
 from gates.settings.policy import ROLES, ROUTED_ROLES
+from gates.settings.run import MODES
 
 EXAMPLES = """\
 examples:
@@ -29,6 +30,7 @@ examples:
   gates policy.weights.down=row_fp8 policy.layers.3.down=bf16
   gates model.path=ORG/MODEL prompts.file=prompts.txt device=cuda
   gates policy=block_fp8_all mode=trace     find the layer and op that diverge
+  gates mode=selfcheck policy.server.url=URL  is this deployment broken?
   gates -m 'policy=glob(*)'                 a sweep over every policy
   gates merge cells/* --output merged       one report from the cells of a CI matrix
   gates -cd my_conf +experiment=nightly     the settings in my_conf/experiment/nightly.yaml
@@ -87,7 +89,7 @@ def _print_information(options: argparse.Namespace) -> None:
             "prompts=": app.choices("prompts"),
             "gate=": app.choices("gate"),
             "+experiment=": app.choices("experiment"),
-            "mode=": ("gate", "trace", "rank", "search"),
+            "mode=": MODES,
             "device=": ("auto", "cuda", "cuda:N", "cpu"),
             "policy.weights.ROLE=": (*weight_formats(), "module.YourFormat"),
             "  where ROLE is": ROLES,

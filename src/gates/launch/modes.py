@@ -15,6 +15,7 @@ from gates.sides.job import open_job
 
 MODES = {
     "gate": "gates.modes.gate.mode:run_gate",
+    "selfcheck": "gates.modes.selfcheck:run_selfcheck",
     "trace": "gates.modes.trace.mode:run_trace",
     "rank": "gates.modes.rank.mode:run_rank",
     "search": "gates.modes.search.mode:run_search",

@@ -4,6 +4,7 @@ from typing import Any, cast
 
 from gates.common.text import counted
 from gates.report.document import Span, Style
+from gates.results import check as check_results
 from gates.results.result import Result, SideResult, checks_of, exit_code
 
 STYLES: dict[str, Style] = {
@@ -14,11 +15,14 @@ STYLES: dict[str, Style] = {
     "diverged": "bad",
     "found": "info",
     "not found": "bad",
+    "passed": "info",
+    "failed": "bad",
     "ranked": "info",
     "error": "warn",
 }
 MODE_WORDS = {
     "trace": {"promote": "aligned", "reject": "diverged"},
+    "selfcheck": {"promote": "passed", "reject": "failed"},
     "search": {"promote": "found", "reject": "not found"},
 }
 
@@ -43,8 +47,7 @@ def check_status(check: dict[str, Any]) -> Span:
 
 def is_inconclusive(result: Result) -> bool:
     """Some check had too little evidence, and no check rejects."""
-    failed = failed_checks(result).values()
-    return bool(failed) and all(check.get("inconclusive") for check in failed)
+    return check_results.is_inconclusive(checks(result))
 
 
 def verdict_word(result: Result) -> str:
@@ -58,8 +61,8 @@ def outcome(result: Result) -> Span:
     label = word.upper()
     if word == "error":
         label = "BAD INPUT" if exit_code(result) == 2 else "FAULT"
-    elif result["mode"] == "trace":
-        label = f"TRACE {label}"
+    elif result["mode"] in ("trace", "selfcheck"):
+        label = f"{result['mode'].upper()} {label}"
     elif result["mode"] == "search":
         label = f"POLICY {label}"
     elif result.get("control") and word != "ranked":
@@ -128,6 +131,8 @@ def title(result: Result) -> str:
     policy, baseline, model = policy_name(result), baseline_name(result), model_name(result)
     if not (policy and baseline and model):
         return "gates"
+    if result["mode"] == "selfcheck":
+        return f"{_side_title(result['candidate']) if 'candidate' in result else policy} against itself on {model}"
     if result["mode"] != "search" and "candidate" in result:
         policy, baseline = _side_title(result["candidate"]), _side_title(result["baseline"])
     return f"{policy} against {baseline} on {model}" + (" (random weights)" * has_random_weights(result))

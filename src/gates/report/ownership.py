@@ -19,7 +19,7 @@ HYDRA_FILES = ("hydra.yaml", "config.yaml", "overrides.yaml")
 
 _A_RESULT = "".join(f'(?=.*"{key}":)' for key in ("schema_version", "mode", "verdict", "gates"))
 _A_POLICY = r"# (Passed its confirmation|REJECTED: do not ship this)\.\n"
-_OUTCOMES = "PROMOTE|REJECT|INCONCLUSIVE|BAD INPUT|FAULT|TRACE|POLICY|RANKED|AS EXPECTED"
+_OUTCOMES = "PROMOTE|REJECT|INCONCLUSIVE|BAD INPUT|FAULT|SELFCHECK|TRACE|POLICY|RANKED|AS EXPECTED"
 _STARTS = {
     RESULT: _A_RESULT,
     PUBLIC_RESULT: _A_RESULT,

@@ -7,7 +7,7 @@ from typing import Any, cast
 from pydantic import TypeAdapter, ValidationError, with_config
 
 from gates.results.check import Check
-from gates.results.result import SCHEMA_VERSION, Gates, Result, promotes
+from gates.results.result import SCHEMA_VERSION, Gates, Result, failures, promotes
 from gates.results.search import Confirmation, Search
 
 _RESULT = TypeAdapter(with_config(strict=True, allow_inf_nan=False, use_attribute_docstrings=True)(Result))
@@ -38,6 +38,12 @@ def _contradictions(result: Result) -> Iterator[str]:
     if result["mode"] == "gate" and result["verdict"] != "error":
         yield from (f"it has no '{key}'" for key in _OF_A_GATE if result.get(key) in (None, []))
         yield from _gate_contradictions(result)
+    if (
+        result["mode"] == "selfcheck"
+        and promoted
+        and (failures(result["gates"]) or "paths" not in result["gates"])
+    ):
+        yield "it says promote, but its checks do not"
     if (trace := result.get("trace")) and trace["aligned"] != promoted:
         yield "its verdict is not that of its trace"
     ranking = {result["mode"] == "rank", result["verdict"] == "ranked", "rank" in result}

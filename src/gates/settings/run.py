@@ -12,6 +12,8 @@ from gates.settings.prompts import PromptSettings
 from gates.settings.side import SideSettings
 from gates.settings.trace import TraceSettings
 
+MODES = ("gate", "selfcheck", "trace", "rank", "search")
+
 
 @dataclass
 class SearchSettings:
@@ -73,7 +75,7 @@ class ExportSettings:
 @dataclass
 class Settings:
     mode: str = "gate"
-    """`gate`, `trace`, `rank` or `search`."""
+    """One of `MODES`."""
     device: str = "auto"
     """`auto`, `cpu`, `cuda` or `cuda:N`."""
     expect: str = "promote"
@@ -93,8 +95,15 @@ class Settings:
     export: ExportSettings = field(default_factory=ExportSettings)
     rank: RankSettings = field(default_factory=RankSettings)
 
+    @property
+    def sides(self) -> tuple[SideSettings, SideSettings]:
+        """The baseline and the candidate. In a selfcheck, the server is its own baseline."""
+        return self.policy if self.mode == "selfcheck" else self.baseline, self.policy
+
     def validate(self) -> None:
-        require_one_of("mode", self.mode, ("gate", "trace", "rank", "search"))
+        require_one_of("mode", self.mode, MODES)
+        if self.mode == "selfcheck" and self.policy.server.url is None:
+            raise InputError("mode=selfcheck needs a running server. Set policy.server.url.")
         require_one_of("expect", self.expect, ("promote", "reject"))
         self.model.validate()
         self.policy.validate("policy")

@@ -106,7 +106,7 @@ def open_job(settings: Settings, folder: Path, arguments: Sequence[str] = ()) ->
     settings.validate()
     require_formats(settings)
     provenance.code_fingerprint()  # now, while the files on disk are still those that were imported
-    remote = settings.baseline.remote and settings.policy.remote
+    remote = all(side.remote for side in settings.sides)
     engine, backend, model = open_model(settings.model, remote)
     settings = replace(settings, model=replace(settings.model, engine=engine))
     settings.validate()  # again, now that the engine is known
@@ -122,7 +122,7 @@ def open_job(settings: Settings, folder: Path, arguments: Sequence[str] = ()) ->
         require_roles(policy, key, models[policy.checkpoint])
         return Side(name, key, policy, models[policy.checkpoint], device, backend)
 
-    sides = side("baseline", "baseline", settings.baseline), side("candidate", "policy", settings.policy)
+    sides = side("baseline", "baseline", settings.sides[0]), side("candidate", "policy", settings.policy)
     raw = settings.mode == "trace" and settings.trace.tokens is not None
     prompts = [] if raw else prompts_for(settings, model, sides)
     return Job(settings, folder, model, *sides, prompts, arguments, started)

@@ -47,7 +47,7 @@ def gate_result(seen: Observations, outcomes: Mapping[str, Outcome], notes: Sequ
         "promote" if promoted else "reject",
         summary,
         notes=[*_notes(seen, gates), *(note for each in outcomes.values() for note in each.notes), *notes],
-        warnings=list(_warnings(gates)),
+        warnings=list(allowed_differences(gates)),
         baseline_cached=seen.records[0].recalled and not job.stored_baseline,
         control=control,
         gates=gates,
@@ -81,7 +81,7 @@ def early_rejection(job: Job, differences: Sequence[ArtifactDifference]) -> Resu
         "reject",
         check["summary"],
         notes=[] if gate.save_baseline_tokens is None else [unsaved],
-        warnings=list(_warnings(gates)),
+        warnings=list(allowed_differences(gates)),
         control=False,
         gates=gates,
         tokens_compared=0,
@@ -93,8 +93,8 @@ def _with_differences(gates: Gates) -> list[ArtifactCheck]:
     return [check for check in cast(dict[str, ArtifactCheck], gates).values() if "differences" in check]
 
 
-def _warnings(gates: Gates) -> Iterator[str]:
-    """Each difference that the user has allowed."""
+def allowed_differences(gates: Gates) -> Iterator[str]:
+    """A warning for each difference that the user has allowed."""
     for check in _with_differences(gates):
         for each in check["differences"]:
             if each["name"] in check["allowed"]:

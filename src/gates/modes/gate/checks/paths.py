@@ -25,8 +25,6 @@ if TYPE_CHECKING:
     from gates.engines.server.live import LiveServer
     from gates.engines.server.remote import Remote
 
-UNUSED_CACHE = "The prefix cache was not exercised: the server took no prompt token from it."
-
 Compare = Callable[[PathName, list[int]], pd.DataFrame]
 """A path and some prompts -> the comparison of their answers."""
 
@@ -38,7 +36,7 @@ def paths_check(
     count: int | None = None,
     baseline: Compare | None = None,
     limit: float = OWN_LIMIT,
-) -> PathsCheck:
+) -> Outcome:
     """Each path takes `count` prompts at first. Without `baseline`, it is held against its own scoring."""
     compare, total = baseline or partial(_own, server, workload), len(workload.prompts)
     differences: list[ArtifactDifference] = []
@@ -59,7 +57,7 @@ def paths_check(
     judged = judge_differences(differences, allow, f"Every path is within {limit:.3g} of {against}.")
     failed = [each for each in figures if not each["passed"]]
     faults = " ".join(each["summary"] for each in failed)
-    return {
+    check: PathsCheck = {
         **judged,
         "passed": judged["passed"] and not failed,
         "summary": f"Against {against}: {faults}" if failed else judged["summary"],
@@ -69,6 +67,8 @@ def paths_check(
         "paths": figures,
         "cached_tokens": server.findings.cache_hits,
     }
+    unused = "The prefix cache was not exercised: the server took no prompt token from it."
+    return Outcome(check, [unused] if check["cached_tokens"] == 0 else [])
 
 
 def _figures(
@@ -156,10 +156,8 @@ def _judge(seen: Observations, decides: bool) -> Outcome | None:
     server, count = cast("Remote", candidate.runner), candidate.side.policy.server.alone_prompts
     if seen.gate.rule.main == "release":
         compare = partial(_against, baseline, server, workload, seen.outputs.texts)
-        check = paths_check(server, workload, seen.gate.allow, count, compare, seen.budget)
-    else:
-        check = paths_check(server, workload, seen.gate.allow, count)
-    return Outcome(check, [UNUSED_CACHE] if check["cached_tokens"] == 0 else [])
+        return paths_check(server, workload, seen.gate.allow, count, compare, seen.budget)
+    return paths_check(server, workload, seen.gate.allow, count)
 
 
 CHECK = CheckSpec("paths", _judge, Need.TOKENS | Need.RUNNERS)
