@@ -192,6 +192,7 @@ class Runner(Protocol):
 
     def finish(self) -> None:
         """Called after the last check. A server closes its connections, and writes its recording."""
+        return None
 
 
 class Footprint(NamedTuple):

@@ -132,7 +132,8 @@ def title(result: Result) -> str:
     if not (policy and baseline and model):
         return "gates"
     if result["mode"] == "selfcheck":
-        return f"{_side_title(result['candidate']) if 'candidate' in result else policy} against itself on {model}"
+        server = _side_title(result["candidate"]) if "candidate" in result else policy
+        return f"{server} against itself on {model}"
     if result["mode"] != "search" and "candidate" in result:
         policy, baseline = _side_title(result["candidate"]), _side_title(result["baseline"])
     return f"{policy} against {baseline} on {model}" + (" (random weights)" * has_random_weights(result))

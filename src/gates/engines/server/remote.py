@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 from datetime import datetime
 
+from gates.common.hashing import digest
 from gates.engines.protocols import Description, Generated, Runner
 from gates.engines.server.chat import Exchange
 from gates.engines.server.client import Body
@@ -61,6 +62,10 @@ class Remote(Runner, ABC):
     @abstractmethod
     def chat_tokens(self, request: Body) -> list[int] | None:
         """The prompt ids of an OpenAI-style chat request, or None if the server does not give them."""
+
+    def can_answer(self, question: object) -> bool:
+        """A recording knows only what it was asked: `[text, special]` for `tokenize`, or a chat request."""
+        return self.live or digest(question) in self.findings.tokenized
 
     def describe(self) -> Description:
         server, found, notes = self.server, self.findings, list(self.notes)
