@@ -79,10 +79,11 @@ def search(overrides: list[str], more: list[str], folder: Path) -> None:
 
 
 def gate_with_fault(depth: int, overrides: list[str], path: Path) -> None:
-    load = Side.engine
+    load = Side.load
 
     def faulty(side: Side) -> Engine:
         engine = load(side)
+        assert isinstance(engine, Engine)
         open_session = engine.open
 
         def opening(*arguments: object) -> NativeSession:
@@ -96,7 +97,7 @@ def gate_with_fault(depth: int, overrides: list[str], path: Path) -> None:
             engine.open = opening  # type: ignore[method-assign, assignment]
         return engine
 
-    with patch.object(Side, "engine", faulty):
+    with patch.object(Side, "load", faulty):
         result = run(settings_of(*overrides), path.parent)
     print(f"{outcome.outcome(result).text}: {outcome.headline(result)}. {result['summary']}")
     path.write_text(json.dumps(result))

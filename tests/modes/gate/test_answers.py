@@ -48,7 +48,7 @@ def ending(lead, also=lambda logits, positions: None):
     [
         (ending(1.5), []),
         (ending(1.2), []),
-        (ending(-8), ["ends"]),
+        (ending(-2), ["ends"]),
         (
             ending(
                 1.5,
