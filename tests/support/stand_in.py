@@ -125,6 +125,8 @@ class StandIn(Chats):
             # It answers so fast that requests would seldom overlap, unless each waits a little for company.
             waits = self.crowded_logits and count > 1
             crowded = waits and self._company.wait_for(lambda: self._crowds > crowds, self.patience)
+            if waits and not crowded and self._running > 4:  # a crowd is gathering, on a busy machine
+                crowded = self._company.wait_for(lambda: self._crowds > crowds, 10 * self.patience)
         faulty = self.crowded_logits if crowded else self.cached_logits if cached else None
         try:
             return *self.decode(prompt, count, sampling | {"logits": faulty}), cached

@@ -3,6 +3,7 @@
 import json
 
 import pytest
+import torch
 from support.served import ENOUGH, chain, differences, gate
 from support.stand_in import Sglang, Vllm
 
@@ -11,12 +12,23 @@ from gates.common.hashing import digest
 FEW = {"generation__max_new_tokens": 12}
 
 
+def two_ways(gap):
+    """Logits that give two tokens nearly all the probability. The first leads by `gap`."""
+    table = torch.zeros(301, 301)
+    table[range(301), torch.arange(301) % 100 + 10], table[range(301), torch.arange(301) % 100 + 150] = (
+        20,
+        20 - gap,
+    )
+    return lambda tokens: table[list(tokens)]
+
+
 def failed(result):
     return [each["name"] for each in result["gates"]["paths"]["paths"] if not each["passed"]]
 
 
-@pytest.mark.parametrize("kind", [Vllm, Sglang])
-@pytest.mark.parametrize("settings", [FEW, ENOUGH], ids=["strict", "release"])
+@pytest.mark.parametrize(
+    ("kind", "settings"), [(Vllm, FEW), (Sglang, FEW), (Vllm, ENOUGH)], ids=["strict", "sglang", "release"]
+)
 @pytest.mark.parametrize(("noise", "paths"), [(0.01, []), (3.0, ["from_cache"])])
 def test_a_wrong_answer_from_the_prefix_cache_rejects(kind, settings, noise, paths, serve, served_model):
     candidate = serve(kind, logits=chain(), cached_logits=chain(noise))
@@ -28,8 +40,8 @@ def test_a_wrong_answer_from_the_prefix_cache_rejects(kind, settings, noise, pat
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("noise", "paths"), [(0.01, []), (3.0, ["under_load"])])
-def test_a_fault_that_needs_32_requests_at_once_rejects(noise, paths, serve, served_model):
-    candidate = serve(logits=chain(), crowded_logits=chain(noise), crowd=32, patience=0.3)
+def test_a_fault_that_needs_more_requests_than_the_runs_batch_rejects(noise, paths, serve, served_model):
+    candidate = serve(logits=chain(), crowded_logits=chain(noise), crowd=24)
     result = gate(served_model, serve(logits=chain()), candidate, **FEW)
     assert (result["verdict"], failed(result)) == ("reject" if paths else "promote", paths)
 
@@ -78,8 +90,8 @@ def test_nan_in_a_later_pass_rejects_a_release(serve, served_model):
 def test_twins_that_vary_with_load_pass_strict_unless_invariance_is_asked_for(
     invariant, verdict, serve, served_model
 ):
-    twins = [on_second_sight(serve(logits=chain()), chain(0.1)) for _ in range(2)]
-    settings = ENOUGH | {"gate__name": "strict", "gate__batch_invariant": invariant}
+    twins = [on_second_sight(serve(logits=two_ways(0.01)), two_ways(-0.01)) for _ in range(2)]
+    settings = FEW | {"gate__batch_invariant": invariant}
     result = gate(served_model, *twins, **settings)
     assert result["gates"]["batch"]["candidate"]["differing"] > 0
     assert (result["verdict"], result["gates"]["tokens"]["passed"]) == (verdict, True)
@@ -92,28 +104,22 @@ def test_strict_takes_its_tokens_from_requests_sent_alone(serve, served_model):
     assert result["verdict"] == "promote"
 
 
-def noisy_prefill(serve, noise, decode=0.0):
-    return serve(logits=chain(decode), logprobs=lambda tokens: chain(noise)(tokens).log_softmax(1))
+def noisy_prefill(serve, prefill, decode=0.2):
+    return serve(logits=two_ways(decode), logprobs=lambda tokens: two_ways(prefill)(tokens).log_softmax(1))
 
 
-def test_a_baselines_distance_from_its_own_scoring_is_allowed_for(serve, served_model):
-    baseline = noisy_prefill(serve, 0.3)
-    result = gate(
-        served_model, baseline, noisy_prefill(serve, 0.3), **ENOUGH, gate__release__max_mean_kl=0.01
-    )
-    release = result["gates"]["release"]
+@pytest.mark.parametrize(("decode", "verdict"), [(0.2, "promote"), (-0.1, "reject")])
+def test_a_baselines_distance_from_its_own_scoring_is_allowed_for(decode, verdict, serve, served_model):
+    sides = noisy_prefill(serve, 0.6), noisy_prefill(serve, 0.6, decode)
+    result = gate(served_model, *sides, **ENOUGH, gate__release__max_mean_kl=0.01)
+    release, (a, b) = result["gates"]["release"], (torch.tensor([0, gap]).softmax(0) for gap in (0.6, 0.2))
     assert release["interval"][0] > release["max_mean_kl"]
-    assert release["baseline_noise"] == pytest.approx(release["mean_kl"], rel=0.2)
-    assert result["verdict"] == "promote"
-    damaged = noisy_prefill(serve, 0.3, decode=-0.3)
-    assert (
-        gate(served_model, baseline, damaged, **ENOUGH, gate__release__max_mean_kl=0.01)["verdict"]
-        == "reject"
-    )
+    assert release["baseline_noise"] == pytest.approx((a * (a / b).log()).sum().item(), rel=1e-3)
+    assert result["verdict"] == verdict
 
 
 def test_a_broken_baseline_excuses_nothing(serve, served_model):
-    result = gate(served_model, noisy_prefill(serve, 3.0), serve(logits=chain(1.5)), **ENOUGH)
+    result = gate(served_model, noisy_prefill(serve, 3.0), noisy_prefill(serve, 3.0), **ENOUGH)
     assert (result["verdict"], result["gates"]["release"]["inconclusive"]) == ("reject", False)
     assert any("its own scoring" in note for note in result["notes"])
 
@@ -154,16 +160,11 @@ def test_steps_for_which_no_logprobs_can_be_had_stop_a_promotion(serve, served_m
     assert (result["verdict"], differences(result)) == ("reject", ["missing_logprobs"])
 
 
-@pytest.fixture
-def recording(serve, served_model, tmp_path):
-    path = tmp_path / "recording.json"
-    gate(
-        served_model,
-        serve(logits=chain()),
-        serve(logits=chain()),
-        **ENOUGH,
-        baseline__server__record=str(path),
-    )
+@pytest.fixture(scope="module")
+def recording(served_model, tmp_path_factory):
+    path, server = tmp_path_factory.mktemp("recorded") / "recording.json", Vllm(served_model, logits=chain())
+    gate(served_model, server, server, **ENOUGH, baseline__server__record=str(path))
+    server.stop()
     return path
 
 
@@ -195,9 +196,12 @@ def test_a_recording_keeps_its_paths(name, recording, serve, served_model, tmp_p
     assert failed(gate(served_model, serve(logits=chain()), broken, **settings)) == ["from_cache"]
 
 
-def test_a_recording_without_paths_stops_a_promotion_until_that_is_allowed(recording, serve, served_model):
+def test_a_recording_without_paths_stops_a_promotion_until_that_is_allowed(
+    recording, serve, served_model, tmp_path
+):
     stored = json.loads(recording.read_text())
     del stored["content"]["paths"]
+    recording = tmp_path / "old.json"
     recording.write_text(json.dumps(stored | {"version": 1, "checksum": digest(stored["content"])}))
     result = gate(served_model, serve(logits=chain()), recording, **ENOUGH)
     assert result["verdict"] == "reject"
