@@ -7,7 +7,7 @@ import subprocess
 
 import pytest
 from support.stand_in import Gateway, Refusal, Sglang, Vllm
-from support.stand_in_chat import TEMPLATE
+from support.stand_in_chat import TEMPLATE, talking
 from support.tiny import edit_json
 
 pytestmark = pytest.mark.slow
@@ -101,11 +101,11 @@ def test_a_healthy_server_passes(kind, alone, serve, check):
 FAULTS = {
     "the end token": (spelling(lambda tokenizer, tokens, _: tokenizer.decode(tokens)), ["added_text"]),
     "a prefix": (
-        editing(lambda m, _: {"content": "Note: " * bool(m["content"]) + m["content"]}),
+        editing(lambda m, _: {"content": "Hi! " * bool(m["content"]) + m["content"]}),
         ["added_text"],
     ),
     "a lost start": (editing(lambda m, _: {"content": m["content"][2:]}), ["lost_text"]),
-    "lost reasoning": (editing(lambda m, _: {"reasoning": ""}), ["lost_text", "reasoning_parser"]),
+    "lost reasoning": (editing(lambda m, _: {"reasoning": ""}), ["lost_text"]),
     "all as reasoning": (
         editing(lambda m, _: {"reasoning": m["reasoning"] + m["content"], "content": ""}),
         ["reasoning_parser"],
@@ -172,6 +172,14 @@ def test_a_tag_that_no_token_spells_is_added_text(serve, check, talker, tmp_path
     assert check(server, folder=folder)["names"] == ["added_text"]
     editing(lambda m, _: {"reasoning": m["content"], "content": ""})(server := serve(folder=folder))
     assert check(server, folder=folder)["names"] == ["reasoning_parser"]
+
+
+def test_an_empty_reasoning_is_not_a_missing_parser(serve, check, talker):
+    table = talking(talker)(range(301)).clone()
+    opening, closing = serve().tokenizer.convert_tokens_to_ids(["<think>", "</think>"])
+    table[opening, closing] = 60
+    names = check(serve(logits=lambda tokens: table[list(tokens)]), serve())["names"]
+    assert set(names) <= {"tail"}  # to the baseline, that token is a surprise
 
 
 def test_a_type_of_format_counts_only_where_it_is_needed(serve, check):

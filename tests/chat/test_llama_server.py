@@ -16,6 +16,7 @@ pytestmark = [
     pytest.mark.skipif(not shutil.which("llama-server"), reason="needs llama-server"),
 ]
 
+DRAFTING = "--spec-type ngram-simple --spec-ngram-simple-size-n 1 --spec-ngram-simple-size-m 3"
 WILD = "--temp 2 --top-k 0 --repeat-penalty 1.8 --typical 0.5 --dynatemp-range 1 -n 16"
 
 
@@ -40,20 +41,26 @@ def test_a_twin_is_promoted_and_wrong_flags_are_rejected_for_their_cause(tmp_pat
     folder = write_ascii_model(tmp_path / "model")
     file = write_gguf(folder, tmp_path / "model.gguf", "F32")
 
-    def gate(options):
+    def gate(options, **overrides):
         with serving(file, options) as url:
             sides = {"baseline__server__url": baseline, "policy__server__url": url}
             waits = {f"{side}__server__connect_seconds": 60 for side in ("baseline", "policy")}
             chat = {"gate__chat__enabled": True, "gate__chat__answers": 4, "prompts__chat": True}
-            result = run_gate(folder, **sides, **waits, **chat)
+            result = run_gate(folder, **sides, **waits, **chat, **overrides)
         found = {each["name"]: each["summary"] for each in result["gates"]["chat"]["differences"]}
         assert result["verdict"] == ("reject" if found else "promote"), result["summary"]
-        return found
+        return found, result
 
     with serving(file) as baseline:
-        assert gate("") == {}
-        assert "prints the end token `<|end|>`" in gate("--special")["added_text"]
-        wild = gate(WILD)
+        timed = {"gate__throughput__enabled": True, "gate__throughput__repeats": 1}
+        twin, result = gate(DRAFTING, **timed, generation__batch_size=4)
+        special, _ = gate("--special")
+        wild, _ = gate(WILD)
+    assert twin == {}
+    assert {each["side"] for each in result["gates"]["throughput"]["timings"] if "acceptance" in each} == {
+        "candidate"
+    }
+    assert "prints the end token `<|end|>`" in special["added_text"]
     assert wild.keys() == {"sampling_defaults", "penalties", "default_length"}
     assert "temperature=2" in wild["sampling_defaults"]
     assert "dynatemp_range=1, repeat_penalty=1.8, typical_p=0.5" in wild["penalties"]

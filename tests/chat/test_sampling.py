@@ -60,6 +60,18 @@ def test_without_raw_logprobs_the_tokens_are_scored_again(kind, changes, serve, 
     assert "temperature" in check(server, answers=6)["names"]
 
 
+def test_speculative_steps_without_logprobs_are_scored_again(serve, check):
+    def after(path, body, answer):
+        if "chat" in path and body.get("logprobs"):
+            for entry in answer["choices"][0]["logprobs"]["content"][1:]:
+                entry.update(logprob=0.0, top_logprobs=[])
+        return answer
+
+    assert check(serve(after=after), serve())["names"] == []
+    greedy = serve(after=after, sampling_of=lambda body: body | {"temperature": 0})
+    assert "temperature" in check(greedy)["names"]
+
+
 def test_a_scrambled_tail_shows_in_the_baselines_scores_and_rounding_does_not(serve, check, talker):
     table = talking(talker)(range(301)).clone()
     for row in table:  # the same top 20 and the same mass below it, on other tokens
@@ -98,7 +110,7 @@ def test_defaults_that_a_server_tells_are_named_however_mild(serve, check):
 
 
 def test_a_default_penalty_that_is_not_told_shows_in_greedy_tokens(serve, check):
-    assert check(serve(penalty=1.1), serve())["names"] == ["penalties"]
+    assert check(serve(penalty=1.5), serve())["names"] == ["penalties"]
     assert check(serve(), serve(penalty=2.0), answers=4)["names"] == ["penalties"]
     # SGLang's chats have other defaults than its /generate.
     assert check(serve(Sglang, chat_defaults={"repetition_penalty": 2.0}), answers=4)["names"] == [

@@ -10,7 +10,7 @@ from typing import Any
 from gates.chat.records import Report, Transcript
 from gates.chat.sampler import PLAIN
 from gates.chat.statistics import Test, mean_test, two_sample_test
-from gates.chat.steps import RESCORED, Event, Steps, steps_of
+from gates.chat.steps import RAW, RESCORED, Event, Steps, steps_of
 from gates.engines.server import api
 from gates.engines.server.client import Body
 
@@ -80,7 +80,9 @@ def judge_penalties(
     steps, example = steps_of(answers), next(iter(answers), None)
     reference = steps_of(baseline.answered(PENALTIES) if baseline else server.answered(MODEL_PENALTIES))
     whose = "the baseline's" if baseline else "the model's files"
-    passed_over = mean_test(steps.passed_over(steps.tolerance.margin).happened, steps.tolerance.strays)
+    # Under the sampler's own logprobs, a single step is proof.
+    most = 1e-6 if steps.tolerance is RAW else steps.tolerance.strays
+    passed_over = mean_test(steps.passed_over(steps.tolerance.margin).happened, most)
     penalized = report.alarm("greedy tokens passed over", passed_over) or server.findings.penalized
     expects_some = reference.passed_over(reference.tolerance.margin).happened.any() or (
         baseline.findings.penalized if baseline else bool(own)

@@ -8,6 +8,7 @@ from gates.chat.records import Report, Transcript
 from gates.chat.refusals import judge_refusals
 from gates.chat.tail import judge_tail
 from gates.checkpoint import Model
+from gates.common.progress import progress
 from gates.engines.protocols import Runner
 from gates.engines.server.client import Body
 from gates.engines.server.live import LiveServer, concurrently
@@ -56,8 +57,8 @@ def probe_servers(plan: Plan, candidate: Runner, baseline: Runner | None) -> Non
         judged = recorded or name == "candidate"
         send_probes(server, plan, name, judged, by_itself=recorded or (judged and not referenced))
 
-    for _ in concurrently(probe, len(live), len(live)):
-        pass
+    with progress("Checking chat"):  # it keeps the display open for both threads' bars
+        list(concurrently(probe, len(live), len(live)))
 
 
 def judge_chat(

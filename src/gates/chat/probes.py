@@ -93,8 +93,7 @@ class _Prober:
         # The long answers first, since all else ends before they do.
         self._send_all(chain(self._long(), self._own(), self._sampled(), references, self._built_in()))
         self._send_all(self._stopped())
-        if not self._raw:
-            self._rescore()
+        self._rescore()
         with progress(f"Chatting alone with the {self._label}"):
             self._repeat_seeds()
             self._repeat_streams()
@@ -175,8 +174,11 @@ class _Prober:
             self._exchanges += [self._send(probe, attempt) for attempt in streams.ATTEMPTS for probe in pair]
 
     def _rescore(self) -> None:
-        """Where a chat has no raw logprobs, the server scores the sampled tokens in a second pass."""
+        """Where most steps have no raw logprobs, the server scores the sampled tokens in a second pass."""
         sampled = self._transcript.answered(*{each.name for each in self._whole.values() if each.logprobs})
+        given = sum(bool(row) for each in sampled for row in each.reply.rows)
+        if 2 * given >= sum(len(each.reply.tokens) for each in sampled):
+            return
         replies = [each.reply for each in sampled if each.reply.has_all_tokens and each.reply.prompt]
         prompts, sequences = [each.prompt for each in replies], [each.tokens for each in replies]
         with progress(f"Scoring the {self._label}'s chats", sum(map(len, sequences))) as advance:

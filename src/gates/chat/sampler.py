@@ -38,9 +38,9 @@ def judge_sampler(server: Transcript, report: Report) -> None:
             if report.alarm(f"beyond {name}", test := mean_test(strays, steps[probe].tolerance.strays)):
                 what = f"does not apply {name}={value}: {test.estimate:.1%} of its tokens lie beyond it"
                 report.differs(name, what, asked[probe])
-            test = _last_kept(steps[probe], kept[probe], asked[probe].body["temperature"])
-            if report.alarm(f"the last token within {name}", test):
-                what = f"gives the last token within {name}={value} {test.estimate:.2f} times its odds"
+            test = _lower_half(steps[probe], kept[probe], asked[probe].body["temperature"])
+            if report.alarm(f"the lower half within {name}", test):
+                what = f"gives the less likely half of {name}={value} {test.estimate:.2f} times its odds"
                 report.differs(name, what, asked[probe])
 
     # An ignored temperature errs one way when cool and the other when hot, so those are also tested alone.
@@ -119,10 +119,10 @@ def _temperature(probed: list[tuple[Steps, Bools]], temperatures: list[float]) -
     return test._replace(estimate=1 / max(1 + test.estimate, 0.01))
 
 
-def _last_kept(steps: Steps, kept: Bools, temperature: float) -> Test:
-    """A cut that is too narrow takes the least likely of the kept tokens first."""
+def _lower_half(steps: Steps, kept: Bools, temperature: float) -> Test:
+    """A cut that is too narrow takes the less likely half of the kept tokens first."""
     logits, chosen = _choices(steps, kept, temperature)
     weights = np.exp(logits - logits[:, :1])
-    least = logits == np.where(np.isfinite(logits), logits, np.inf).min(1, keepdims=True)
-    expected = (weights * least).sum(1) / weights.sum(1)
-    return odds_test(least[np.arange(len(chosen)), chosen], expected, 2 * steps.tolerance.log_odds)
+    lower = np.arange(logits.shape[1]) >= np.isfinite(logits).sum(1, keepdims=True) / 2
+    expected = (weights * lower).sum(1) / weights.sum(1)
+    return odds_test(lower[np.arange(len(chosen)), chosen], expected, 2 * steps.tolerance.log_odds)

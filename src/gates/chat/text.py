@@ -109,8 +109,17 @@ def judge_text(
     def leak(exchange: Exchange) -> Fault | None:
         reply, before = exchange.reply, baseline.answer_to(exchange) if baseline else None
         reasons = speller.reasons(reply) or _OPENING.match(reply.content.lstrip())
-        thought, *rest = _CLOSING.split(reply.content)
-        if reply.reasoning or not (reasons or rest) or not TAG.sub("", thought).strip():
+        if reply.reasoning:
+            return None
+        # The tokens tell an empty reasoning, which a parser has removed, from one that never ended.
+        spelled = speller.spellings(exchange)
+        thought, *rest = _CLOSING.split(spelled[0] if spelled else reply.content)
+        thought = speller.bare(TAG.sub("", thought)).strip()
+        if (
+            not (rest or (reasons and spelled))
+            or not thought
+            or thought[:_SHOWN] not in TAG.sub("", reply.content)
+        ):
             return None
         if before and before.reply.reasoning:
             why = "unlike the baseline's"

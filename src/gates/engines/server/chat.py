@@ -122,7 +122,9 @@ class _Token:
 
     @property
     def row(self) -> dict[int, float]:
-        pairs = ((each.token_id, each.logprob) for each in (self, *(self.top_logprobs or ())))
+        """At a speculative step, llama-server may give no top k and a false logprob of 0. That is dropped."""
+        listed = (self, *self.top_logprobs) if self.top_logprobs else ()
+        pairs = ((each.token_id, each.logprob) for each in listed)
         return {token: max(logprob, LEAST_LOGPROB) for token, logprob in pairs if token is not None}
 
 
