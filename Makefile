@@ -1,5 +1,6 @@
 # make run ARGS="policy=fp8_int4_gate_up"    set up, and run a gate (policy=lossless without ARGS)
 # make test                                  set up, and run the tests (ARGS go to pytest)
+# make quick                                 the same, without the tests that are marked slow
 # make lint                                  set up, and run ruff, import-linter and mypy
 
 PYTHON ?= python3
@@ -15,13 +16,16 @@ BIN := $(VENV)/bin
 INSTALL = $(BIN)/python -m pip install \
 	"torch==$$($(BIN)/python -c 'from importlib.metadata import version; print(version("torch"))')"
 
-.PHONY: run test lint install
+.PHONY: run test quick lint install
 
 run: install
 	$(BIN)/python -m gates $(or $(ARGS),policy=lossless)
 
 test: $(VENV)/.installed-dev
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses $(JOBS) $(ARGS)
+
+quick:
+	$(MAKE) test ARGS="-m 'not slow' $(ARGS)"
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

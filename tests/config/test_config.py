@@ -221,7 +221,7 @@ def test_a_config_file_is_bounded(conf, text, words):
 def test_lists_and_free_keys_as_overrides():
     options = ["prompts.template_options.enable_thinking=false", "prompts.template_options.effort=low"]
     assert settings_of(*options).prompts.template_options == {"enable_thinking": False, "effort": "low"}
-    assert settings_of("gate.allow=[chat_template,unchecked]").gate.allow == ["chat_template", "unchecked"]
+    assert settings_of("gate.allow=[chat_template,truncation]").gate.allow == ["chat_template", "truncation"]
 
 
 def test_an_experiment_sets_what_the_command_line_leaves(conf):

@@ -1,3 +1,3 @@
 """What any package may need: errors, paths, files, hashes, text and progress. Nothing here imports torch."""
 
-VERSION = "0.2.0"
+VERSION = "0.3.0"

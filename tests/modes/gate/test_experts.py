@@ -100,7 +100,7 @@ def test_experts_that_were_all_rescaled_cannot_be_checked(base, tmp_path):
         changes[f"{expert}.down_proj.weight"] = lambda weight: weight / 2
     result = gate(base, edit_tensors(shutil.copytree(base, tmp_path / "copy"), changes))
     assert result["verdict"] == "promote"
-    assert [each["name"] for each in result["gates"]["artifact"]["differences"]] == ["unchecked"]
+    assert [each["name"] for each in result["gates"]["artifact"]["differences"]] == ["unreached_experts"]
 
 
 @pytest.fixture(scope="module")
