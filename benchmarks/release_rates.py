@@ -11,7 +11,7 @@ import pandas as pd
 
 from benchmarks.common import markdown, parser, save
 from gates.compare.confidence import estimate_mean
-from gates.modes.gate.checks.release import LEAST_PROMPTS, LEAST_STEPS
+from gates.results.release import LEAST_PROMPTS, LEAST_STEPS
 
 FOR_TESTS = ["block_fp8", "fp8_kv"]
 # Answers of this length give the fewest prompts just about the fewest steps.

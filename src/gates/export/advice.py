@@ -6,11 +6,22 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from gates.checkpoint.spec import ModelSpec
+from gates.common.commands import override_key
 from gates.common.text import counted
 from gates.export.plan import Plan
+from gates.results.release import LEAST_PROMPTS, LEAST_STEPS
 from gates.sides.job import Job
 
-_KEPT = ("model", "prompts", "generation", "baseline", "device", "gate.release", "gate.allow")
+_KEPT: tuple[str, ...] = (
+    "model",
+    "baseline",
+    "device",
+    "gate.release",
+    "gate.allow",
+    "generation.batch_size",
+)
+_KEPT += ("prompts.chat", "prompts.template_options")
+_PROMPTS = ("prompts", "generation")
 
 
 def serve_command(path: Path, spec: ModelSpec) -> str:
@@ -19,9 +30,12 @@ def serve_command(path: Path, spec: ModelSpec) -> str:
 
 
 def gate_command(job: Job) -> str:
-    """The command that gates the server, with this run's overrides of model, prompts, baseline and budget."""
-    keys = [(each, each.partition("=")[0].lstrip("+")) for each in job.arguments]
-    kept = [each for each, key in keys if any(f"{key}.".startswith(f"{name}.") for name in _KEPT)]
+    """It keeps this run's model, baseline and budget, and its prompts if they are enough for a verdict."""
+    count = len(set(map(tuple, job.prompt_tokens)))
+    enough = count >= LEAST_PROMPTS and count * job.settings.generation.max_new_tokens >= LEAST_STEPS
+    names = _KEPT + _PROMPTS * enough
+    keys = [(each, override_key(each)) for each in job.arguments]
+    kept = [each for each, key in keys if any(f"{key}.".startswith(f"{name}.") for name in names)]
     if not any(key in ("model", "model.path") for _, key in keys):
         kept.insert(0, f"model.path={json.dumps(job.settings.model.path, ensure_ascii=False)}")
     return shlex.join(

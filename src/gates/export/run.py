@@ -29,13 +29,12 @@ from gates.export.plan import Planner
 from gates.export.readback import differences
 from gates.export.tensors import Tensors
 from gates.formats.bf16 import Bf16
-from gates.results.export import RECORD_FILE
+from gates.results.export import RECORD_FILE, Export
 from gates.results.public import public
 from gates.results.result import Result
 from gates.settings.policy import EXPERT_ROLES, RoleFormats
 from gates.settings.side import SideSettings
 from gates.sides.job import Job
-from gates.sides.side import Side
 
 _RECORDED = (
     "mode",
@@ -70,20 +69,19 @@ def run_and_export(job: Job, mode: Callable[[Job], Result]) -> Result:
             f"{MXFP4_INPUTS['summary']} Export nvfp4 instead, or for other GPUs set 'gate.allow=[{allowed}]'."
         )
     if searching or any(matrix.scheme for matrix in planned):
-        policy = dataclasses.replace(job.candidate.policy, for_export=True)
-        job = dataclasses.replace(job, candidate=dataclasses.replace(job.candidate, policy=policy))
+        job = job.with_candidate(dataclasses.replace(job.candidate.policy, for_export=True))
     # It is the export that will be served, and its own files are checked when they are read back.
     source.serving_issues = ()
     weights = JudgedWeights(job.candidate.backend, source, job.candidate.device)
 
     result = mode(job)
     if result["verdict"] != "promote":
-        result["notes"].append(f"Nothing was exported to {path}, as nothing was promoted.")
-        return result
-    promoted = dataclasses.replace(job.candidate, policy=_winner(job, result)) if searching else job.candidate
+        return result | {
+            "notes": [*result["notes"], f"Nothing was exported to {path}, as nothing was promoted."]
+        }
+    promoted = job.with_candidate(_winner(job, result)) if searching else job
     with progress("Exporting"), drafted(path) as draft:
-        _write(job, promoted, weights, result, draft, path)
-    return result
+        return _write(promoted, weights, result, draft, path)
 
 
 def _source(job: Job) -> FolderCheckpoint:
@@ -123,9 +121,9 @@ def _winner(job: Job, result: Result) -> SideSettings:
     return dataclasses.replace(job.candidate.policy, weights=weights, layers=layers, head=keys["head"])
 
 
-def _write(job: Job, side: Side, weights: JudgedWeights, result: Result, draft: Path, path: Path) -> None:
-    """Writes the files into `draft`, reads them back, and adds the export to `result`."""
-    source, plan = cast(FolderCheckpoint, side.model), Planner(side).plan()
+def _write(job: Job, weights: JudgedWeights, result: Result, draft: Path, path: Path) -> Result:
+    """Writes the files into `draft`, reads them back, and returns `result` with the export."""
+    source, plan = cast(FolderCheckpoint, job.candidate.model), Planner(job.candidate).plan()
     keys = read_json(source.folder / "config.json")
     names = ExportNames(source, is_wrapper(keys))
     config = export_config(keys, plan, names)
@@ -143,9 +141,9 @@ def _write(job: Job, side: Side, weights: JudgedWeights, result: Result, draft: 
             f"The export differs from what was judged in {difference}, so it was discarded. "
             f"Check the disk, and that nothing changes {source.name} during a run."
         )
-    result["warnings"] += [f"Allowed as {each['name']}: {each['summary']}" for each in written.serving_issues]
-    result["warnings"] += advice.serving_warnings(source.spec, plan, tensors.wider)
-    result["export"] = {
+    warnings = [f"Allowed as {each['name']}: {each['summary']}" for each in written.serving_issues]
+    warnings += advice.serving_warnings(source.spec, plan, tensors.wider)
+    export: Export = {
         "path": str(path),
         "fingerprint": written.fingerprint(),
         "bytes": size,
@@ -153,7 +151,9 @@ def _write(job: Job, side: Side, weights: JudgedWeights, result: Result, draft: 
         "serve_command": advice.serve_command(path, source.spec),
         "gate_command": advice.gate_command(job),
     }
-    write_json(draft / RECORD_FILE, _record(result, written))
+    exported = result | {"warnings": result["warnings"] + warnings, "export": export}
+    write_json(draft / RECORD_FILE, _record(exported, written))
+    return exported
 
 
 def _copy(source: Path, draft: Path, *patterns: str) -> None:

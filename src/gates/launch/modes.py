@@ -10,8 +10,8 @@ import torch
 
 from gates.results.result import Result
 from gates.settings.run import Settings
-from gates.sides import account
 from gates.sides.job import open_job
+from gates.sides.result import fingerprints as job_fingerprints
 
 MODES = {
     "gate": "gates.modes.gate.mode:run_gate",
@@ -53,4 +53,4 @@ def run(settings: Settings, folder: Path, arguments: Sequence[str] = ()) -> Resu
 
 def fingerprints(settings: Settings) -> dict[str, str]:
     """What `run` would record under `fingerprints`, without loading any weights."""
-    return account.fingerprints(open_job(settings, Path()))
+    return job_fingerprints(open_job(settings, Path()))

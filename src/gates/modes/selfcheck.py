@@ -13,8 +13,8 @@ from gates.modes.gate.paths import PATHS
 from gates.modes.gate.verdict import allowed_differences
 from gates.results.result import Gates, Result, failures
 from gates.settings.side import SideSettings
-from gates.sides.account import build_result
 from gates.sides.job import Job
+from gates.sides.result import build_result
 
 BLIND_SPOT = (
     "A selfcheck cannot see damaged weights. For that, gate the server against the model with gate=release."

@@ -5,6 +5,8 @@ from typing import NotRequired
 from gates.results.check import Check, Plotted
 from gates.results.quality import Band
 
+LEAST_PROMPTS, LEAST_STEPS = 20, 1000
+"""The evidence that a verdict needs."""
 PROMPT_FACTOR, BAND_FACTOR = 10, 3
 """How many budgets one prompt, and one band of depth, may take."""
 

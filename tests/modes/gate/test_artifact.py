@@ -162,6 +162,8 @@ def test_allowing_one_difference_hides_no_other(original, copy, no_weights):
 def test_an_unknown_name_is_bad_input(model, no_weights):
     with pytest.raises(InputError, match=r"gate.allow=template is not valid.*chat_template"):
         run_gate(model, gate__allow=["template"])
+    with pytest.raises(InputError, match=r"own name.*truncation.*towers"):
+        run_gate(model, gate__allow=["unchecked"])
 
 
 CUT = {"max_length": 512, "stride": 0, "strategy": "LongestFirst", "direction": "Right"}

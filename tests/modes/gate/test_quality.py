@@ -3,13 +3,14 @@ import pandas as pd
 import pytest
 import torch
 from support.driving import open_engine, random_tokens
-from support.planted import plant, run_gate, with_logits
+from support.planted import PROMPTS, plant, run_gate, with_logits
 from support.tiny import load_reference, write_checkpoint
 
 from gates.common.errors import InputError
 from gates.compare.confidence import estimate_over_prompts
 from gates.compare.logits import compare_pairs
 from gates.formats.registry import find_format
+from gates.report.outcome import verdict_word
 
 QUALITY = {"gate__name": "quality", "generation__max_new_tokens": 12}
 
@@ -125,6 +126,19 @@ def test_intervals_resample_whole_prompts():
     expected = [means.mean() - half, means.mean() + half]
     assert [found.low, found.high - found.unseen] == pytest.approx(expected, abs=half / 8)
     assert estimate_over_prompts(steps.kl[:50], steps.prompt[:50]).high == pytest.approx(8 * means[0])
+
+
+def test_a_figure_whose_interval_spans_its_limit_is_inconclusive(model):
+    def judged(factor, texts=PROMPTS[:2]):
+        lossy = QUALITY | {"policy__weights__down": "fp8_int4", "prompts__texts": texts}
+        kl = run_gate(model, **lossy)["gates"]["quality"]["mean_kl"]
+        return run_gate(model, **lossy, gate__quality__max_mean_kl=factor * kl)
+
+    assert judged(20)["verdict"] == "promote"
+    for near in (judged(1.05), judged(1.5, PROMPTS[:1] * 16)):
+        assert (near["verdict"], verdict_word(near)) == ("reject", "inconclusive")
+        assert "interval of mean KL spans its limit" in near["summary"]
+    assert verdict_word(judged(0.9)) == "reject"
 
 
 def swap_second_and_third(logits, positions, phase):

@@ -9,10 +9,16 @@ from gates.compare.divergence import flipped
 from gates.compare.logits import depths, finite_steps
 from gates.engines.protocols import Ability
 from gates.formats.registry import is_lossless
-from gates.modes.gate.checks.release import LEAST_PROMPTS, LEAST_STEPS
 from gates.modes.gate.observations import Outputs
 from gates.results.quality import ComparedStep, QualityCheck
-from gates.results.release import BAND_FACTOR, PROMPT_FACTOR, ReleaseCheck, budget_of
+from gates.results.release import (
+    BAND_FACTOR,
+    LEAST_PROMPTS,
+    LEAST_STEPS,
+    PROMPT_FACTOR,
+    ReleaseCheck,
+    budget_of,
+)
 from gates.results.result import Divergence, Explanation, Gates, NextStep
 from gates.sides.job import Job
 

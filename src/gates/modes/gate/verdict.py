@@ -14,8 +14,8 @@ from gates.modes.gate.observations import Observations
 from gates.modes.gate.paths import OWN_LIMIT
 from gates.results.artifact import ArtifactCheck, ArtifactDifference
 from gates.results.result import Gates, Result, failures, promotes
-from gates.sides.account import build_result
 from gates.sides.job import Job
+from gates.sides.result import build_result
 
 
 def gate_result(seen: Observations, outcomes: Mapping[str, Outcome], notes: Sequence[str]) -> Result:
@@ -116,6 +116,8 @@ def _notes(seen: Observations, gates: Gates) -> Iterator[str]:
             f"The {head} head scores exactly only the rows {rows}. All other logits keep "
             "their FP8 error, and the quality figures count them: it is made for greedy tokens (gate=strict)."
         )
+    if job.candidate.policy.remote and not seen.gate.chat.enabled:
+        yield "With gate.chat.enabled=false, the chat endpoint and the sampler were not judged."
     if (noise := seen.outputs.baseline_noise) > OWN_LIMIT:
         yield (
             f"The baseline's server is a mean KL of {noise:.3g} from its own scoring, and at most "

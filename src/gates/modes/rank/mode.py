@@ -15,9 +15,9 @@ from gates.results.rank import Rank, RankedPart
 from gates.results.result import Result
 from gates.results.trace import place_name
 from gates.sides import coverage
-from gates.sides.account import build_result
 from gates.sides.job import Job
 from gates.sides.loading import load_engines
+from gates.sides.result import build_result
 from gates.sides.workload import Workload
 
 # Independent errors add up in KL. A part that costs this many times the whole is not such an error.

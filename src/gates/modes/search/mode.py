@@ -13,7 +13,6 @@ from gates.engines.engine import Engine
 from gates.engines.protocols import Ability
 from gates.formats.registry import HEAD_ONLY
 from gates.modes.gate.checks.artifact import file_differences
-from gates.modes.gate.checks.release import LEAST_PROMPTS, LEAST_STEPS
 from gates.modes.gate.mode import require_checkable, run_gate
 from gates.modes.gate.verdict import early_rejection
 from gates.modes.search.margin import Split, split_prompts
@@ -30,6 +29,7 @@ from gates.modes.search.space import (
 )
 from gates.modes.search.trials import Trials
 from gates.results.check import is_inconclusive
+from gates.results.release import LEAST_PROMPTS, LEAST_STEPS
 from gates.results.result import Result
 from gates.results.search import (
     POLICY_FILE,
@@ -41,10 +41,10 @@ from gates.results.search import (
 )
 from gates.settings.side import SideSettings
 from gates.sides import coverage
-from gates.sides.account import build_result
 from gates.sides.baseline_cache import BaselineCache
 from gates.sides.job import Job
 from gates.sides.loading import Engines, load_engines
+from gates.sides.result import build_result
 
 
 def run_search(job: Job) -> Result:

@@ -13,10 +13,10 @@ from gates.modes.trace.tracing import RUNS, trace_sides
 from gates.results.result import PromptResult, Result
 from gates.results.trace import Trace
 from gates.sides import coverage
-from gates.sides.account import build_result
 from gates.sides.baseline_cache import BaselineCache
 from gates.sides.job import Job
 from gates.sides.loading import Engines, load_engines
+from gates.sides.result import build_result
 from gates.sides.side import Side
 
 DEFAULT_STEPS = 4

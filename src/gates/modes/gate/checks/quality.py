@@ -78,7 +78,9 @@ def quality_check(
     `top_k` is set where a side gave only so many tokens of each step.
     """
     steps = finite_steps(comparison)
-    metrics = quality_metrics(comparison, limits)
+    # Copies of a prompt are no further evidence, so the intervals take them for one.
+    first_copy, _ = pd.factorize(pd.Series(map(tuple, texts.prompts), dtype=object))
+    metrics = quality_metrics(comparison.assign(prompt=first_copy[comparison.prompt]), limits)
     value = {metric["name"]: metric["value"] for metric in metrics}
     broken = len(comparison) - len(steps)
     by_step = steps.groupby("step").kl.mean().reindex(range(comparison.step.nunique()))

@@ -13,9 +13,15 @@ from gates.engines.protocols import Tokens
 from gates.modes.gate.checks.spec import CheckSpec, Need, Outcome
 from gates.modes.gate.observations import Evidence
 from gates.results.quality import Band
-from gates.results.release import BAND_FACTOR, PROMPT_FACTOR, ReleaseCheck, budget_of
+from gates.results.release import (
+    BAND_FACTOR,
+    LEAST_PROMPTS,
+    LEAST_STEPS,
+    PROMPT_FACTOR,
+    ReleaseCheck,
+    budget_of,
+)
 
-LEAST_PROMPTS, LEAST_STEPS = 20, 1000
 # One odd step can lift a band that has few. Such a band is rejected only if these many would not dilute it.
 LEAST_BAND_STEPS = 50
 # Where two sides' top k share little, both put nearly all into "the rest", and the bound sees no difference.
