@@ -63,7 +63,7 @@ def one_run(options: argparse.Namespace, seed: int) -> dict[str, Any]:
         }
     except Exception:  # the other runs still count, and this one counts as failed
         row["error"] = traceback.format_exc()
-    if row.get("differences") or "error" in row or seed < len(options.candidate):
+    if row.get("differences") or "error" in row or seed - options.first_seed < len(options.candidate):
         findings = {name: each.findings for name, each in servers.items()}
         path = options.out.with_name(f"{options.out.stem}-{seed}.json.gz")
         path.write_bytes(gzip.compress(TypeAdapter(dict[str, Findings]).dump_json(findings), 3))
@@ -106,14 +106,15 @@ def main() -> None:
         "--candidate", metavar="URL", action="append", required=True, help="may be repeated"
     )
     arguments.add_argument("--runs", type=int, default=40)
+    arguments.add_argument("--first-seed", type=int, default=0)
     arguments.add_argument("--at-once", type=int, default=6, help="the runs that go side by side")
     arguments.add_argument("--out", type=Path, default=Path("outputs/chat_alarms.json"))
     arguments.add_argument("overrides", nargs="*", help="for every run, such as prompts.file=log.jsonl")
     options = arguments.parse_args()
     options.out.parent.mkdir(parents=True, exist_ok=True)
-    rows = []
+    rows, seeds = [], range(options.first_seed, options.first_seed + options.runs)
     with multiprocessing.get_context("fork").Pool(options.at_once) as pool:
-        for row in pool.imap_unordered(partial(one_run, options), range(options.runs)):
+        for row in pool.imap_unordered(partial(one_run, options), seeds):
             rows.append(row)
             # After each run, so that a run that is cut short leaves its figures.
             options.out.write_text(json.dumps({"summary": summary(rows), "runs": rows}, indent=1))
