@@ -36,8 +36,12 @@ def paths_check(
     count: int | None = None,
     baseline: Compare | None = None,
     limit: float = OWN_LIMIT,
+    settle: bool = True,
 ) -> Outcome:
-    """Each path takes `count` prompts at first. Without `baseline`, it is held against its own scoring."""
+    """Without `baseline`, each path is held against the server's own scoring.
+
+    A path takes `count` prompts at first. With `settle`, it takes all where those leave a doubt.
+    """
     compare, total = baseline or partial(_own, server, workload), len(workload.prompts)
     differences: list[ArtifactDifference] = []
     figures = []
@@ -46,7 +50,7 @@ def paths_check(
         if not (server.live or baseline):
             chosen = sorted(server.paths[f"{path}, scored"])
         found, clear = _figures(path, compare(path, chosen), chosen, limit)
-        if not clear and server.live and len(chosen) < total:
+        if settle and not clear and server.live and len(chosen) < total:
             found, _ = _figures(path, compare(path, list(range(total))), range(total), limit)
         figures.append(found)
     if not figures:
@@ -156,7 +160,8 @@ def _judge(seen: Observations, decides: bool) -> Outcome | None:
     server, count = cast("Remote", candidate.runner), candidate.side.policy.server.alone_prompts
     if seen.gate.rule.main == "release":
         compare = partial(_against, baseline, server, workload, seen.outputs.texts)
-        return paths_check(server, workload, seen.gate.allow, count, compare, seen.budget)
+        hopeful = seen.outputs.scores.kl.mean() <= seen.budget  # or no path could save the run
+        return paths_check(server, workload, seen.gate.allow, count, compare, seen.budget, hopeful)
     return paths_check(server, workload, seen.gate.allow, count)
 
 
