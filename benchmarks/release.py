@@ -21,6 +21,7 @@ from gates.config.app import App
 from gates.engines.engine import Engine
 from gates.engines.native.session import NativeSession
 from gates.launch.modes import run
+from gates.modes.gate.checks.answers import answer_figures
 from gates.modes.gate.checks.release import release_check
 from gates.report import outcome
 from gates.settings.policy import ROLES
@@ -52,10 +53,12 @@ def save_steps(candidates: list[str], overrides: list[str], more: list[str], pat
     answers = [each.tokens for each in baseline.generate(prompts, settings.generation, job.model.end_tokens)]
     for name in candidates:
         engine = dataclasses.replace(job.candidate, policy=settings_of(*overrides_of(name)).policy).engine()
-        (steps,) = compare_pairs([(baseline, engine)], prompts, answers, settings.generation.batch_size)
+        width, ends = settings.generation.batch_size, job.model.end_tokens
+        (steps,) = compare_pairs([(baseline, engine)], prompts, answers, width, ends=ends)
         suite = steps[steps.prompt < (in_suite or len(prompts))]
         check = release_check(suite, prompts, settings.gate.release.max_mean_kl or 0, steps.finite.all())
         print(f"{job.model.name} {name}, {engine.bytes_held / 2**20:.1f} MiB: {check['summary']}", flush=True)
+        print(*(f"  {each['name']} {each['value']:.2g}" for each in answer_figures(suite, 0)), flush=True)
         frames.append(
             steps[["prompt", "step", "kl", "finite"]].assign(
                 flipped=steps.baseline_token != steps.candidate_token,

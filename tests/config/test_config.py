@@ -262,11 +262,11 @@ def test_labels_name_jobs_and_can_be_interpolated():
     assert settings_of(*tasks[1].arguments) == tasks[1].settings
 
 
-def test_completion(conf, capsys, monkeypatch):
+@pytest.mark.slow
+def test_completion(conf):
     def offered(line):
-        monkeypatch.setenv("COMP_LINE", line)
-        assert main(["-sc", "query=bash"]) == 0
-        return capsys.readouterr().out.split()
+        command = [sys.executable, "-m", "gates", "-sc", "query=bash"]
+        return subprocess.check_output(command, env=os.environ | {"COMP_LINE": line}, text=True).split()
 
     folder = conf("experiment/night.yaml", "# @package _global_\ndevice: cpu")
     assert offered("gates -m baseline=lossl") == ["baseline=lossless", "baseline=lossless_certified"]

@@ -236,10 +236,11 @@ def test_a_wrapper_runs_its_text_decoder_and_says_so(wrapper, tmp_path):
     for run, plain in ((wrapper, wrapper), (folder, multiplied_out(wrapper, folder, tmp_path / "plain"))):
         reference = transformers.AutoModelForImageTextToText.from_pretrained(plain, dtype=torch.float32)
         assert relative_error(logits_of(run), expected_logits(reference)) < 1e-4
+    many = {"prompts__texts": [f"Count to {index}." for index in range(24)], "generation__batch_size": 24}
     result = run_gate(
-        wrapper, model__engine="transformers", policy__weights__down="fp8_int4", gate__name="quality"
+        wrapper, model__engine="transformers", policy__weights__down="fp8_int4", gate__name="quality", **many
     )
-    assert result["verdict"] == "promote"
+    assert result["verdict"] == "promote", result["summary"]
     assert any("was not judged" in note for note in result["notes"])
 
 

@@ -19,6 +19,7 @@ FP8_CACHE = {"kv_cache_quant_algo": "FP8"}
 BY_KL = {"gate__name": "quality", "gate__quality__min_top1_agreement": 0.0}
 BY_KL |= {"gate__quality__min_top10_overlap": 0.0, "gate__quality__max_relative_l2": 10.0}
 BY_KL |= {"gate__quality__max_abs_error": 100.0, "gate__quality__max_mean_kl": 0.2}
+BY_KL |= {"prompts__texts": [f"Count to {index}." for index in range(24)], "generation__batch_size": 24}
 
 
 @pytest.fixture(scope="module")

@@ -21,7 +21,7 @@ ANY_QUALITY = {
     "gate__quality__min_top10_overlap": 0.0,
     "gate__quality__max_relative_l2": None,
     "gate__quality__max_abs_error": None,
-    "gate__quality__max_mean_kl": 10.0,
+    "gate__quality__max_mean_kl": 1000.0,
     "generation__batch_size": 2,
     "generation__max_new_tokens": 3,
     "generation__stop_at_eos": False,

@@ -104,22 +104,28 @@ def test_strict_takes_its_tokens_from_requests_sent_alone(serve, served_model):
     assert result["verdict"] == "promote"
 
 
-def noisy_prefill(serve, prefill, decode=0.2):
+def noisy_prefill(serve, prefill, decode=0.005):
     return serve(logits=two_ways(decode), logprobs=lambda tokens: two_ways(prefill)(tokens).log_softmax(1))
 
 
-@pytest.mark.parametrize(("decode", "verdict"), [(0.2, "promote"), (-0.1, "reject")])
+@pytest.mark.parametrize(("decode", "verdict"), [(-0.005, "promote"), (-0.3, "reject")])
 def test_a_baselines_distance_from_its_own_scoring_is_allowed_for(decode, verdict, serve, served_model):
-    sides = noisy_prefill(serve, 0.6), noisy_prefill(serve, 0.6, decode)
+    sides = noisy_prefill(serve, 0.4), noisy_prefill(serve, 0.4, decode)
     result = gate(served_model, *sides, **ENOUGH, gate__release__max_mean_kl=0.01)
-    release, (a, b) = result["gates"]["release"], (torch.tensor([0, gap]).softmax(0) for gap in (0.6, 0.2))
+    release, (a, b) = result["gates"]["release"], (torch.tensor([0, gap]).softmax(0) for gap in (0.4, 0.005))
     assert release["interval"][0] > release["max_mean_kl"]
     assert release["baseline_noise"] == pytest.approx((a * (a / b).log()).sum().item(), rel=1e-3)
     assert result["verdict"] == verdict
 
 
+def test_nothing_is_allowed_for_where_the_baseline_did_not_score(serve, served_model):
+    sides = noisy_prefill(serve, 0.9, 0.5), noisy_prefill(serve, 0.9, 0.1)  # their tokens are the same
+    result = gate(served_model, *sides, **ENOUGH, gate__release__max_mean_kl=0.01)
+    assert (result["verdict"], result["gates"]["release"]["baseline_noise"]) == ("reject", 0)
+
+
 def test_a_broken_baseline_excuses_nothing(serve, served_model):
-    result = gate(served_model, noisy_prefill(serve, 3.0), noisy_prefill(serve, 3.0), **ENOUGH)
+    result = gate(served_model, noisy_prefill(serve, 3.0), noisy_prefill(serve, 3.0, -0.005), **ENOUGH)
     assert (result["verdict"], result["gates"]["release"]["inconclusive"]) == ("reject", False)
     assert any("its own scoring" in note for note in result["notes"])
 

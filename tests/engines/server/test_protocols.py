@@ -90,7 +90,7 @@ def test_it_goes_through_the_prefix_cache_only_on_purpose(kind, serve, connect, 
         for through in (True, False, True)
     ]
     assert answers == [expected[2][0], expected[2][0], [7] * 6]
-    assert (remote.cache_hits, remote.findings.cached) == (8, 0)
+    assert (remote.findings.cache_hits, remote.findings.cached) == (8, 0)
 
 
 def test_vllm_scores_a_long_prompt_without_its_logprobs(serve, connect, expected, monkeypatch):

@@ -98,9 +98,11 @@ def test_experts_that_were_all_rescaled_cannot_be_checked(base, tmp_path):
     for expert in (f"model.layers.1.mlp.experts.{index}" for index in range(EXPERTS)):
         changes[f"{expert}.up_proj.weight"] = lambda weight: 2 * weight
         changes[f"{expert}.down_proj.weight"] = lambda weight: weight / 2
-    result = gate(base, edit_tensors(shutil.copytree(base, tmp_path / "copy"), changes))
-    assert result["verdict"] == "promote"
+    rescaled = edit_tensors(shutil.copytree(base, tmp_path / "copy"), changes)
+    result = gate(base, rescaled)
+    assert result["verdict"] == "reject"
     assert [each["name"] for each in result["gates"]["artifact"]["differences"]] == ["unreached_experts"]
+    assert gate(base, rescaled, gate__allow=["unreached_experts"])["verdict"] == "promote"
 
 
 @pytest.fixture(scope="module")

@@ -149,7 +149,7 @@ def test_every_command_keeps_the_prompts_unless_they_are_too_few_for_it(model, t
     assert again[0].gate.name == "release"
     if not enough:
         release, *again = again
-        assert len(release.prompts.texts) >= 64
+        assert len(release.prompts.texts or release.prompts.short.texts) >= 64
         assert release.generation.max_new_tokens == 128
     for settings in again:
         assert (settings.prompts, settings.generation) == (task.settings.prompts, task.settings.generation)

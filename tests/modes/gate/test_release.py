@@ -143,11 +143,12 @@ def test_a_step_that_is_not_finite_rejects_on_any_evidence():
 
 
 @pytest.mark.parametrize(("limit", "spans"), [(0.0102, True), (0.02, False), (0.005, False)])
-def test_the_quality_gate_flags_an_interval_that_spans_its_limit(limit, spans):
+def test_the_quality_gate_is_inconclusive_where_an_interval_spans_its_limit(limit, spans):
     gate = GateSettings(name="quality")
     gate.quality.max_mean_kl = limit
     quality = judge(frame(around(0.01)), gate=gate)["quality"]
-    assert ("spans its limit" in quality["summary"], quality["passed"]) == (spans, limit > 0.01)
+    assert ("spans its limit" in quality["summary"], quality["inconclusive"]) == (spans, spans)
+    assert quality["passed"] == (limit == 0.02)
 
 
 ENOUGH = {

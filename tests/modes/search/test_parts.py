@@ -78,7 +78,8 @@ def test_the_margin_is_that_of_binomial_sampling(agreement, narrow):
     metrics = quality_metrics(comparison, QualityLimits())
     assert all(metric["passed"] for metric in metrics)
     assert bool(narrow_metrics(metrics, comparison, 2.5, held_out=32)) == narrow
-    assert not narrow_metrics(metrics, comparison, 0, held_out=32)
+    # With no margin, what is left is the held-out prompts' own interval, which is narrow for many of them.
+    assert not narrow_metrics(metrics, comparison, 0, held_out=3200)
 
 
 def test_equal_tokens_by_luck_are_too_narrow():

@@ -45,7 +45,10 @@ def test_leaves_the_sensitive_matrices_exact_and_shrinks_the_others(model, devic
 
 def test_a_tied_head_turns_lossy_only_when_bytes_read_count(found, model, tmp_path):
     assert found[0]["search"]["winner"]["policy"]["head"] == "lossless12"
-    result = run_search(model, tmp_path, search__minimize="read", search__formats=["fp8_int4"])
+    texts = [f"{text} {index}" for text in TEXTS for index in range(4)]
+    result = run_search(
+        model, tmp_path, search__minimize="read", search__formats=["fp8_int4"], prompts__texts=texts
+    )
     assert result["search"]["winner"]["policy"]["head"] == "fp8_int4"
 
 

@@ -15,7 +15,7 @@ FIRST_STEPS = 4
 SHORT_STEPS = 16
 """The most tokens in a short answer."""
 # One odd step can lift a mean of few. Such a mean is taken as if steps without error filled it up to this.
-LEAST_STEPS = 8
+LEAST_STEPS, LEAST_SHORT_STEPS = 8, 32
 _TINY = 1e-12
 
 
@@ -45,7 +45,7 @@ def answer_figures(steps: pd.DataFrame, budget: float) -> list[AnswerFigure]:
         {
             "name": "short_answers",
             "summary": f"over the {short.prompt.nunique():,} answers of up to {SHORT_STEPS} tokens",
-            "value": _diluted(short.symmetric),
+            "value": _diluted(short.symmetric, LEAST_SHORT_STEPS),
             "limit": SHORT_FACTOR * budget,
         },
     ]
@@ -66,8 +66,8 @@ def _end_kl(steps: pd.DataFrame) -> pd.Series:
     return (a - b) * (np.log(a / (1 - a)) - np.log(b / (1 - b))) / 2
 
 
-def _diluted(values: pd.Series) -> float:
-    return float(values.sum() / max(len(values), LEAST_STEPS))
+def _diluted(values: pd.Series, least: int = LEAST_STEPS) -> float:
+    return float(values.sum() / max(len(values), least))
 
 
 def _judge(seen: Evidence, decides: bool) -> Outcome | None:
