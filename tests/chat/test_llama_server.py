@@ -37,6 +37,7 @@ def write_ascii_model(folder):
     return folder
 
 
+@pytest.mark.slow
 def test_a_twin_is_promoted_and_wrong_flags_are_rejected_for_their_cause(tmp_path):
     folder = write_ascii_model(tmp_path / "model")
     file = write_gguf(folder, tmp_path / "model.gguf", "F32")

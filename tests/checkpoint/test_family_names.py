@@ -39,6 +39,7 @@ def test_a_planted_name_is_found(source):
     assert families_named(source)
 
 
+@pytest.mark.slow
 def test_no_other_file_names_a_family():
     files = {path.relative_to(PACKAGE).as_posix(): path for path in PACKAGE.rglob("*.py")}
     named = {name: families_named(path.read_text()) for name, path in files.items()}

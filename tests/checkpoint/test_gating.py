@@ -43,6 +43,7 @@ def formats(result, role):
     return {each["format"] for each in result["candidate"]["placements"] if each["role"] == role}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", PACKED)
 def test_stored_codes_pass_the_batch_gate_bit_for_bit(layout, original, tmp_path, device):
     quantized = write_quantized(original, tmp_path / "quantized", layout)
@@ -54,6 +55,7 @@ def test_stored_codes_pass_the_batch_gate_bit_for_bit(layout, original, tmp_path
     assert not result["control"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("skip", [(), (UP, KEYS)], ids=["whole", "mixed"])
 @pytest.mark.parametrize("layout", [*PACKED, "hf_fp8_48x80"])
 def test_logits_equal_transformers_on_the_dequantized_weights(layout, skip, original, tmp_path, device):
@@ -73,6 +75,7 @@ def test_logits_equal_transformers_on_the_dequantized_weights(layout, skip, orig
     assert (logits - expected).norm() / expected.norm() < 0.02
 
 
+@pytest.mark.slow
 def test_a_policy_on_an_nvfp4_model_quantizes_only_its_role_again(original, tmp_path, device):
     quantized = write_quantized(original, tmp_path / "quantized", "modelopt_nvfp4")
     result = gate(quantized, SideSettings(weights=RoleFormats(gate_up="fp8_int4")), device, tmp_path)
@@ -82,6 +85,7 @@ def test_a_policy_on_an_nvfp4_model_quantizes_only_its_role_again(original, tmp_
     assert rounded == {"qkv", "attn_out", "down"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "verdict"), [("BF16", "promote"), ("Q4_0", "reject"), ("Q4_1", "reject")])
 def test_a_gguf_file_is_gated_against_its_original(kind, verdict, original, tmp_path, device):
     path = write_gguf(original, tmp_path / "a.gguf", kind)
@@ -98,6 +102,7 @@ def test_a_dequantized_file_counts_its_own_bytes(original, tmp_path):
     assert engine.format_bytes == sum(each.n_bytes for each in tensors) < engine.bytes_held / 3
 
 
+@pytest.mark.slow
 def test_a_named_scheme_reaches_the_quantized_matrices_of_a_gguf_file(original, tmp_path):
     path = write_gguf(original, tmp_path / "a.gguf", "Q4_0")
     result = gate(path, SideSettings(activations="int8_token"), "cpu", tmp_path)

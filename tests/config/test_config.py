@@ -83,6 +83,7 @@ def test_the_length_is_the_suites_unless_given():
     assert settings_of("prompts=large", "generation.max_new_tokens=5").generation.max_new_tokens == 5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("key", ["baseline", "policy@baseline"])
 def test_baseline_in_a_sweep_from_a_users_folder(conf, key):
     app = App([conf("policy/mine.yaml", "head: row_fp8")])
@@ -93,6 +94,7 @@ def test_baseline_in_a_sweep_from_a_users_folder(conf, key):
     assert tasks[1].settings.policy.kernels == "invariant"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("suffix", "encoding"), [("yaml", "utf-8-sig"), ("yml", "utf-16")])
 def test_a_plain_policy_file(conf, suffix, encoding):
     text = "weights:\r\n  down: row_fp8\r\nlayers: {3: {down: bf16}}\r\n"
@@ -107,6 +109,7 @@ def test_a_policy_by_its_path(conf, monkeypatch):
     assert (policy.weights.qkv, policy.head) == ("lossless12", "row_fp8")
 
 
+@pytest.mark.slow
 def test_layers_from_the_command_line_add_to_the_files(conf):
     folder = conf("policy/mine.yaml", "layers: {3: {down: row_fp8, qkv: row_fp8}}")
     overrides = ["policy=mine", "policy.layers.3.down=bf16,nvfp4", "policy.layers={10:{qkv:nvfp4}}"]
@@ -125,6 +128,7 @@ def test_a_path_needs_no_quotes():
     assert settings_of("prompts.file=~/données (1)/it's.txt").prompts.file == "~/données (1)/it's.txt"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("overrides", "words"),
     [
@@ -218,6 +222,7 @@ def test_a_config_file_is_bounded(conf, text, words):
         settings_of("policy=mine", folder=conf("policy/mine.yaml", text))
 
 
+@pytest.mark.slow
 def test_lists_and_free_keys_as_overrides():
     options = ["prompts.template_options.enable_thinking=false", "prompts.template_options.effort=low"]
     assert settings_of(*options).prompts.template_options == {"enable_thinking": False, "effort": "low"}
@@ -232,6 +237,7 @@ def test_an_experiment_sets_what_the_command_line_leaves(conf):
     assert (settings.generation.batch_size, settings.device, settings.labels) == (2, "cuda", {})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("arguments", [["+experiment=night"], ["+experiment=suite", "gate=release"]])
 def test_an_experiments_suite_wins_over_the_release_gates(conf, arguments):
     start = "# @package _global_\ndefaults:\n  - override /prompts: long\n"
@@ -242,6 +248,7 @@ def test_an_experiments_suite_wins_over_the_release_gates(conf, arguments):
     assert (settings.gate.name, settings.prompts.name) == ("release", "long")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "words"), [("nigth", "Did you mean night"), ("night", "@package _global_"), ("typo", "devcie")]
 )
@@ -251,6 +258,7 @@ def test_an_experiment_that_would_change_nothing_is_refused(conf, name, words):
         settings_of(f"+experiment={name}", folder=conf("experiment/night.yaml", "device: cpu"))
 
 
+@pytest.mark.slow
 def test_labels_name_jobs_and_can_be_interpolated():
     overrides = ["+build=7,8", "++team=serving", "labels.devices=2", "policy.name=${team}-${build}"]
     tasks = App().plan(overrides, multirun=True).tasks
@@ -263,7 +271,7 @@ def test_labels_name_jobs_and_can_be_interpolated():
 
 
 @pytest.mark.slow
-def test_completion(conf):
+def test_completion(conf, capsys):
     def offered(line):
         command = [sys.executable, "-m", "gates", "-sc", "query=bash"]
         return subprocess.check_output(command, env=os.environ | {"COMP_LINE": line}, text=True).split()
@@ -289,6 +297,7 @@ def test_help_into_a_closed_pipe_is_silent():
     assert (ended.returncode, ended.stderr) == (0, b"")
 
 
+@pytest.mark.slow
 def test_prompts_are_never_resolved(conf):
     folder = conf("prompts/mine.yaml", yaml.safe_dump({"texts": HOSTILE}))
     assert settings_of("prompts=mine", folder=folder).prompts.texts == HOSTILE
@@ -308,6 +317,7 @@ def test_other_settings_still_interpolate(monkeypatch):
     assert settings_of("model.path=${oc.env:MODEL}").model.path == "org/name"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("multirun", [False, True])
 def test_runs_in_the_same_second_get_folders_of_their_own(multirun, monkeypatch):
     clock = Mock(now=Mock(return_value=datetime(2030, 1, 2, 3, 4, 5)))

@@ -44,6 +44,7 @@ def errors(engine, reference, steps=STEPS):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("variant", tiny.VARIANTS)
 def test_each_family_matches_through_prefill_and_decode(variant, device, folder_of, reference_of):
     error, regret = errors(open_engine(folder_of(variant), device, chunk=23), reference_of(variant))
@@ -77,6 +78,7 @@ def plain_rope(theta, pairs):
     return tuple(theta ** (-i / pairs) for i in range(pairs))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("variant", "wrong"),
     [
@@ -121,6 +123,7 @@ def test_the_limits_notice_a_router_without_its_scales(tensor, measure, limit, r
     assert errors(engine, reference_of("gemma4_moe"), steps=3)[measure] > 2 * limit
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kernels", ["invariant", "vendor"])
 @pytest.mark.parametrize("format", BUILT_IN)
 def test_each_format_matches_transformers_on_its_dequantized_weights(format, kernels, device, tmp_path):
@@ -132,6 +135,7 @@ def test_each_format_matches_transformers_on_its_dequantized_weights(format, ker
     assert relative_error(forced_logits(engine, [TOKENS], STEPS)[0], reference_logits(model, TOKENS)) < NOISE
 
 
+@pytest.mark.slow
 @pytest.mark.smollm2
 def test_smollm2_matches_and_lossless_keeps_its_every_bit(smollm2, device):
     store = open_store(smollm2, device)

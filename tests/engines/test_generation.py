@@ -28,6 +28,7 @@ def test_each_token_is_transformers_choice_but_for_near_ties(folder, device):
         assert (logits.amax(1) - logits[range(40), tokens]).max() < 0.1
 
 
+@pytest.mark.slow
 def test_sequences_end_at_any_end_token_and_their_slots_are_refilled(folder, device):
     engine = open_engine(folder, device)
     whole = tokens_of(engine, 7)

@@ -21,6 +21,7 @@ def folder(tmp_path_factory):
     return tiny.write_variant(tmp_path_factory.mktemp("model"), "llama_odd_sizes")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("policy", POLICIES)
 def test_logits_have_the_same_bits_in_any_batch_and_slot(policy, folder, device):
     engine = open_engine(folder, device, POLICIES[policy])

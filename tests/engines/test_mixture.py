@@ -119,6 +119,7 @@ def expert_placements(engine, layer=0):
     return [each for each in engine.placements if each.role.startswith("expert") and each.layer == layer]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("format", ["bf16", "tile_fp8", "nvfp4", "int6.Int6"])
 def test_a_policys_format_reaches_each_expert(format, original, device, monkeypatch):
     monkeypatch.syspath_prepend(Path(__file__).parents[2] / "examples")
@@ -135,6 +136,7 @@ def test_a_policys_format_reaches_each_expert(format, original, device, monkeypa
     assert torch.equal(torch.stack(list(held)).bfloat16().cpu(), torch.stack(gate_ups).bfloat16())
 
 
+@pytest.mark.slow
 def test_a_checkpoints_scales_reach_each_expert(original, tmp_path, device):
     parts = {"gate": 1.0, "up": 1.0, "down": 1.7}
     scales = {
@@ -168,6 +170,7 @@ def test_vendor_kernels_say_what_the_experts_run_on(original, device):
         assert (each.note is not None) == (device.type == "cuda")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("variant", "policy"),
     [

@@ -35,6 +35,7 @@ def together(session, prompts, replay=False):
     return torch.stack((first.logits, session.decode(slots, first.tokens).logits))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("variant", "policy"),
     [

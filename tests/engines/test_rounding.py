@@ -77,6 +77,7 @@ def test_each_schemes_values_are_the_tables(scheme, device):
     assert InputScheme(*scheme).round(torch.full((1, 200), torch.nan, device=device)).isnan().all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
 def test_each_product_equals_transformers(case, original, tmp_path, device):
     """From the same input: end to end, a last bit moves a code, and that soon moves all others."""
@@ -146,6 +147,7 @@ def test_fused_parts_share_the_largest_fp8_scale_unless_weight_only(declared, or
     assert torch.equal(found, (shared if declared else expected).bfloat16())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", [*CASES, "fp8_cache", "all_at_once"])
 def test_logits_have_the_same_bits_in_any_batch(case, original, tmp_path, device):
     if case in CASES:

@@ -66,6 +66,7 @@ def expected_logits(reference, tokens):
     return reference(torch.tensor([tokens])).logits[:, -1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES)
 def test_rows_of_a_changing_batch_match_whole_sequences(folder_of, family, device):
     engine, reference = engine_of(folder_of(family), device=device), load_reference(folder_of(family))
@@ -179,6 +180,7 @@ def test_a_quantized_checkpoint_keeps_its_values_and_says_so(folder_of, tmp_path
     )
 
 
+@pytest.mark.slow
 def test_a_mixture_of_experts_is_gated_with_its_experts_quantized(folder_of, device):
     def gate(format):
         formats = {"policy__weights__gate_up": format, "policy__weights__down": format}

@@ -53,6 +53,7 @@ def assert_same_operations(own, engine):
     assert max(errors.values()) < 0.02, max(errors, key=errors.get)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name",
     [

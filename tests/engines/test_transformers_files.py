@@ -84,6 +84,7 @@ def rename_declaration(folder, key):
     (folder / "config.json").write_text(json.dumps(keys | ({key: declared} if key else {})))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("key", ["quantization_config", "compression_config"])
 @pytest.mark.parametrize("name", ["llama", "yarn", "qwen3_moe"])
 def test_codes_run_with_their_scales(original, tmp_path, name, key, device):
@@ -94,6 +95,7 @@ def test_codes_run_with_their_scales(original, tmp_path, name, key, device):
     assert {each.format for each in engine_of(folder).placements if "down" in each.role} == {"row_fp8"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", ["ct_fp8_row", "modelopt_nvfp4", "ct_nvfp4"])
 @pytest.mark.parametrize("name", ["llama", "qwen3_moe"])
 def test_codes_without_a_declaration_are_refused(original, tmp_path, name, layout):
@@ -236,7 +238,7 @@ def test_a_wrapper_runs_its_text_decoder_and_says_so(wrapper, tmp_path):
     for run, plain in ((wrapper, wrapper), (folder, multiplied_out(wrapper, folder, tmp_path / "plain"))):
         reference = transformers.AutoModelForImageTextToText.from_pretrained(plain, dtype=torch.float32)
         assert relative_error(logits_of(run), expected_logits(reference)) < 1e-4
-    many = {"prompts__texts": [f"Count to {index}." for index in range(24)], "generation__batch_size": 24}
+    many = {"prompts__texts": [f"Count to {index}." for index in range(96)], "generation__batch_size": 96}
     result = run_gate(
         wrapper, model__engine="transformers", policy__weights__down="fp8_int4", gate__name="quality", **many
     )

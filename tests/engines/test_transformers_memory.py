@@ -90,6 +90,7 @@ def test_the_bits_are_those_of_a_model_in_fp32(folder_of, name):
     assert torch.equal(logits_of(TransformersEngine(opened(folder_of(name)), Policy(), CPU))[:1], expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("layout", "format"), [(None, "bf16"), ("modelopt_w4a16", "bf16"), (None, "nvfp4")])
 def test_weights_take_their_stored_size_and_one_expert_more(folder_of, tmp_path, layout, format):
     plain, policy = folder_of("qwen3_moe"), everywhere(format, head="bf16")
@@ -225,6 +226,7 @@ def verdict_of(folder, **settings):
     return (result["verdict"], result["gates"]["quality"], result["prompts"]), held_on, said
 
 
+@pytest.mark.slow
 def test_a_model_that_overfills_its_device_is_spread_with_the_same_verdict(folder_of, monkeypatch):
     alone = verdict_of(folder_of("gpt_oss"))
     assert alone[1:] == ({None}, False)

@@ -171,6 +171,7 @@ def test_experts_whose_products_are_not_found_stop_the_run(folder_of, monkeypatc
         outputs(engine_of(folder_of("mixtral"), everywhere("row_fp8", activations="fp8_token")))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["llama", "mixtral"])
 def test_a_gate_sees_the_rounding_and_no_fault_in_its_batches(folder_of, family, device):
     settings = {"model__engine": "transformers", "gate__name": "quality", "device": str(device)}

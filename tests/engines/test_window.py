@@ -12,6 +12,7 @@ from gates.engines.native.cache import PagedCache
 from gates.kernels.contract import PAGE
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("window", "chunk"), [(8, 23), (17, 64), (33, 5)])
 def test_a_ring_of_pages_gives_the_bits_of_a_whole_cache(window, chunk, device, tmp_path, monkeypatch):
     tiny.write_variant(tmp_path, "qwen2_window_on", sliding_window=window)

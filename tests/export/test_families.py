@@ -110,6 +110,7 @@ def decompressed(folder, module):
     return BaseCompressor.get_value_from_registry(group.format).decompress(parts, group)["weight"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
 def test_an_export_gives_the_judged_logits_bit_for_bit(source, exported, case):
     assert_same_logits(source(case), CASES[case], exported(case)[0])

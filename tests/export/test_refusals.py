@@ -27,6 +27,7 @@ def down(format, **fields):
     return SideSettings(weights=RoleFormats(down=format), **fields)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("policy", "nearest"),
     [

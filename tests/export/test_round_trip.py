@@ -38,6 +38,7 @@ POLICIES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", POLICIES)
 def test_an_export_gives_the_judged_logits_bit_for_bit(model, tmp_path, name, device):
     result = export(model, tmp_path / "out", POLICIES[name], device=str(device), **MXFP4_ALLOWED)
@@ -124,6 +125,7 @@ def test_shards_stay_within_their_size(model, tmp_path, monkeypatch):
     assert_same_logits(model, MIX, tmp_path / "out")
 
 
+@pytest.mark.slow
 def test_a_search_with_its_default_formats_exports_its_winner(tied, tmp_path):
     formats = ["lossless12", "block_fp8", "row_fp8", "nvfp4"]
     result = run_search(

@@ -110,6 +110,7 @@ def test_it_runs_as_transformers_does_and_alike_in_any_batch(model, device):
     assert sizes == {spec["hidden_size"] * -(-spec["intermediate_size"] // 32) * (24 + 2)}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("engine", ["gates", "transformers"])
 def test_a_gate_judges_the_example(command, device, engine):
     arguments = [f"policy={EXAMPLES / 'int6_mlp.yaml'}", f"model.engine={engine}", *BY_KL]
@@ -135,6 +136,7 @@ def test_a_trace_tells_the_examples_rounding_from_a_fault(command, device, tmp_p
     )
 
 
+@pytest.mark.slow
 def test_a_search_chooses_the_example_and_its_policy_file_runs(command, device, tmp_path):
     code, result = command("mode=search", f"search.formats=[lossless12,{INT6}]", *BY_KL, device=device)
     assert code == 0, result["summary"]
@@ -159,6 +161,7 @@ def test_an_entry_point_may_not_take_a_name_that_is_in_use(command, tmp_path):
     assert "Rename the entry point of int6.Int6" in result["error"]["message"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("old", "new", "remedy"),
     [
@@ -220,6 +223,7 @@ def test_the_digest_follows_the_source_and_its_helpers(tmp_path, monkeypatch, pa
     assert digest(HALF.replace("half", "float"), "STEP = 1") != first
 
 
+@pytest.mark.slow
 def test_a_new_source_misses_the_baselines_cache(command, tmp_path, monkeypatch):
     name = write_format(tmp_path)
 
@@ -231,6 +235,7 @@ def test_a_new_source_misses_the_baselines_cache(command, tmp_path, monkeypatch)
     assert not cached()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("naming", ["policy.head={}", "mode=search search.formats=[{}]"])
 def test_a_new_source_is_not_resumed(command, tmp_path, monkeypatch, naming):
     name = write_format(tmp_path)

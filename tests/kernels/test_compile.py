@@ -38,6 +38,7 @@ def cubin(kernel, format, out, columns, *, rows=1, gated=None, x_scaled=False, a
     return bytes(nvrtc.compile_files(linear.SOURCES[kernel], constants, arch).code)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("format", BUILT_IN)
 def test_each_format_compiles(format):
     assert b"linear" in cubin("linear", format, 28672, 4096, gated="silu")
@@ -45,6 +46,7 @@ def test_each_format_compiles(format):
     assert b"unpack" in cubin("unpack", format, 960, 576)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("format", BUILT_IN)
 def test_the_wide_kernel_compiles_and_fits(format):
     """Two blocks of 8 tiles by 128 rows leave the least room for its ring, which the source checks."""
@@ -55,6 +57,7 @@ def test_the_wide_kernel_compiles_and_fits(format):
     assert b"arrange" in bytes(nvrtc.compile_files(linear.SOURCES["wide"], constants, nvrtc.HOPPER).code)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("format", "unit_bytes"), [("nvfp4", 576), ("tile_fp8", 1024)])
 @pytest.mark.parametrize(("out", "columns"), [(28672, 4096), (4096, 14336), (6148, 5000)])
 def test_the_kernel_of_one_row_compiles(format, unit_bytes, out, columns):
@@ -63,6 +66,7 @@ def test_the_kernel_of_one_row_compiles(format, unit_bytes, out, columns):
     assert b"one_row" in bytes(nvrtc.compile_files(linear.SOURCES["one_row"], constants, nvrtc.HOPPER).code)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("arch", SHARED_LIMITS)
 def test_each_cuda_kernel_compiles(arch):
     """Their shared memory is static, and the assembler refuses more than the 48 KB that every GPU has."""
@@ -75,6 +79,7 @@ def test_each_cuda_kernel_compiles(arch):
     assert b"read_all" in bytes(nvrtc.compile_files(("bandwidth.cu",), (("LOADS", 8),), arch).code)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arch", "reader", "bits"),
     [

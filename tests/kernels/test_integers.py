@@ -14,6 +14,7 @@ pytest.importorskip("cuda.core", reason="cuda-core is installed on Linux only")
 from gates.kernels import linear, nvrtc
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("variant", INTEGER_VARIANTS, ids=str)
 def test_each_variant_compiles(variant):
     weight = stored_integers(1, 150, *variant)

@@ -33,6 +33,7 @@ def place(parts, bias=None, gated=None):
     return PackedMatrix([[part] for part in parts], bias, gated)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", SHAPES)
 @pytest.mark.parametrize("format", BUILT_IN)
 def test_products_are_right_and_have_the_same_bits_in_any_batch_and_slot(format, shape, device):

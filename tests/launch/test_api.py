@@ -67,6 +67,7 @@ def test_inside_another_hydra_app(quick, tmp_path):
     assert done.stdout.startswith("promote\npolicy=theirs is not known")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("overrides", "words"),
     [
@@ -83,6 +84,7 @@ def test_bad_input_raises(overrides, words):
         gates.run(*overrides)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("override", ["polcy=lossless", "policy.head=fp7"])
 def test_bad_input_replaces_the_earlier_result(script, tmp_path, override):
     script("promoted")
@@ -92,6 +94,7 @@ def test_bad_input_replaces_the_earlier_result(script, tmp_path, override):
     assert json.loads((tmp_path / "result.json").read_text())["verdict"] == "error"
 
 
+@pytest.mark.slow
 def test_a_fault_is_a_result_and_ctrl_c_reaches_the_caller(script):
     script(ZeroDivisionError("a bug"), KeyboardInterrupt())
     result = gates.run("device=cpu")

@@ -53,6 +53,7 @@ def test_a_job_ends_with_the_process_that_started_it(quick, tmp_path):
     assert not (tmp_path / "result.json").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "gpus", "workers"), [("gpus", "abc", 3), ("joblib", "", 1)])
 def test_as_many_workers_as_gpus(joblib, tmp_path, monkeypatch, name, gpus, workers):
     monkeypatch.setattr(drive, "visible_gpus", lambda: list(gpus))

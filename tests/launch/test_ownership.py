@@ -49,6 +49,7 @@ def here(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "command",
     [
@@ -75,6 +76,7 @@ def test_the_earlier_promotion_goes_and_the_other_tools_report_stays(cells, caps
     assert (intact(), verdict(folder)) == (True, "error")
 
 
+@pytest.mark.slow
 def test_files_that_are_not_in_the_way_stop_nothing(script):
     script("promoted", "promoted")
     names = ["summary.csv", "search_policy.yaml", ".lock", *(name for name in THEIRS if "/" in name)]
@@ -127,6 +129,7 @@ SERVERS = "baseline.server.url=http://127.0.0.1:9 policy.server.url=http://127.0
 RECORDED = "baseline.recording=kept.json policy.server.url=http://127.0.0.1:9"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "command",
     [
@@ -151,6 +154,7 @@ def test_an_output_is_no_other_file_of_the_run(command, script, monkeypatch, cap
     assert "a file of its own" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "command",
     [

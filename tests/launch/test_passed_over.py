@@ -15,6 +15,7 @@ def test_a_sweep_clears_the_run_folders_that_it_does_not_write_to(quick, cells, 
     assert (bystander / "result.json").exists()
 
 
+@pytest.mark.slow
 def test_so_it_does_where_a_file_names_them(script, cells, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     script("rejected")

@@ -92,6 +92,7 @@ def test_each_side_and_job_keeps_its_own(password):
         passwords.real_url(held[0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "arguments",
     [
@@ -111,6 +112,7 @@ def test_no_error_quotes_it(arguments, leaks):
     assert leaks() == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("multirun", [False, True])
 def test_a_printed_command_asks_for_the_password(capfd, multirun):
     (task,) = App().plan([f"policy.server.url={URL}"], multirun).tasks
@@ -161,6 +163,7 @@ def test_a_key_as_the_user_reaches_the_job_and_nothing_else(credentials, leaks, 
     assert "build=7" in next(Path().rglob("result.json")).read_text()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "arguments",
     [

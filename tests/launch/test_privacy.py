@@ -97,6 +97,7 @@ def test_public_results_merge_as_the_whole_ones_do(command, holders):
     assert holders() == set()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("terminal", "ci", "shown"), [(True, "", True), (True, "true", False), (False, "", False)]
 )
@@ -112,6 +113,7 @@ def test_a_bad_record_is_quoted_only_to_a_person(command, holders, monkeypatch, 
     assert (MARKER in str(raised.value)) == shown
 
 
+@pytest.mark.slow
 def test_a_crash_that_names_the_text(command, script, holders):
     script(RuntimeError(f"cannot handle {MARKER}"))
     assert main([*command, "-m", "hydra.sweep.dir=out"]) == 3

@@ -42,6 +42,7 @@ def test_real_runs_record_their_verdicts(cells):
     assert all("policy=nvfp4_all" in step["command"] for step in rejected["explanation"]["next_steps"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flags", [[], ["-m"]])
 def test_the_default_folder(script, tmp_path, monkeypatch, flags):
     script("promoted")
@@ -69,6 +70,7 @@ def caused_by(cause):
     return error
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fate", "code", "words"),
     [
@@ -104,6 +106,7 @@ def test_nothing_stale_is_there_while_the_job_runs(script, reused):
     assert left == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "override",
     ["policy=losless", "--config-dir=nowhere", "gate.tie_margin=nan", "--quiet", "--cfg=jbo", "-cd"],
@@ -141,6 +144,7 @@ def test_a_bad_config_replaces_the_result_wherever_its_folder_is_named(reused, m
     assert main(["merge", "run", "--output", "merged"]) == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("arguments", ["policy=losless", "polcy=lossless", "--cfg job policy=losless"])
 def test_a_bad_config_costs_no_other_cell_its_result(reused, arguments):
     other = reused.rename(reused.with_name("bf16"))
@@ -148,6 +152,7 @@ def test_a_bad_config_costs_no_other_cell_its_result(reused, arguments):
     assert result_in(other)["verdict"] == "promote"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("arguments", ["-m hydra.run.dir=", "hydra.sweep.dir="])
 def test_either_key_names_the_folder(script, reused, arguments):
     script("rejected")
@@ -186,6 +191,7 @@ def test_merged_runs_show_their_dates_and_commits(script, tmp_path, monkeypatch)
     assert all(commit[:7] in Path("merged/summary.md").read_text() for commit in commits)
 
 
+@pytest.mark.slow
 def test_a_gpu_that_torch_cannot_use_is_named(script, tmp_path, monkeypatch):
     (tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho 'NVIDIA A100, 470.57'\n")
     (tmp_path / "nvidia-smi").chmod(0o755)
@@ -215,6 +221,7 @@ def test_a_disk_that_fills_at_the_end_leaves_no_verdict(script, reused, monkeypa
     assert {entry.name for entry in reused.iterdir()} <= {".hydra", ".gates.lock", ".resume.json"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fate", "code"), [("rejected", 0), ("promoted", 1), (InputError("bad"), 2), (RuntimeError("bug"), 3)]
 )

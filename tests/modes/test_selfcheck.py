@@ -26,6 +26,7 @@ def selfcheck(server, weightless, folder, *overrides):
     return code, read_result(folder / "result.json")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("noise", "code", "word"), [(0.05, 0, "PASSED"), (3.0, 1, "FAILED")])
 def test_a_stale_cache_fails_and_its_twin_passes(noise, code, word, model, weightless, tmp_path, capsys):
     server = Vllm(model, logits=chain(), cached_logits=chain(noise))

@@ -24,6 +24,7 @@ def gates(tmp_path, monkeypatch):
     return gates
 
 
+@pytest.mark.slow
 def test_an_option_reaches_the_template_with_its_type(gates):
     Path("model/chat_template.jinja").write_text("{{ 'a' if enable_thinking is false else 'b c d' }}")
     thinking, quick = (

@@ -91,6 +91,7 @@ FORMS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FORMS)
 def test_each_form_in_each_encoding_gives_the_clean_prompts(read, name):
     for encoding in ("utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"):
@@ -369,6 +370,7 @@ def test_yaml_alias_bomb(read, seed, message):
         read("a.yaml", "\n".join([f"k0: &k0 {seed}", *levels, "prompts: *k19"]))
 
 
+@pytest.mark.slow
 def test_damaged_files_never_crash(read):
     rng = random.Random(0)
     forms = [*FORMS.items(), ("chat.json", json.dumps([SHAREGPT])), ("chat.yaml", yaml.safe_dump([CHAT]))]
@@ -387,6 +389,7 @@ def test_damaged_files_never_crash(read):
     assert refused
 
 
+@pytest.mark.slow
 def test_the_readers_and_reports_import_no_torch():
     code = "import sys, gates.prompts, gates.report; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0

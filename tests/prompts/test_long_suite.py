@@ -15,6 +15,7 @@ LONG = yaml.safe_load((Path(__file__).parents[2] / "conf" / "prompts" / "long.ya
 del LONG["name"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("chat", [True, False])
 def test_lengths_spread_up_to_the_context(prompts_of, chat):
     prompts = prompts_of(None, context=12_000, limit=16, chat=chat, **LONG)
@@ -23,6 +24,7 @@ def test_lengths_spread_up_to_the_context(prompts_of, chat):
     assert lengths[0] < 1000 < lengths[4] < lengths[8] / 1.8 < lengths[12] / 3.4
 
 
+@pytest.mark.slow
 def test_the_facts_lie_far_before_the_question(prompts_of):
     for prompt in prompts_of(None, context=16_000, limit=8, **LONG):
         assert prompt.text.index("\n1. ") < len(prompt.text) / 4 + 100
@@ -44,6 +46,7 @@ def test_a_context_that_is_too_short(prompts_of):
         PromptSettings(max_context=200).validate()
 
 
+@pytest.mark.slow
 def test_the_texts_that_stored_baselines_rest_on():
     model = SimpleNamespace(name="m", vocab_size=301, context=2**17, random=True, tokenizer=lambda: None)
     prompts = encode_prompts(PromptSettings(**LONG), model, 96)

@@ -452,6 +452,7 @@ CUTTABLE = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CUTTABLE)
 def test_a_limit_stops_before_any_cut(prompts_of, name):
     data = CUTTABLE[name].encode()
@@ -460,6 +461,7 @@ def test_a_limit_stops_before_any_cut(prompts_of, name):
             assert [each.text for each in prompts_of(content, name, limit=3)] == TEXTS[:3]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CUTTABLE)
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-32", "cp1252"])
 def test_a_limit_gives_the_first_prompts_whole(prompts_of, name, encoding):
@@ -479,6 +481,7 @@ def test_a_cut_that_is_reached_is_refused(prompts_of):
         prompts_of(json.dumps([says("system", "A"), USER, USER])[:-9], "a.json", limit=1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "start", "piece"),
     [("a.txt", "", "Hi\n"), ("a.jsonl", "", '"Hi"\n'), ("a.json", "[", '"Hi",'), ("a.csv", "text\n", "Hi\n")],

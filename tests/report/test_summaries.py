@@ -46,6 +46,7 @@ def test_an_inconclusive_run_and_a_rejection_before_loading(tmp_path, monkeypatc
     assert [failure.get("type").split()[0] for failure in failures] == ["INCONCLUSIVE", "REJECT"]
 
 
+@pytest.mark.slow
 def test_a_server_has_a_bound_and_no_memory(tmp_path):
     served, local = gate_result(gate="quality", mean_kl=0.0125), gate_result()
     served["gates"]["quality"]["top_k"] = 20

@@ -94,6 +94,7 @@ def test_a_sweep_with_a_trace_is_no_promotion(shown, tmp_path):
     assert counts == "1 promoted, 1 traced and aligned"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("encoding", ["utf-8", "ascii", "cp1252"])
 def test_text_stays_text_in_any_encoding(monkeypatch, tmp_path, encoding):
     stream = io.TextIOWrapper(io.BytesIO(), encoding, write_through=True)

@@ -92,6 +92,7 @@ def paths(node):
     ]
 
 
+@pytest.mark.slow
 def test_whatever_is_read_can_be_summarized(read_changed, tmp_path):
     values = (GONE, None, -1, 10**400, "x", [7], {"x": 7})
     damages = [(name, path) for name in ("rejected", "error") for path in paths(stored(name))]

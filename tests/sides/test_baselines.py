@@ -127,6 +127,7 @@ def start(target, *arguments):
     return process
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_a_writer_killed_at_any_moment_leaves_all_or_nothing(entries, caplog):
     sequences, seen = [[1, 2, 3]] * 1000, set()

@@ -55,6 +55,7 @@ def test_memory_is_estimated_before_loading(model, no_loading, monkeypatch):
         run_gate(model, generation__max_new_tokens=4000)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("gate", ["strict", "quality"])
 def test_sequences_that_all_end_at_once_compare_no_decode(model, tmp_path, gate):
     firsts = [each["baseline_tokens"][0] for each in run_gate(model)["prompts"]]
@@ -66,6 +67,7 @@ def test_sequences_that_all_end_at_once_compare_no_decode(model, tmp_path, gate)
     assert run_gate(folder, **policy, generation__stop_at_eos=False)["verdict"] == "reject"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("gate", ["strict", "quality"])
 @pytest.mark.parametrize("side", ["baseline", "candidate"])
 @pytest.mark.parametrize("phase", ["prefill", "decode"])

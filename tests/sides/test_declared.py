@@ -41,6 +41,7 @@ def candidate_of(model, **overrides):
     return open_job(settings_for(model, **overrides), model).candidate.arithmetic
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "clipped", [None, "model.layers.0.mlp.down_proj.input_scale", f"{ATTENTION}.v_scale"]
 )
@@ -84,6 +85,7 @@ def test_only_a_cache_that_is_cast_may_have_no_scales(original, tmp_path):
         candidate_of(static)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("setting", "config", "message"),
     [
@@ -106,6 +108,7 @@ def test_fused_parts_share_the_largest_input_scale(original, tmp_path):
     assert inputs["down", 1, "decode"][0].scale == pytest.approx(64 / 448)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("layout", "scale"), [("ct_nvfp4", "global_scale"), ("modelopt_nvfp4", "scale_2")])
 def test_unequal_global_scales_reject_unless_allowed(layout, scale, original, tmp_path):
     folder = write_quantized(original, tmp_path, layout)

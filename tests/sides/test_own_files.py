@@ -90,6 +90,7 @@ def retyped(original, path, token, kind, **more):
     return write_gguf(original, path.with_suffix(".b"), metadata={"tokenizer.ggml.token_type": types}, **more)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("token", "kind", "vanishes"),
     [

@@ -74,6 +74,7 @@ def names(ours, path):
     return forth
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("legacy", [True, False])
 @pytest.mark.parametrize("as_json", [True, False])
 def test_a_healthy_file_raises_no_alarm(as_json, legacy, trained, tmp_path):

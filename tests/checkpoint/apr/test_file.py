@@ -31,6 +31,7 @@ def test_the_writer_gives_the_size_that_aprenders_tests_pin():
     assert len(apr_bytes({"name": "x" * 178}, tensors)) == 516
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("via_gguf", [False, True])
 @pytest.mark.parametrize("variant", ["llama_tied", "llama_biases", "qwen2", "qwen3"])
 def test_a_file_equals_its_source(variant, via_gguf, tmp_path):
@@ -38,6 +39,7 @@ def test_a_file_equals_its_source(variant, via_gguf, tmp_path):
     assert_same(source, open_path(write_apr(tmp_path, tmp_path / "any-name", via_gguf=via_gguf)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("storage", ["single", "stacked", "gguf"])
 @pytest.mark.parametrize("variant", ["mixtral", "qwen3_moe"])
 def test_a_mixture_equals_its_source(variant, storage, tmp_path):

@@ -19,6 +19,7 @@ def differences(folder, path):
     return [f"{each['name']}: {each['summary']}" for each in found]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("engine", ["gates", "transformers"])
 @pytest.mark.parametrize(("kind", "verdict"), [("BF16", "promote"), ("Q4", "reject")])
 def test_a_file_is_gated_against_its_original(kind, verdict, engine, copy, tmp_path):
@@ -52,6 +53,7 @@ def test_an_import_from_safetensors_is_only_a_candidate_and_needs_allowing(copy,
         assert part in warning
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("metadata", "name"),
     [

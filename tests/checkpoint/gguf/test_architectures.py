@@ -66,6 +66,7 @@ def error_from_llama_cpp(path, ours=None):
 needs_llama_cpp = pytest.mark.skipif(not shutil.which("llama-results"), reason="needs llama.cpp on the PATH")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_a_bf16_file_equals_its_source(variant, source, tmp_path):
     original, converted = open_path(source(variant)), open_path(write_gguf(source(variant), tmp_path / "a"))
@@ -75,12 +76,14 @@ def test_a_bf16_file_equals_its_source(variant, source, tmp_path):
     assert len(converted.serving_issues) == (variant == "phi3_longrope")
 
 
+@pytest.mark.slow
 @needs_llama_cpp
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_logits_equal_llama_cpps(variant, source, tmp_path):
     assert error_from_llama_cpp(write_gguf(source(variant), tmp_path / "a", "F32")) < NOISE
 
 
+@pytest.mark.slow
 @needs_llama_cpp
 @pytest.mark.parametrize(
     ("variant", "missing"),
@@ -97,6 +100,7 @@ def test_a_missing_key_gets_llama_cpps_default(variant, missing, source, tmp_pat
     assert error_from_llama_cpp(path) < NOISE < 2 * NOISE < error_from_llama_cpp(path, source(variant))
 
 
+@pytest.mark.slow
 @needs_llama_cpp
 def test_each_expert_has_a_scale_of_its_own(source, tmp_path):
     scales = torch.linspace(0.5, 2, 6)
@@ -106,6 +110,7 @@ def test_each_expert_has_a_scale_of_its_own(source, tmp_path):
     assert error_from_llama_cpp(path) < NOISE < 2 * NOISE < error_from_llama_cpp(path, source("mixtral"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["Q8_0", "Q4_0", "MXFP4"])
 @pytest.mark.parametrize(
     ("variant", "module"),
@@ -168,6 +173,7 @@ def test_what_llama_cpp_ignores_is_a_difference(variant, change, message, source
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("variant", "metadata", "tensors", "message"),
     [
@@ -197,6 +203,7 @@ def test_what_is_not_run_is_refused_by_name(variant, metadata, tensors, message,
         open_path(write_gguf(source(variant), tmp_path / "a", metadata=metadata, tensors=tensors))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("engine", ["gates", "transformers"])
 def test_a_mixture_is_promoted_and_one_with_two_experts_swapped_is_not(engine, source, tmp_path):
     folder, name = source("granitemoe"), "blk.1.ffn_down_exps.weight"

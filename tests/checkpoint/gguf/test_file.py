@@ -18,6 +18,7 @@ CPU = torch.device("cpu")
 UP, STORED_UP = "model.layers.1.mlp.up_proj", "blk.1.ffn_up.weight"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "variant",
     ["llama", "llama_tied", "llama_biases", "llama_llama3_rope", "llama_linear_rope", "qwen2", "qwen3"],

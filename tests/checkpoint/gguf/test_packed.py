@@ -39,6 +39,7 @@ def test_the_engine_holds_the_files_values_in_the_files_bytes(kind, variant, tmp
     assert estimate == sum(each.n_bytes for each in tensors if len(each.shape) == 2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("engine", ["gates", "transformers"])
 def test_a_version_1_tokens_file_of_packed_weights_is_refused(engine, original, tmp_path):
     path, file = write_gguf(original, tmp_path / "a.gguf", "Q8_0"), tmp_path / "tokens.json"

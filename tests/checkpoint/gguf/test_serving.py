@@ -46,6 +46,7 @@ def with_tokens(original, path, names):
     return write_gguf(original, path, metadata={"tokenizer.ggml.tokens": tokens})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("names", "ends"), NAMED)
 def test_end_tokens_go_by_name_as_in_llama_cpp(names, ends, original, tmp_path):
     model = open_path(path := with_tokens(original, tmp_path / "a.gguf", names))
@@ -103,6 +104,7 @@ def test_a_bad_scale_is_refused_by_name(part, value, original, tmp_path):
         open_path(path)
 
 
+@pytest.mark.slow
 def test_a_version_1_tokens_file_holds_only_where_the_end_tokens_are_the_same(original, tmp_path):
     same, more = write_gguf(original, tmp_path / "a"), with_tokens(original, tmp_path / "b", ["<|eot_id|>"])
     file = tmp_path / "tokens.json"

@@ -71,6 +71,7 @@ def trained_vocabulary(sentencepiece):
     return {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("llama-tokenize"), reason="needs llama.cpp on the PATH")
 @pytest.mark.parametrize("pre", ["default", "Phi-3", "gemma4", *SPLITTINGS])
 def test_tokens_equal_llama_cpps(pre, tmp_path):

@@ -245,6 +245,7 @@ def test_a_wrappers_ignore_list_holds_under_either_prefix(prefix, source, tmp_pa
         open_path(write_quantized(original, tmp_path / "b", "ct_fp8_row", ignore=ignore))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("variant", "change", "message"),
     [

@@ -14,6 +14,7 @@ CPU = torch.device("cpu")
 UP = "model.layers.1.mlp.up_proj"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("variant", PLAIN_VARIANTS)
 def test_tensors_rope_and_windows_equal_transformers(variant, tmp_path):
     checkpoint = open_path(write_variant(tmp_path, variant, shard_size="400KB"))

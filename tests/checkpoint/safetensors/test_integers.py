@@ -108,6 +108,7 @@ def assert_read_as(folder, weights, label, native):
     return model
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("native", [True, False])
 @pytest.mark.parametrize("name", COMPRESSED)
 def test_compressed_tensors_is_read_as_its_library_reads_it(name, native, original, foreign, tmp_path):
@@ -131,6 +132,7 @@ def test_compressed_tensors_is_read_as_its_library_reads_it(name, native, origin
             )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("native", [True, False])
 @pytest.mark.parametrize("name", WORDS)
 def test_gptq_and_awq_follow_their_formulas(name, native, original, foreign, tmp_path):
@@ -198,6 +200,7 @@ def test_a_symmetric_scale_may_be_negative(original, tmp_path):
     assert torch.equal(open_path(tmp_path).matrix(UP, CPU).dequantize(), -weights[UP])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("module", "verdict"), [(DOWN, "promote"), (UP, "reject")])
 def test_unequal_schemes_in_a_fused_matrix_reject_unless_allowed(module, verdict, original, tmp_path):
     write_integers(original, tmp_path, gptq(dynamic={f"+:{module}": {"bits": 8}}))
@@ -229,6 +232,7 @@ def test_the_experts_of_a_layer_share_a_scheme(tmp_path):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["w8a8", "mixed"])
 def test_both_engines_judge_a_checkpoint_alike(name, original, tmp_path):
     write_compressed(original, tmp_path, COMPRESSED[name][0])
@@ -283,6 +287,7 @@ def all_are(value):
     return lambda tensor: torch.full_like(tensor, value)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("native", [True, False])
 @pytest.mark.parametrize(
     ("name", "part", "change", "message"),

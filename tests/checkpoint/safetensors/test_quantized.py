@@ -39,6 +39,7 @@ def group(targets=("Linear",), **weights):
     return {"targets": list(targets), "weights": {"type": "float", "num_bits": 8} | weights}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_codes_are_kept_and_the_notes_say_how_they_run(layout, original, tmp_path, device):
     checkpoint, plain = open_path(write_quantized(original, tmp_path, layout)), open_path(original)
@@ -77,6 +78,7 @@ def test_hugging_face_fp8_equals_transformers(layout, original, tmp_path):
         assert torch.equal(weight.dequantize(), expected[:rows, :columns].float())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scheme", ["FP8", "FP8_DYNAMIC", "FP8_BLOCK", "NVFP4", "NVFP4A16"])
 def test_what_compressed_tensors_writes_is_read_as_it_reads_it(scheme, original, copy):
     pytest.importorskip("compressed_tensors")
@@ -159,6 +161,7 @@ def test_only_the_config_declares_an_fp8_cache(original, tmp_path):
     assert "holds scales for an fp8 cache but declares none" in open_path(scaled).notes[1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("layout", "config", "message"),
     [
@@ -211,6 +214,7 @@ def last_is(value):
     return change
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("layout", "part", "change", "message"),
     [

@@ -47,6 +47,7 @@ def declare(folder, **changes):
     return folder
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("layout", "plain", "config", "loads"),
     [
@@ -137,6 +138,7 @@ def test_a_gptq_rule_must_match_the_fused_name(rule, found, source, tmp_path):
     assert issues(declare(tmp_path, dynamic={rf"+:.*\.{rule}": {"bits": 8}})) == found
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("config", "changes", "found"),
     [

@@ -162,6 +162,7 @@ def as_logits(answer, logprobs):
     logprobs["top_logprobs"] = [{key: p + 5 for key, p in top.items()} for top in logprobs["top_logprobs"]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("edit", "error", "words"),
     [

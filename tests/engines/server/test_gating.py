@@ -19,6 +19,7 @@ from gates.engines.server.live import LiveServer
 CHAT = {"prompts__chat": True}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [Vllm, Sglang])
 @pytest.mark.parametrize(("noise", "verdict"), [(0.01, "promote"), (1.0, "reject")])
 def test_two_servers_are_judged_by_their_kl(kind, noise, verdict, serve, served_model):
@@ -29,6 +30,7 @@ def test_two_servers_are_judged_by_their_kl(kind, noise, verdict, serve, served_
     assert result["candidate"]["server"]["url"] == sides[1].url
 
 
+@pytest.mark.slow
 def test_a_recording_stands_in_for_either_side(serve, served_model, tmp_path):
     old, new, path = serve(logits=chain()), serve(logits=chain(1.0)), tmp_path / "new.json"
     few = ENOUGH | CHAT | {"generation__max_new_tokens": 5}
@@ -43,6 +45,7 @@ def test_a_recording_stands_in_for_either_side(serve, served_model, tmp_path):
     assert gate(served_model, path, old, **few)["gates"]["quality"]["mean_kl"] > 0.01
 
 
+@pytest.mark.slow
 def test_a_fault_of_decode_alone_shows_against_a_recording(serve, served_model, tmp_path):
     old, path = serve(logits=chain()), tmp_path / "old.json"
     few = ENOUGH | {"generation__max_new_tokens": 5}
@@ -52,6 +55,7 @@ def test_a_fault_of_decode_alone_shows_against_a_recording(serve, served_model, 
     assert gate(served_model, path, old, **few)["gates"]["quality"]["mean_kl"] < 1e-6
 
 
+@pytest.mark.slow
 def test_a_margin_is_that_of_decode_where_prefill_prefers_another_token(serve, served_model):
     new = serve(logits=chain(3.0))
     old = serve(logits=chain(), logprobs=new.logprobs)
@@ -63,6 +67,7 @@ def test_a_margin_is_that_of_decode_where_prefill_prefers_another_token(serve, s
     assert flip["margin"] == pytest.approx(expected.item(), abs=1e-4)
 
 
+@pytest.mark.slow
 def test_a_server_is_held_against_the_weights(serve, served_model):
     one = {"model__engine": "transformers", "gate__measure_quality": True}
     result = gate(served_model, None, serve(), **one, **CHAT)
@@ -72,6 +77,7 @@ def test_a_server_is_held_against_the_weights(serve, served_model):
     assert (result["verdict"], result["gates"]["tokens"]["passed"]) == ("reject", False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("batch_size", [1, 3])
 def test_tokens_that_depend_on_the_load_reject_only_where_invariance_is_asked_for(
     batch_size, serve, served_model
@@ -115,6 +121,7 @@ def biased(server):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("change", "name"),
     [
@@ -131,6 +138,7 @@ def test_what_a_server_does_otherwise_is_named(change, name, serve, served_model
     assert (result["verdict"], differences(result)) == ("reject", [name])
 
 
+@pytest.mark.slow
 def test_a_server_of_another_size_is_named_as_another_model(serve, served_model, tmp_path):
     folder = shutil.copytree(served_model, tmp_path / "Tiny-1.5B-Instruct")
     for name, found in (
@@ -141,6 +149,7 @@ def test_a_server_of_another_size_is_named_as_another_model(serve, served_model,
         assert differences(gate(folder, serve(), serve(name=name))) == found
 
 
+@pytest.mark.slow
 def test_a_template_may_print_the_date(serve, served_model, tmp_path):
     folder = shutil.copytree(served_model, tmp_path / "dated")
     (folder / "chat_template.jinja").write_text("{{ strftime_now('%d %b %Y') }}" + CHAT_TEMPLATE)
@@ -150,11 +159,13 @@ def test_a_template_may_print_the_date(serve, served_model, tmp_path):
     assert differences(gate(folder, today, stale, **CHAT)) == ["chat_template"]
 
 
+@pytest.mark.slow
 def test_what_cannot_be_asked_is_unchecked(serve, served_model):
     result = gate(served_model, serve(), serve(Gateway))
     assert (result["verdict"], differences(result)) == ("reject", ["unchecked_server_tokenizer"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("limit", "verdict"), [(1.9, "promote"), (2.1, "reject")])
 def test_speeds_are_tokens_over_time(limit, verdict, serve, served_model, monkeypatch):
     slow, fast = serve(Sglang, logits=chain()), serve(logits=chain())
@@ -180,6 +191,7 @@ def test_speeds_are_tokens_over_time(limit, verdict, serve, served_model, monkey
         assert figures == pytest.approx([640 * batch, 0.1, 50 * batch, 0.02, 100 * batch, 0.01])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [Vllm, Sglang])
 def test_speculation_is_timed_on_answers_to_whole_prompts_with_its_acceptance(kind, serve, served_model):
     plain, drafting = serve(logits=chain()), serve(kind, logits=chain(), drafts=(8, 2))
@@ -194,6 +206,7 @@ def test_speculation_is_timed_on_answers_to_whole_prompts_with_its_acceptance(ki
     assert {(tuple(body["prompt"][-3:]) in ends, body["max_tokens"]) for body in streamed} == {(True, 65)}
 
 
+@pytest.mark.slow
 def test_an_answer_that_is_held_back_is_not_fast(serve, served_model, monkeypatch):
     steady, held = serve(logits=chain()), serve(logits=chain())
 
@@ -216,6 +229,7 @@ def test_a_limit_that_cannot_be_measured_is_refused_before_any_request(limit, se
     assert server.requests == []
 
 
+@pytest.mark.slow
 def test_a_sweep_and_a_merge_tell_each_fate_and_keep_no_secret(
     serve, served_model, tmp_path, monkeypatch, capsys
 ):

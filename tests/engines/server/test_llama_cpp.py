@@ -66,6 +66,7 @@ def gate(folder, url, **overrides):
     return run_gate(folder, **settings | overrides)
 
 
+@pytest.mark.slow
 def test_a_bf16_file_is_promoted_whatever_its_defaults_and_a_4_bit_cache_is_rejected(folder, q8_0, tmp_path):
     with serving(write_gguf(folder, tmp_path / "bf16.gguf", "BF16", "smollm"), HOSTILE, slots=50) as url:
         healthy = gate(folder, url)
@@ -84,6 +85,7 @@ def test_a_bf16_file_is_promoted_whatever_its_defaults_and_a_4_bit_cache_is_reje
     assert damaged["gates"]["artifact"]["passed"]
 
 
+@pytest.mark.slow
 def test_another_template_is_named_and_two_servers_are_timed(folder, q8_0):
     short = {"prompts__limit": 1, "generation__max_new_tokens": 2, "generation__batch_size": 2}
     timed = {"gate__throughput__enabled": True, "gate__throughput__context": 4, "gate__throughput__steps": 3}
@@ -95,6 +97,7 @@ def test_another_template_is_named_and_two_servers_are_timed(folder, q8_0):
     assert len(result["gates"]["throughput"]["timings"]) == 8
 
 
+@pytest.mark.slow
 def test_tokens_inside_a_character_have_their_own_logprobs(folder, q8_0, served_model):
     backend, cpu = ServerBackend(), torch.device("cpu")
     model = backend.open(ModelSettings(path=str(q8_0)))

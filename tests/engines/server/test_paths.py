@@ -26,6 +26,7 @@ def failed(result):
     return [each["name"] for each in result["gates"]["paths"]["paths"] if not each["passed"]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "settings"), [(Vllm, FEW), (Sglang, FEW), (Vllm, ENOUGH)], ids=["strict", "sglang", "release"]
 )
@@ -59,6 +60,7 @@ def on_second_sight(server, logits):
     return server
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("noise", "verdict"), [(0.05, "promote"), (3.0, "reject")])
 def test_garbage_in_the_pass_alone_rejects_a_release(noise, verdict, serve, served_model):
     candidate = on_second_sight(serve(logits=chain()), chain(noise))
@@ -67,6 +69,7 @@ def test_garbage_in_the_pass_alone_rejects_a_release(noise, verdict, serve, serv
     assert ("alone" in failed(result)) == (verdict == "reject")
 
 
+@pytest.mark.slow
 def test_nan_in_a_later_pass_rejects_a_release(serve, served_model):
     candidate, seen = serve(logits=chain()), set()
 
@@ -86,6 +89,7 @@ def test_nan_in_a_later_pass_rejects_a_release(serve, served_model):
     assert not reverse["gates"]["batch"]["passed"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("invariant", "verdict"), [(False, "promote"), (True, "reject")])
 def test_twins_that_vary_with_load_pass_strict_unless_invariance_is_asked_for(
     invariant, verdict, serve, served_model
@@ -97,6 +101,7 @@ def test_twins_that_vary_with_load_pass_strict_unless_invariance_is_asked_for(
     assert (result["verdict"], result["gates"]["tokens"]["passed"]) == (verdict, True)
 
 
+@pytest.mark.slow
 def test_strict_takes_its_tokens_from_requests_sent_alone(serve, served_model):
     baseline = serve(logits=chain(), crowded_logits=chain(9.0), crowd=2, patience=0.05)
     result = gate(served_model, baseline, serve(logits=chain()), **FEW)
@@ -108,6 +113,7 @@ def noisy_prefill(serve, prefill, decode=0.005):
     return serve(logits=two_ways(decode), logprobs=lambda tokens: two_ways(prefill)(tokens).log_softmax(1))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("decode", "verdict"), [(-0.005, "promote"), (-0.3, "reject")])
 def test_a_baselines_distance_from_its_own_scoring_is_allowed_for(decode, verdict, serve, served_model):
     sides = noisy_prefill(serve, 0.4), noisy_prefill(serve, 0.4, decode)
@@ -124,12 +130,14 @@ def test_nothing_is_allowed_for_where_the_baseline_did_not_score(serve, served_m
     assert (result["verdict"], result["gates"]["release"]["baseline_noise"]) == ("reject", 0)
 
 
+@pytest.mark.slow
 def test_a_broken_baseline_excuses_nothing(serve, served_model):
     result = gate(served_model, noisy_prefill(serve, 3.0), noisy_prefill(serve, 3.0, -0.005), **ENOUGH)
     assert (result["verdict"], result["gates"]["release"]["inconclusive"]) == ("reject", False)
     assert any("its own scoring" in note for note in result["notes"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("wrong", [False, True])
 def test_a_token_that_comes_without_logprobs_is_still_judged(wrong, serve, served_model):
     candidate = serve(logits=chain())
@@ -150,6 +158,7 @@ def test_a_token_that_comes_without_logprobs_is_still_judged(wrong, serve, serve
     )
 
 
+@pytest.mark.slow
 def test_steps_for_which_no_logprobs_can_be_had_stop_a_promotion(serve, served_model):
     candidate, asked = serve(logits=chain()), set()
 
@@ -174,6 +183,7 @@ def recording(served_model, tmp_path_factory):
     return path
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("noise", "verdict"), [(0.05, "promote"), (0.7, "reject")])
 def test_a_fault_in_decode_weighs_the_same_against_a_recording(
     noise, verdict, recording, serve, served_model
@@ -188,11 +198,13 @@ def test_a_fault_in_decode_weighs_the_same_against_a_recording(
     )
 
 
+@pytest.mark.slow
 def test_the_cache_is_judged_against_a_recording(recording, serve, served_model):
     result = gate(served_model, recording, serve(logits=chain(), cached_logits=chain(3.0)), **ENOUGH)
     assert (result["verdict"], failed(result)) == ("reject", ["from_cache"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["strict", "release"])
 def test_a_recording_keeps_its_paths(name, recording, serve, served_model, tmp_path):
     settings, broken = ENOUGH | {"gate__name": name}, tmp_path / "broken.json"
@@ -202,6 +214,7 @@ def test_a_recording_keeps_its_paths(name, recording, serve, served_model, tmp_p
     assert failed(gate(served_model, serve(logits=chain()), broken, **settings)) == ["from_cache"]
 
 
+@pytest.mark.slow
 def test_a_recording_without_paths_stops_a_promotion_until_that_is_allowed(
     recording, serve, served_model, tmp_path
 ):

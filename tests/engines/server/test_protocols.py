@@ -126,6 +126,7 @@ def test_a_sequence_ends_at_our_end_tokens_and_no_others(kind, serve, connect, e
     assert remote.generate(PROMPTS[2:], endless, {tokens[1]})[0].tokens == tokens
 
 
+@pytest.mark.slow
 def test_a_thousand_prompts_keep_it_busy_in_little_memory(tmp_path, serve):
     vocabulary, width = 200_000, 8
     folder = write_checkpoint(tmp_path, num_hidden_layers=1)

@@ -43,6 +43,7 @@ def ending(lead, also=lambda logits, positions: None):
     return with_logits(edit)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("candidate", "faults"),
     [

@@ -115,6 +115,7 @@ TWINS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("engine", ENGINES)
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_difference_rejects_before_any_weights_load(fault, engine, original, copy, no_weights):
@@ -126,6 +127,7 @@ def test_a_difference_rejects_before_any_weights_load(fault, engine, original, c
     assert f"gate.allow=[{name}]" in result["summary"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("twin", TWINS)
 def test_the_same_behaviour_in_other_files_passes_in_silence(twin, original, copy):
     TWINS[twin](copy)
@@ -177,6 +179,7 @@ UNCHECKED = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", UNCHECKED)
 def test_what_cannot_be_checked_stops_every_gate_until_its_own_name_is_allowed(name, original, copy):
     change, words = UNCHECKED[name]
@@ -203,6 +206,7 @@ NO_TEMPLATE = {"tokenizer.chat_template": None}
 UNKNOWN = {"tokenizer.ggml.pre": "falcon"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("engine", ENGINES)
 @pytest.mark.parametrize(
     ("metadata", "expected", "verdict"),
@@ -233,6 +237,7 @@ def edit_tensors(folder, change):
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("engine", ENGINES)
 def test_float16_overflow_between_two_breakpoints(engine, original, copy):
     """Powers of two move from `down` to `up`: the logits keep their bits, and only the product overflows."""
@@ -245,6 +250,7 @@ def test_float16_overflow_between_two_breakpoints(engine, original, copy):
     assert "the input of down in layer 0" in result["summary"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("engine", ENGINES)
 @pytest.mark.parametrize("wider", ["candidate", "baseline"])
 def test_a_padded_vocabulary_is_the_same_model(wider, engine, original, copy):

@@ -50,6 +50,7 @@ def test_our_kernels_are_bit_identical(model, device):
     assert batch["candidate"]["graph_replays"] == (STEPS - 1 if device.type == "cuda" else None)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("side", ["baseline", "candidate"])
 @pytest.mark.parametrize(
     ("change", "problem"),
@@ -78,6 +79,7 @@ def test_kernels_that_promise_nothing_may_differ_in_a_bit(model, monkeypatch):
     assert (batch["passed"], batch["bit_identical"]) == (True, False)
 
 
+@pytest.mark.slow
 def test_vendor_kernels_are_shown_not_to_be_invariant(device, tmp_path):
     """cuBLAS splits a long sum by the number of rows, so one matrix is long."""
     tiny.write_checkpoint(tmp_path, hidden_size=768, intermediate_size=8192, num_hidden_layers=1)

@@ -64,6 +64,7 @@ def idle(reached):
     return next(expert for expert in range(EXPERTS) if (1, expert) not in reached)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("engine", "damage"), [("transformers", torch.zeros_like), ("gates", lambda weight: 1.2 * weight)]
 )
@@ -85,6 +86,7 @@ def test_a_broken_expert_that_no_prompt_reaches_rejects(
     assert result["routing"]["judged_by_weights"] == 1
 
 
+@pytest.mark.slow
 def test_quantized_experts_pass_unless_one_has_a_wrong_scale(base, idle, tmp_path):
     folder = write_quantized(base, tmp_path, "ct_fp8_row")
     assert gate(base, folder)["gates"]["artifact"]["differences"] == []
@@ -111,6 +113,7 @@ def swapped(base, tmp_path_factory):
     return edit_tensors(shutil.copytree(base, tmp_path_factory.mktemp("swapped") / "copy"), swap)
 
 
+@pytest.mark.slow
 @in_both_engines
 def test_the_share_of_other_choices(base, swapped, rows, tmp_path, capsys, engine, device):
     ours, theirs = choices(base, rows), choices(swapped, rows)
@@ -153,6 +156,7 @@ def test_experts_that_only_a_bf16_prefill_ran_are_not_reached(base, rows):
     assert result["routing"]["judged_by_weights"] == 2 * EXPERTS - len(decoded)
 
 
+@pytest.mark.slow
 @in_both_engines
 def test_experts_that_both_sides_share_are_never_widened(base, engine, monkeypatch):
     ranks, measure = [], experts.relative_errors
@@ -174,6 +178,7 @@ def test_an_unreached_expert_that_is_not_finite_is_far_off():
     assert [each["name"] for each in differences] == ["experts"]
 
 
+@pytest.mark.slow
 def test_float16_overflow_inside_an_expert(base, reached, tmp_path):
     """Powers of two move from `down` to `up`, so that only the product overflows."""
     folder, factors = shutil.copytree(base, tmp_path / "copy"), {"up": 2.0**18, "down": 2.0**-18}

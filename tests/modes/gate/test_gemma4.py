@@ -16,6 +16,7 @@ def folder(tmp_path_factory):
     return write_gemma4_nvfp4(source, tmp_path_factory.mktemp("nvfp4"))
 
 
+@pytest.mark.slow
 def test_it_gets_a_verdict_with_its_experts_as_stored(folder, device):
     result = run_gate(folder, policy__weights__gate_up="fp8_int4", gate__name="quality", device=str(device))
     assert result["verdict"] == ("promote" if result["gates"]["quality"]["passed"] else "reject")

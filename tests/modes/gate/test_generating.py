@@ -49,6 +49,7 @@ def test_margins_need_no_second_pass_and_are_those_of_one(model, monkeypatch, de
     assert kept == [each["divergence"] for each in run_gate(model, **settings)["prompts"]]
 
 
+@pytest.mark.slow
 @GATES
 def test_the_result_is_that_of_separate_narrow_passes(model, wide, monkeypatch, gate, device, tmp_path):
     settings = SMALL | {"gate__name": gate, "policy__weights__down": "nvfp4", "device": str(device)}
@@ -63,6 +64,7 @@ def test_the_result_is_that_of_separate_narrow_passes(model, wide, monkeypatch, 
     assert (quick, kl) == (plain, pytest.approx(plain_kl, rel=1e-9))
 
 
+@pytest.mark.slow
 @GATES
 def test_the_experts_of_the_pass_itself_are_those_of_a_second_one(wide, monkeypatch, gate, device, tmp_path):
     write_variant(tmp_path, "qwen3_moe", num_hidden_layers=2)
@@ -90,6 +92,7 @@ def test_a_side_that_keeps_the_tokens_runs_each_step_once(model, wide, monkeypat
     assert seen[longest + 8] == len(TEXTS)  # past all that the checks run
 
 
+@pytest.mark.slow
 @GATES
 @pytest.mark.parametrize("side", ["baseline", "candidate"])
 def test_a_side_that_differs_only_in_a_wide_batch_is_rejected(model, wide, monkeypatch, gate, side, tmp_path):

@@ -57,6 +57,7 @@ def doubled(*index):
     return edit
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("layout", "tensor", "edit", "role", "words"),
     [
@@ -108,6 +109,7 @@ def test_a_rejection_with_no_flip_leads_to_the_largest_kl(model, monkeypatch, ga
     assert {"trace.prompt=1", "trace.step=4"} < set(command(result, "mode=trace"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("budget", "scope"), [(0.002, "of the worst prompt"), (0.1, "at the worst depth")])
 def test_a_release_rejection_leads_to_the_prompt_or_depth_that_failed(model, monkeypatch, budget, scope):
     texts = [f"{index} pears" for index in range(20)]
@@ -131,6 +133,7 @@ def test_a_release_rejection_leads_to_the_prompt_or_depth_that_failed(model, mon
     assert "rank.prompt=13" in command(result, "mode=rank")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "given",
     [[], ["prompts=large"], ["gate=quality"], ["gate=release", "gate.name=strict"], ["gate=mine"]],
@@ -155,6 +158,7 @@ def test_every_command_keeps_the_prompts_unless_they_are_too_few_for_it(model, t
         assert (settings.prompts, settings.generation) == (task.settings.prompts, task.settings.generation)
 
 
+@pytest.mark.slow
 def test_the_first_command_after_a_small_run_gives_a_verdict(model, cli):
     rejected = cli(f"model.path={model}", "device=cpu", "policy=nvfp4_all", PROMPTS, *QUICK)
     release = cli(*offered(rejected)[0], "generation.batch_size=64")["gates"]["release"]
@@ -168,6 +172,7 @@ def test_a_lossless_candidate_is_offered_no_budget_and_no_ranking(model, monkeyp
     assert not words & {"gate=release", "mode=rank", "trace.isolate=true"}
 
 
+@pytest.mark.slow
 def test_a_server_is_offered_only_the_release_gate(model, other_weights, tmp_path, cli):
     server = Vllm(other_weights)
     try:

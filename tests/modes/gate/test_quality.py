@@ -83,6 +83,7 @@ def test_every_step_is_compared_once_at_any_batch_size(model, other_weights, dev
         pd.testing.assert_frame_equal(table, tables[0], rtol=1e-9)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("limit", "value", "missed"),
     [
@@ -146,6 +147,7 @@ def swap_second_and_third(logits, positions, phase):
     logits.scatter_(1, best.indices, best.values[:, [0, 2, 1]])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("edit", "k", "limit", "verdict"),
     [
@@ -196,6 +198,7 @@ def test_an_fp32_baseline_has_no_noise_to_class_flips_by(model):
     assert any("no noise" in note for note in result["notes"])
 
 
+@pytest.mark.slow
 def test_experts_are_gated_quantized(tmp_path):
     folder = write_checkpoint(tmp_path, "mixtral", num_hidden_layers=1, num_local_experts=4)
     policy = {"policy__weights__gate_up": "block_fp8", "policy__weights__down": "block_fp8"}

@@ -57,6 +57,7 @@ def test_the_interval_decides_and_not_the_mean(budgets, expected):
     assert word(judge(frame(around(budgets * BUDGET)))) == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("budgets", "settled"), [(0.97, "promote"), (1.03, "reject")])
 def test_about_the_prompts_that_it_asks_for_settle_it(budgets, settled):
     needed = judge(frame(around(budgets * BUDGET)))["release"]["prompts_needed"]
@@ -160,6 +161,7 @@ ENOUGH = {
 }
 
 
+@pytest.mark.slow
 def test_a_shift_of_all_logits_is_no_harm(model, monkeypatch):
     plant(monkeypatch, with_logits(lambda logits, *_: logits.add_(5)))
     result = validate(run_gate(model, **ENOUGH, policy__weights__down="row_fp8"))
@@ -171,6 +173,7 @@ def test_a_shift_of_all_logits_is_no_harm(model, monkeypatch):
     assert outcome.headline(result).endswith("allowing chat_template")
 
 
+@pytest.mark.slow
 def test_a_fault_at_depth_is_rejected_and_plotted(model, monkeypatch):
     def sharpen(logits, positions, _):
         logits[positions >= 128] *= 3
@@ -213,6 +216,7 @@ def test_null_switches_a_limit_off_but_not_the_last(model, monkeypatch):
         )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("overrides", "suite", "count"),
     [

@@ -21,6 +21,7 @@ def draws(name, prompts, count):
     return [(kl[each], steps[each].astype(int)) for each in drawn]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("prompts", [LEAST_PROMPTS, 64])
 @pytest.mark.parametrize("name", MOST_SKEWED)
 def test_a_candidate_at_the_budget_is_seldom_promoted(name, prompts):
@@ -29,6 +30,7 @@ def test_a_candidate_at_the_budget_is_seldom_promoted(name, prompts):
     assert np.mean(ends <= 1) <= 0.05
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", MOST_SKEWED)
 def test_a_candidate_at_half_the_budget_is_nearly_always_promoted(name):
     passed = []

@@ -29,6 +29,7 @@ def differences(baseline, candidate, **overrides):
     return [(each["name"], each["summary"]) for each in result["gates"]["artifact"]["differences"]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("engine", ["gates", "transformers"])
 @pytest.mark.parametrize(("tensor", "word"), [(EMBEDDING, "embedding"), (HEAD, "head")])
 def test_a_zeroed_row_is_named_unless_it_is_padding(model, tmp_path, engine, tensor, word):

@@ -72,6 +72,7 @@ def test_another_checkpoint_is_really_run(model, other_weights):
     assert result["baseline"]["fingerprint"] != result["candidate"]["fingerprint"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("gate", ["strict", "quality"])
 @pytest.mark.parametrize("sides", [["baseline"], ["candidate"], ["baseline", "candidate"]], ids="+".join)
 @pytest.mark.parametrize(("value", "step"), [(torch.nan, 0), (torch.inf, 5), (-torch.inf, 2)])

@@ -90,6 +90,7 @@ def test_a_single_differing_part_is_the_whole_candidate(model, device, overrides
     assert (result["rank"]["mean_kl"] > 0) == bool(expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("side", ["policy", "baseline"])
 def test_a_layers_cache_is_a_part(tmp_path, device, side):
     """Layer 1's attention is cut off, so only layer 0's cache can cost anything. Prefill has two chunks."""
@@ -116,6 +117,7 @@ def test_parts_that_make_up_for_each_other_are_warned_of(model, tmp_path):
     assert not rank(model, policy__weights__down="nvfp4")["warnings"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("side", ["policy", "baseline"])
 def test_a_padded_vocabulary_is_no_difference_to_a_ranking_or_a_trace(model, tmp_path, device, side):
     tables = (FAULTS["embedding", None], FAULTS["head", None])
@@ -152,6 +154,7 @@ def test_bad_input_is_refused(model, overrides, words):
         rank(model, **overrides)
 
 
+@pytest.mark.slow
 def test_a_ranking_never_reads_as_a_promotion(model, tmp_path, capsys):
     run = [f"model.path={model}", "device=cpu", "prompts.limit=1", "generation.max_new_tokens=4", "mode=rank"]
     assert main(["-m", *run, "policy=bf16,nvfp4_all", f"hydra.sweep.dir={tmp_path / 'sweep'}"]) == 0
@@ -173,6 +176,7 @@ def test_a_ranking_never_reads_as_a_promotion(model, tmp_path, capsys):
             validate(result | forged)
 
 
+@pytest.mark.slow
 def test_the_parts_of_a_mixture_are_ranked(tmp_path, device):
     model = write_variant(tmp_path / "model", "gemma4_moe", hidden_size=64, old_names=False)
 

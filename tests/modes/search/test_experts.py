@@ -27,6 +27,7 @@ def model(tmp_path_factory):
     return edit_tensors(folder, dict.fromkeys(quiet, lambda weight: weight / 1000))
 
 
+@pytest.mark.slow
 def test_the_experts_roles_are_sites_and_the_winners_file_runs(model, tmp_path, device):
     result = run_search(model, tmp_path, device=str(device), **BRIEF)
     assert result["search"]["outcome"] == "found"
@@ -54,6 +55,7 @@ def test_all_experts_are_held_and_the_chosen_are_read(model):
     assert (held, read) == (EXPERTS * saved, CHOSEN * saved)
 
 
+@pytest.mark.slow
 def test_for_an_export_a_layers_experts_change_together(model, tmp_path):
     result = run_search(model, tmp_path, **BRIEF, export__path=str(tmp_path / "out"))
     assert {"experts"} == {each["role"] for each in result["search"]["probes"]} - {"qkv", "attn_out", "head"}

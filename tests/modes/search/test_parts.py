@@ -25,6 +25,7 @@ def test_repeats_never_cross_the_split():
     assert split_prompts(list("abcdefgh"), 0.25).held_out == [3, 7]
 
 
+@pytest.mark.slow
 def test_a_probe_agrees_with_teacher_forced_decode(model, device, tmp_path):
     policy = SideSettings(weights=RoleFormats(down="nvfp4"), head="row_fp8")
     baseline, candidate = (open_engine(model, device, each, chunk=8) for each in (SideSettings(), policy))

@@ -22,6 +22,7 @@ RELEASE = {
 }
 
 
+@pytest.mark.slow
 def test_the_release_gate_decides_a_search(model, tmp_path):
     result = validate(run_search(model, tmp_path, **RELEASE))
     release = result["search"]["confirmation"]["gates"]["release"]

@@ -29,6 +29,7 @@ def found(model, tmp_path_factory):
     return result, folder
 
 
+@pytest.mark.slow
 def test_leaves_the_sensitive_matrices_exact_and_shrinks_the_others(model, device, tmp_path):
     result = run_search(model, tmp_path, device=str(device))
     search = result["search"]
@@ -43,6 +44,7 @@ def test_leaves_the_sensitive_matrices_exact_and_shrinks_the_others(model, devic
     assert search["winner"]["bytes_held"] == min(t["bytes_held"] for t in search["trials"] if t["accepted"])
 
 
+@pytest.mark.slow
 def test_a_tied_head_turns_lossy_only_when_bytes_read_count(found, model, tmp_path):
     assert found[0]["search"]["winner"]["policy"]["head"] == "lossless12"
     texts = [f"{text} {index}" for text in TEXTS for index in range(4)]
@@ -52,6 +54,7 @@ def test_a_tied_head_turns_lossy_only_when_bytes_read_count(found, model, tmp_pa
     assert result["search"]["winner"]["policy"]["head"] == "fp8_int4"
 
 
+@pytest.mark.slow
 def test_it_chooses_among_the_integer_formats_and_mxfp4(model, tmp_path):
     result = run_search(model, tmp_path, search__formats=["int8", "int4", "mxfp4"])
     assert (result["search"]["outcome"], exit_code(result)) == ("found", 0)
@@ -59,6 +62,7 @@ def test_it_chooses_among_the_integer_formats_and_mxfp4(model, tmp_path):
     assert format_of(result, "down", SENSITIVE_LAYER) in ("bf16", "int8")
 
 
+@pytest.mark.slow
 def test_the_policy_file_runs_as_it_is(found, model, tmp_path):
     result, folder = found
     arguments = [
@@ -91,6 +95,7 @@ def test_plots_size_against_kl(found):
     assert all(each in words for each in ("weights held", "mean KL", "winner", "held out: passes"))
 
 
+@pytest.mark.slow
 def test_the_confirmation_rejects_an_overfit_and_is_not_retried(model, tmp_path, monkeypatch):
     """Lossy mixes are sound on the short search prompts, and damaged on the long held-out ones."""
     texts = [text * 6 if index % 2 else text for index, text in enumerate(TEXTS)]
@@ -119,6 +124,7 @@ def test_the_confirmation_rejects_an_overfit_and_is_not_retried(model, tmp_path,
     assert (tmp_path / "search_rejected.yaml").read_text().startswith("# REJECTED")
 
 
+@pytest.mark.slow
 def test_the_batch_gate_decides_the_confirmation(model, tmp_path, monkeypatch):
     plant(monkeypatch, with_steps(lambda step, rows, _: Step(step.logits + 1e-5 * len(rows), step.tokens)))
     result = run_search(model, tmp_path, search__formats=["lossless12"])
@@ -126,6 +132,7 @@ def test_the_batch_gate_decides_the_confirmation(model, tmp_path, monkeypatch):
     assert (gates["quality"]["passed"], gates["batch"]["passed"], exit_code(result)) == (True, False, 1)
 
 
+@pytest.mark.slow
 def test_the_budget_is_a_hard_limit_on_the_engines_that_run(model, tmp_path, monkeypatch):
     ran, open_session = [], NativeEngine.open
 
@@ -141,11 +148,13 @@ def test_the_budget_is_a_hard_limit_on_the_engines_that_run(model, tmp_path, mon
     assert [probe["layers"] for probe in search["probes"] if probe["role"] != "head"] == [[0, 1]] * 4
 
 
+@pytest.mark.slow
 def test_replaying_the_baseline_changes_no_figure(found, model, tmp_path, monkeypatch):
     monkeypatch.setattr(trials, "MOST_BYTES", 0)
     assert run_search(model, tmp_path)["search"]["trials"] == found[0]["search"]["trials"]
 
 
+@pytest.mark.slow
 def test_strict_takes_the_certified_head_and_keeps_the_tokens(model, tmp_path):
     formats = ["lossless12", "certified_fp8"]
     result = run_search(
@@ -156,6 +165,7 @@ def test_strict_takes_the_certified_head_and_keeps_the_tokens(model, tmp_path):
     assert (tokens["decides"], tokens["passed"]) == (True, True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("gate", ["strict", "quality"])
 def test_exits_1_if_nothing_smaller_passes(model, tmp_path, monkeypatch, gate):
     def damage(logits, positions, phase):
@@ -183,6 +193,7 @@ def test_no_listed_format_is_smaller_than_a_quantized_checkpoint(tmp_path):
     assert (exit_code(result), result["search"]["evaluations"]) == (1, 0)
 
 
+@pytest.mark.slow
 def test_starts_from_the_baseline_and_ignores_the_formats_of_policy(model, tmp_path):
     result = run_search(
         model,

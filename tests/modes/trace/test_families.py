@@ -92,6 +92,7 @@ FAULTS = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "change", "op", "layer", "kind", "words"), FAULTS)
 def test_a_fault_is_placed_and_named(family, name, change, op, layer, kind, words):
     folder, healthy = family(name)
@@ -100,6 +101,7 @@ def test_a_fault_is_placed_and_named(family, name, change, op, layer, kind, word
     assert words in cause["sentence"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["gemma4_moe", "granitemoe", "phi3_longrope"])
 def test_a_healthy_engine_has_every_breakpoint_and_no_fault(family, name):
     folder, ours = family(name)
@@ -110,6 +112,7 @@ def test_a_healthy_engine_has_every_breakpoint_and_no_fault(family, name):
     assert {cause["kind"] for cause in alone["causes"] + free["causes"]} <= {"noise", "routing_tie"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("tensor", "op", "words"),
     [

@@ -219,6 +219,7 @@ def faulty_side(model, fault, policy=None):
     return side_of_engine(engine, "faulty", open_checkpoint(ModelSettings(path=str(model))))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "op", "layer", "step", "kind", "words"), FAULTS, ids=[row[0].__name__ for row in FAULTS]
 )
@@ -233,6 +234,7 @@ def test_a_fault_is_placed_and_named(model, reference, fault, op, layer, step, k
     json.dumps(trace, allow_nan=False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("variant", ["qwen3", "mistral"])
 @pytest.mark.parametrize(
     ("fault", "kind"),

@@ -35,6 +35,7 @@ def test_a_control_traces_the_first_prompts_first_steps(model, device):
     assert len(result["prompts"]) == len(PROMPTS)
 
 
+@pytest.mark.slow
 def test_the_default_is_the_gates_first_divergence(model):
     policy = {"policy__head": "nvfp4", "policy__prefill": "bf16", "generation__max_new_tokens": 12}
     parted = run_gate(model, **policy)["gates"]["tokens"]["first_divergence"]

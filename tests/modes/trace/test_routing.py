@@ -137,6 +137,7 @@ FAULTS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_wrong_router_or_expert_is_named(model, in_fp32, tmp_path, fault):
     tensor, change, op, kind, words = FAULTS[fault]
