@@ -90,9 +90,11 @@ def observe(
 
     tie_margin = floor["margin"] if floor and floor["margin"] else gate.tie_margin
     bound, noise = bound_of(runners), 0.0
-    if gate.teacher_forced and leader and job.baseline.policy.remote and divergences:
+    if gate.teacher_forced and leader and job.baseline.policy.remote:
         # The baseline has scored in prefill only the answers that differ from its own.
-        share = sum(steps[each["prompt"]] for each in divergences) / max(1, sum(steps))
+        share = sum(count for count, each in zip(steps, divergences, strict=True) if each) / max(
+            1, sum(steps)
+        )
         noise = share * own_noise(cast("LiveServer", runners[0]), job.workload, baseline)
     outputs = Outputs(baseline, candidate, texts, divergences, comparison, tie_margin, bound, noise)
     _read_margins(outputs, generation, leader, job.workload.at_batch(width))
