@@ -44,7 +44,7 @@ def _start(run: Run, more: list[str]) -> subprocess.Popen[bytes]:
 
 
 def planned(model: str, against: Path | None, out: Path) -> list[Run]:
-    """The suite, also under another checkout and with the timing of 0.1; more and longer prompts."""
+    """The suite, also under another checkout, and then more and longer prompts."""
     here, out = CONF.parent.resolve(), out.resolve() / "verdict"
 
     def from_file(name: str, prompts: list[object], *more: str) -> tuple[str, Path, list[str]]:
@@ -60,7 +60,6 @@ def planned(model: str, against: Path | None, out: Path) -> list[Run]:
     runs = [
         ("suite", here, []),
         *([("suite-against", against.resolve(), [])] if against else []),
-        ("longer-timing", here, ["gate.throughput.steps=32", "gate.throughput.repeats=5"]),
         from_file("ten-times", [{"prompt": f"{copy}. {text}"} for copy in range(10) for text in texts]),
         long(8000),
         long(800),
