@@ -2,18 +2,15 @@
 
 import csv
 import json
-import re
-import shlex
 import shutil
 from pathlib import Path
 
 import pytest
 import yaml
 from safetensors.torch import load_file
+from support.commands import validated_jobs
 
-from gates import api
 from gates.cli import main
-from gates.results.result import NamedResult, read_result
 
 pytestmark = pytest.mark.slow
 
@@ -198,19 +195,4 @@ def test_the_stored_recording_stands_in_for_its_server(side):
 
 @pytest.mark.parametrize("command", DOCUMENTED)
 def test_a_documented_command_still_gives_valid_settings(command, monkeypatch):
-    validated = []
-
-    def validate(plan):
-        for task in plan.tasks:
-            task.settings.validate()
-            validated.append(task)
-        return [NamedResult("", plan.folder, read_result(HERE / "0.2/promoted/result.json"))]
-
-    shutil.copytree(HERE / "0.2/my_conf", "my_conf")
-    shutil.copytree(HERE / "0.2/search", "outputs/search")
-    shutil.copytree(HERE.parents[1] / "examples", "examples")
-    monkeypatch.setenv("PASSWORD", "secret")
-    monkeypatch.setattr(api, "drive", validate)
-    two_policies = re.sub(r"policy=glob\(.*?\)", "policy=glob(lossless*)", command)  # each job takes time
-    assert main(shlex.split(two_policies)) == 0
-    assert validated
+    assert validated_jobs(command, monkeypatch)
