@@ -83,7 +83,10 @@ def test_the_texts_stand_side_by_side_with_the_divergence_marked(pages):
 def test_the_charts_are_drawn(pages):
     assert "KL (nats)" in pages["plain"]["charts"][0]
     assert "relative L2" in pages["trace"]["charts"][0]
-    assert all(word in pages["sweep"]["charts"][0] for word in ("speed-up", "plain", "exact", "$x$"))
+    by_size, by_speed, *others = pages["sweep"]["charts"]
+    assert all(word in by_size for word in ("as shipped", "plain", "exact"))
+    assert all(word in by_speed for word in ("speed-up", "plain", "exact"))
+    assert "$x$" in others[0]  # that job has a baseline of its own
 
 
 def test_text_stays_text(pages):

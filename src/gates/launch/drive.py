@@ -58,7 +58,8 @@ def _single(plan: Plan) -> list[NamedResult]:
 
 
 def _sweep(plan: Plan) -> list[NamedResult]:
-    folders.write_manifest(plan.folder, [(task.name, task.folder) for task in plan.tasks])
+    planned = [(task.name, task.folder) for task in plan.tasks]
+    folders.write_manifest(plan.folder, planned)
     say(f"Running {counted(len(plan.tasks), 'job')} in {plan.folder}")
     cause = fault("The job ended without a result. It was killed, or could not write to its folder.")
     bystanders = set(psutil.Process().children(recursive=True))
@@ -69,6 +70,7 @@ def _sweep(plan: Plan) -> list[NamedResult]:
         cause = describe(exception)
         _end(set(psutil.Process().children(recursive=True)) - bystanders)
     jobs = [NamedResult(task.name, task.folder, _collect(task, cause)) for task in plan.tasks]
+    folders.write_manifest(plan.folder, planned, [job.result for job in jobs])
     report.write_summary(jobs, plan.folder)
     return jobs
 

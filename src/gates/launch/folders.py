@@ -1,7 +1,7 @@
 """A run's folder. Once it is claimed and cleared, a result.json in it can only be this run's."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
@@ -14,6 +14,7 @@ from gates.launch.faults import describe
 from gates.launch.plan import stamped
 from gates.report.ownership import MANIFEST, PUBLIC_RESULT, RESULT, foreign, remove_ours
 from gates.results import result as results
+from gates.results.choice import best_jobs
 from gates.results.result import Result, error_result
 
 MANIFEST_VERSION = 1
@@ -94,13 +95,13 @@ def read_result(folder: Path) -> Result:
         return results.read_result(path)
 
 
-def write_manifest(folder: Path, jobs: list[tuple[str, Path]]) -> None:
-    """List a sweep's jobs before they start, so that a merge can tell which never finished."""
+def write_manifest(folder: Path, jobs: list[tuple[str, Path]], results: Sequence[Result] = ()) -> None:
+    """List a sweep's jobs, first before they start, so that a merge can tell which never finished."""
     entries = [
         {"name": name, "folder": str(job.relative_to(folder) if job.is_relative_to(folder) else job)}
         for name, job in jobs
     ]
-    manifest = {"schema_version": MANIFEST_VERSION, "jobs": entries}
+    manifest = {"schema_version": MANIFEST_VERSION, "jobs": entries, "best": best_jobs(results)}
     write_atomically(folder / MANIFEST, json.dumps(manifest, indent=1))
 
 

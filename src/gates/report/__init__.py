@@ -18,6 +18,7 @@ from gates.report.run import run_document, trace_document
 from gates.report.search import search_files
 from gates.report.summary import summary_document
 from gates.report.terminal import print_document
+from gates.results.choice import comparable_groups
 from gates.results.public import public
 from gates.results.result import NamedResult, Result, throughput_of
 from gates.results.search import SEARCH_FILES
@@ -71,8 +72,9 @@ def print_trace(trace: Trace) -> None:
 
 def write_summary(jobs: Sequence[NamedResult], folder: Path) -> None:
     """Write the reports of a sweep or a merge, from the public copies of at least one result."""
+    groups = comparable_groups([job.result for job in jobs])
     jobs = [replace(job, result=public(job.result)) for job in jobs]
-    document = summary_document(jobs, folder)
+    document = summary_document(jobs, groups, folder)
     texts = {
         "report.html": to_html(document),
         "summary.md": to_markdown(document),
@@ -84,8 +86,9 @@ def write_summary(jobs: Sequence[NamedResult], folder: Path) -> None:
 
 
 def print_summary(jobs: Sequence[NamedResult], folder: Path | None = None) -> None:
+    groups = comparable_groups([job.result for job in jobs])
     jobs = [replace(job, result=for_screen(job.result)) for job in jobs]
-    print_document(summary_document(jobs, brief=True), folder)
+    print_document(summary_document(jobs, groups, brief=True), folder)
 
 
 def _to_json(result: Result) -> str:

@@ -17,12 +17,8 @@ from matplotlib.transforms import Bbox
 from gates.common.text import one_line
 from gates.report.document import Chart, Point
 
-MARKS = {
-    "good": ("#1a7f37", "o", "passes"),
-    "warn": ("#bf8700", "^", "passes too narrowly"),
-    "bad": ("#cf222e", "X", "fails"),
-}
-OTHER_MARK = ("#0969da", "s", "")
+MARKS = {"good": ("#1a7f37", "o"), "warn": ("#bf8700", "^"), "bad": ("#cf222e", "X")}
+OTHER_MARK = ("#0969da", "s")
 GREY = "#59636e"
 SETTINGS: dict[Any, Any] = {
     "svg.fonttype": "none",  # text stays text, in the browser's fonts
@@ -60,14 +56,21 @@ def _draw(chart: Chart, axes: Axes) -> None:
         legend += axes.plot(xs, ys, marker=".", markersize=4, linewidth=1.2, label=one_line(name))
         axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     for style in dict.fromkeys(point.style for point in chart.points):
-        color, marker, name = MARKS.get(style, OTHER_MARK)
+        (color, marker), name = MARKS.get(style, OTHER_MARK), chart.marks.get(style, "")
         alike = [point for point in chart.points if point.style == style]
         xs, ys = [point.x for point in alike], [point.y for point in alike]
         drawn = axes.plot(xs, ys, marker, color=color, markersize=7, label=name, clip_on=False)
         legend += drawn if name else []
+        for point in alike:
+            if point.interval:
+                axes.vlines(point.x, *point.interval, color=color, linewidth=1)
+    if len(chart.front) > 1:
+        xs, ys = [point.x for point in chart.front], [point.y for point in chart.front]
+        legend += axes.plot(xs, ys, ":", color=GREY, linewidth=1, label="best trade-offs", zorder=1)
 
     everything = chart.points + [point for line in chart.lines.values() for point in line]
     levels = [point.y for point in everything]
+    levels += [point.interval[1] for point in everything if point.interval]
     if chart.y_limit:
         name, level = chart.y_limit
         legend.append(axes.axhline(level, color=GREY, linestyle="--", linewidth=1, label=one_line(name)))

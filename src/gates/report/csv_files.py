@@ -5,12 +5,13 @@ import io
 import json
 import re
 from collections.abc import Sequence
-from typing import Any, cast
+from typing import Any
 
 from gates.common.text import one_line
 from gates.report import outcome
+from gates.results.choice import weight_bytes
 from gates.results.result import NamedResult, Result, quality_of, throughput_of
-from gates.results.throughput import Memory, Timing, format_bytes
+from gates.results.throughput import Timing
 
 # Where a spreadsheet would start a formula. In many countries it splits cells at semicolons.
 _FORMULA = re.compile(r"""(^|;)(?=[\s"]*[-+=@])""")
@@ -93,12 +94,6 @@ def _summary_row(job: NamedResult) -> dict[str, Any]:
         "routing_differs": routing["differing_share"] if routing else None,
         "checks": " ".join(f"{name}={outcome.check_status(check).text}" for name, check in checks.items()),
     }
-
-
-def weight_bytes(result: Result) -> int | None:
-    """The candidate's weights in their formats. None where they were not loaded here."""
-    memory = throughput["candidate"] if (throughput := throughput_of(result)) else None
-    return format_bytes(cast(Memory, memory)) if memory else None
 
 
 def _labels(result: Result) -> str | None:

@@ -63,6 +63,8 @@ class Point:
     y: float
     label: str = ""
     style: Style = "plain"
+    interval: tuple[float, float] | None = None
+    """Of `y`."""
 
 
 @dataclass(frozen=True)
@@ -79,6 +81,10 @@ class Chart:
     """A logarithmic axis turns linear near 0, so that an exact match still shows."""
     y_limit: tuple[str, float] | None = None
     """A named level, drawn as a dashed line."""
+    front: list[Point] = field(default_factory=list)
+    """The points that no other beats on both axes, which a line joins."""
+    marks: dict[Style, str] = field(default_factory=dict)
+    """The legend's name for each style of point."""
 
 
 @dataclass(frozen=True)

@@ -158,4 +158,5 @@ def _chart(result: Result, search: Search) -> Chart | None:
     budget = gate.get(gate["name"], {}).get("max_mean_kl")
     limit = ("limit on mean KL", budget) if budget is not None else None
     axes = (f"weights {minimize} (MiB)", "mean KL (nats)")
-    return Chart(*axes, points=points, log_y=True, y_limit=limit)
+    marks: dict[Style, str] = {"good": "passes", "warn": "passes too narrowly", "bad": "fails"}
+    return Chart(*axes, points=points, log_y=True, y_limit=limit, marks=marks)

@@ -8,8 +8,9 @@ from urllib.parse import quote
 
 from gates.common.text import MISSING, counted, number, size, times
 from gates.report import outcome
-from gates.report.csv_files import weight_bytes
-from gates.report.document import Block, Chart, Document, Line, Paragraph, Point, Section, Span, Table
+from gates.report.choice import Group, choice_section, trade_off_charts
+from gates.report.document import Block, Document, Line, Paragraph, Section, Span, Table
+from gates.results.choice import weight_bytes
 from gates.results.result import NamedResult, Result, checks_of, quality_of, throughput_of
 
 COUNTED_AS = {
@@ -26,7 +27,7 @@ COUNTED_AS = {
 
 
 def summary_document(
-    jobs: Sequence[NamedResult], folder: Path | None = None, brief: bool = False
+    jobs: Sequence[NamedResult], groups: Sequence[Group], folder: Path | None = None, brief: bool = False
 ) -> Document:
     """Links to the jobs' own reports are relative to `folder`."""
     shared, varied, labels = _split_names([job.name for job in jobs])
@@ -48,12 +49,17 @@ def summary_document(
         "prompt:step" if brief else "first divergence",
         "mean KL",
         "speed-up",
-        "peak",
-        *([] if brief else ["weights"]),
+        "size",
     ]
+    notes = _notes(jobs, labels, brief)
+    charts = (
+        [] if brief else trade_off_charts(groups, [job.result for job in jobs], labels) + _unmeasured(jobs)
+    )
     sections = [
-        Section("Jobs", [Table(columns + ["made"] * trend, rows, "lllrrrr"[: len(columns)] + "l" * trend)]),
-        Section("Speed-up against KL", [] if brief else _chart(jobs, labels)),
+        choice_section(groups, labels),
+        Section("Jobs", [Table(columns + ["made"] * trend, rows, "lllrrr" + "l" * trend)]),
+        Section("Notes", [] if brief else [Paragraph(note) for note in notes]),
+        Section("KL against size and speed", charts),
         Section("Rejections and errors", [Table([], reasons, "ll")] if reasons else []),
     ]
     words = Counter(outcome.verdict_word(job.result) for job in jobs)
@@ -65,7 +71,7 @@ def summary_document(
         + (f" on {', '.join(devices)}" if devices else "")
         + (f", {known[0]}" if len(known) == 1 else ""),
         summary=", ".join(f"{words[word]} {phrase}" for word, phrase in COUNTED_AS.items() if words[word]),
-        notes=_notes(jobs, labels, brief),
+        notes=notes if brief else [],  # only the terminal puts a document's notes below its tables
         sections=[section for section in sections if section.blocks],
         warnings=_with_holders([job.result.get("warnings", []) for job in jobs], jobs, labels),
     )
@@ -104,8 +110,7 @@ def _cells(result: Result, brief: bool) -> list[Line]:
         _first_divergence(result, brief),
         ("≥ " if quality and quality.get("top_k") else "") + number(quality["mean_kl"] if quality else None),
         times(throughput["speedup"] if throughput else None),
-        size(throughput["candidate"]["peak_bytes"] if throughput else None),
-        *([] if brief else [size(weight_bytes(result))]),
+        size(weight_bytes(result)),
     ]
 
 
@@ -165,18 +170,9 @@ def _with_holders(sentences: list[list[str]], jobs: Sequence[NamedResult], label
     ]
 
 
-def _chart(jobs: Sequence[NamedResult], labels: list[str]) -> list[Block]:
-    points = []
-    for job, label in zip(jobs, labels, strict=True):
-        quality, throughput = quality_of(job.result), throughput_of(job.result)
-        if quality and quality["mean_kl"] is not None and throughput and throughput["speedup"] is not None:
-            style = outcome.STYLES[outcome.verdict_word(job.result)]
-            points.append(Point(float(quality["mean_kl"]), throughput["speedup"], label, style))
-    axes = ("mean KL (nats)", "decode speed-up at batch 1")
-    blocks: list[Block] = (
-        [Chart(*axes, points=points, log_x=True, y_limit=("baseline", 1.0))] if points else []
+def _unmeasured(jobs: Sequence[NamedResult]) -> list[Block]:
+    count = sum("tokens" in checks_of(job.result) and not quality_of(job.result) for job in jobs)
+    hint = "gate.measure_quality=true measures it under the strict gate too."
+    return (
+        [Paragraph(Span(f"KL was not measured in {counted(count, 'job')}. {hint}", "dim"))] if count else []
     )
-    if unmeasured := sum("tokens" in checks_of(job.result) and not quality_of(job.result) for job in jobs):
-        hint = "gate.measure_quality=true measures it under the strict gate too."
-        blocks.append(Paragraph(Span(f"KL was not measured in {counted(unmeasured, 'job')}. {hint}", "dim")))
-    return blocks
