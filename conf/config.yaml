@@ -6,6 +6,7 @@ defaults:
   - gate: strict
   - policy: bf16
   - baseline: bf16
+  - incumbent: null
   - override hydra/hydra_logging: none
   - override hydra/job_logging: none
   - _self_

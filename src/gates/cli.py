@@ -84,7 +84,7 @@ def _print_information(options: argparse.Namespace) -> None:
     app = App(options.config_dir, options.config_name)
     if options.help:
         choices = {
-            "policy=, baseline=": app.choices("policy"),
+            "policy=, baseline=, incumbent=": app.choices("policy"),
             "model=": app.choices("model"),
             "prompts=": app.choices("prompts"),
             "gate=": app.choices("gate"),

@@ -47,12 +47,19 @@ def estimate_over_prompts(values: pd.Series, prompts: pd.Series) -> Estimate:
 
 
 def estimate_mean(sums: np.ndarray, steps: np.ndarray) -> Estimate:
-    """The mean over steps, from each prompt's sum and its count of steps.
+    """The mean over steps, from each prompt's sum and its count of steps."""
+    estimate = estimate_difference(sums, np.zeros_like(sums), steps)
+    return estimate._replace(low=max(0.0, estimate.low))
+
+
+def estimate_difference(own: np.ndarray, other: np.ndarray, steps: np.ndarray) -> Estimate:
+    """The mean of `own` less that of `other`, from each prompt's two sums over the same count of steps.
 
     A few prompts carry much of the KL. A sample that lacks them has both a low mean and a small spread, so
     percentiles of resampled means end too low. This resamples the mean's distance in standard errors
     (the bootstrap-t), which allows for that.
     """
+    sums = own - other
     mean, error = map(float, _mean_and_error(sums, steps))
     random, count = np.random.default_rng(0), len(sums)
     at_once, distances = max(1, _MOST_DRAWS // count), []
@@ -61,8 +68,8 @@ def estimate_mean(sums: np.ndarray, steps: np.ndarray) -> Estimate:
         means, errors = _mean_and_error(sums[draws], steps[draws])
         distances.append((mean - means) / np.maximum(errors, 1e-100))
     below, above = np.quantile(np.concatenate(distances), [0.025, 0.975]).clip(-MOST_ERRORS, MOST_ERRORS)
-    unseen = (UNSEEN_PROMPT - 1) * mean / count
-    low, high = max(0.0, float(mean + below * error)), float(mean + above * error + unseen)
+    unseen = (UNSEEN_PROMPT - 1) * float(own.sum() / steps.sum()) / count
+    low, high = float(mean + below * error), float(mean + above * error + unseen)
     return Estimate(mean, low, high, error, unseen)
 
 

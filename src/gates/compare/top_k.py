@@ -37,16 +37,23 @@ class TopKBound(NamedTuple):
 def bound_of(runners: Sequence[Runner]) -> TopKBound | None:
     """None where every runner gives all its logits."""
     limits = [server["top_k"] for runner in runners if (server := runner.describe().server)]
-    if not limits:
-        return None
-    k = min(limits)
+    return bound_at(min(limits)) if limits else None
+
+
+def bound_at(k: int) -> TopKBound:
     return TopKBound(k, WORST_RATIOS[max(measured for measured in WORST_RATIOS if measured <= k)])
 
 
 def compare_by_top_k(
     generations: Sequence[list[Generated]], leader: int, score: ScoreTop, texts: Texts, follower: str
 ) -> pd.DataFrame:
-    """Compare two sides along `texts.sequences`, with which the generations of side `leader` begin.
+    return compare_tops(*tops_along(generations, leader, score, texts, follower), ends=texts.end_tokens)
+
+
+def tops_along(
+    generations: Sequence[list[Generated]], leader: int, score: ScoreTop, texts: Texts, follower: str
+) -> tuple[list[Top], list[Top]]:
+    """Both sides' logprobs along `texts.sequences`, with which the generations of side `leader` begin.
 
     `score` is the other side's. It gets only the sequences that its own generation has not scored already.
     """
@@ -58,7 +65,7 @@ def compare_by_top_k(
         with progress(f"Scoring with the {follower}", sum(map(len, asked))) as advance:
             followed |= zip(unknown, score(prompts, asked, [led[i] for i in unknown], advance), strict=True)
     tops = cast(list[Top], list(followed.values()))
-    return compare_tops(*((tops, led) if leader else (led, tops)), ends=texts.end_tokens)
+    return (tops, led) if leader else (led, tops)
 
 
 def scorer_of(runner: Runner, batch_size: int) -> ScoreTop:

@@ -31,8 +31,9 @@ from gates.config.overrides import as_typed, for_hydra, is_hydras, key_of, label
 from gates.config.schema import to_settings, unknown_name
 from gates.launch.plan import Launcher, Plan, Task
 from gates.report.ownership import HYDRA_FILES, foreign
+from gates.settings.gate import ReleaseSettings
 from gates.settings.run import Settings
-from gates.settings.side import SideSettings
+from gates.settings.side import SIDE_KEYS, SideSettings
 
 LAUNCHERS: dict[str, Launcher] = {
     "BasicLauncher": "basic",
@@ -185,7 +186,7 @@ class App:
             "model": "A hub id or a path goes in model.path=.",
             "prompts": "A file goes in prompts.file=.",
         }
-        folder = "policy" if group == "baseline" else group
+        folder = "policy" if group in SIDE_KEYS else group
         hint = hints.get(group, f"A file of your own goes in DIR/{folder}/, with --config-dir DIR.")
         return InputError(f"{error} {hint}")
 
@@ -206,9 +207,17 @@ def _open(config_dirs: Sequence[Path]) -> Hydra:
     setup_globals()
     OmegaConf.register_new_resolver("unique", lambda: secrets.token_hex(4), use_cache=True, replace=True)
     # Untyped while Hydra composes, since a dotted override can't name an integer key. See `to_settings`.
-    ConfigStore.instance().store("settings", asdict(Settings()), provider="gates")
+    defaults = asdict(Settings())
+    defaults["gate"]["release"]["max_mean_kl"] = f"${{unless_incumbent:{ReleaseSettings.max_mean_kl}}}"
+    OmegaConf.register_new_resolver("unless_incumbent", _unless_incumbent, replace=True)
+    ConfigStore.instance().store("settings", defaults, provider="gates")
     Plugins.instance().register(ConfigFolder)
     return open_hydra([f"gates://{folder}" for folder in _folders(config_dirs)])
+
+
+def _unless_incumbent(value: float, *, _root_: DictConfig) -> float | None:
+    """A default that an incumbent switches off, while the same value from the user stays."""
+    return value if OmegaConf.to_container(_root_.incumbent) == asdict(Settings().incumbent) else None
 
 
 def _require_unrecorded(variable: str, config: DictConfig) -> None:

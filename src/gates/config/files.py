@@ -14,9 +14,10 @@ from gates.common.bounded_yaml import MAX_VALUES, require_bounded
 from gates.common.errors import InputError
 from gates.config.concealing import concealed
 from gates.config.hydra_adapter import OmegaConfLoader
+from gates.settings.side import SIDE_KEYS
 
 SUFFIXES = (".yaml", ".yml")
-LABELLED_GROUPS = ("policy", "baseline", "model", "prompts")
+LABELLED_GROUPS = (*SIDE_KEYS, "model", "prompts")
 GROUPS = (*LABELLED_GROUPS, "", "gate", "experiment", "hydra/launcher")
 ALIASED_VALUES = 5_000
 """How many values a file may hold beyond one for each byte. Hydra copies each value many times."""
@@ -80,7 +81,7 @@ class ConfigFolder(ConfigSource):
 
     def _locate(self, config_path: str) -> Path:
         group, _, rest = config_path.partition("/")
-        return Path(self.path, "policy" if group == "baseline" else group, rest)
+        return Path(self.path, "policy" if group in SIDE_KEYS else group, rest)
 
     def _files(self, config_path: str) -> list[Path]:
         group, _, name = config_path.partition("/")

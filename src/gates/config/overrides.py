@@ -17,6 +17,7 @@ from gates.config.files import escape, unescape
 from gates.config.schema import SECTIONS, check_names, type_of
 from gates.settings.policy import Policy
 from gates.settings.run import Settings
+from gates.settings.side import SIDE_KEYS
 
 _HOLDS_PROMPTS = re.compile(r"\+*prompts(\.texts)?=")
 
@@ -142,11 +143,11 @@ def labelled(settings: Settings, overrides: Sequence[str]) -> Settings:
     if "prompts.name" not in keys and keys & {"prompts.file", "prompts.texts"}:
         prompts = replace(prompts, name=prompts.file or "command line")
     sides = {}
-    for side in ("policy", "baseline"):
+    for side in SIDE_KEYS if settings.has_incumbent else SIDE_KEYS[:2]:
         policy = getattr(settings, side)
         changes = [item.removeprefix(f"{side}.") for item in overrides if key_of(item).startswith(f"{side}.")]
         named = f"{side}.name" in keys
-        name = policy.name
+        name = policy.name or Policy.name
         if policy.remote:  # it runs as it was started, which no preset's name describes
             changes = [each for each in changes if key_of(each) in ("server.model", "server.top_k")]
             name = (policy.server.url or policy.recording) if name == Policy.name else name

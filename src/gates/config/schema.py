@@ -13,6 +13,7 @@ from gates.common.errors import InputError
 from gates.config.concealing import concealed
 from gates.config.files import unescape
 from gates.settings.run import Settings
+from gates.settings.side import SIDE_KEYS
 
 SECTIONS = tuple(get_type_hints(Settings))
 
@@ -75,10 +76,11 @@ def to_settings(config: DictConfig, added: Collection[str] = ()) -> Settings:
     labels = {key: plain.pop(key) for key in added if key in plain and key not in SECTIONS}
     if any(isinstance(value, dict) for value in labels.values()):
         check_names(labels, [])
-    for section in plain.keys() & {"policy", "baseline", "search"}:
+    for section in plain.keys() & {*SIDE_KEYS, "search"}:
         plain[section] = _with_import_paths(plain[section], section)
     check_names(plain, [])
-    for side in ("policy", "baseline"):
+    plain.setdefault("incumbent", {})  # a config that was saved without one
+    for side in SIDE_KEYS:
         if side not in plain:
             raise InputError(f"The config has no {side}. Start its defaults list with `- config`.")
         plain[side]["layers"] = _numbered(plain[side].get("layers") or {}, side)

@@ -77,17 +77,19 @@ def generate_in(
     return results
 
 
-def tops_of(stream: Iterable[Scored], wanted: Sequence[Top], on_progress: Advance | None = None) -> list[Top]:
+def tops_of(
+    stream: Iterable[Scored], wanted: Sequence[Top], on_progress: Advance | None = None, own: int = OWN
+) -> list[Top]:
     """`wanted` has a row for each step of `stream`. No step's logits outlive it."""
     width = max((top.ids.shape[1] for top in wanted), default=0)
-    ids = [torch.full((len(top.ids), 1 + OWN + width), ABSENT) for top in wanted]
+    ids = [torch.full((len(top.ids), 1 + own + width), ABSENT) for top in wanted]
     logprobs = [torch.empty(each.shape) for each in ids]
     for each, top in zip(ids, wanted, strict=True):
-        each[:, 1 + OWN : 1 + OWN + top.ids.shape[1]] = top.ids
+        each[:, 1 + own : 1 + own + top.ids.shape[1]] = top.ids
     for step, live, (logits, tokens) in stream:
         rows = torch.stack([ids[prompt][step] for prompt in live]).to(logits.device)
-        own = logits.topk(min(OWN, logits.shape[1])).indices
-        rows[:, 0], rows[:, 1 : 1 + own.shape[1]] = tokens.clamp(min=0), own  # the sampler settles a tie
+        best = logits.topk(min(own, logits.shape[1])).indices
+        rows[:, 0], rows[:, 1 : 1 + best.shape[1]] = tokens.clamp(min=0), best  # the sampler settles a tie
         rows[rows >= logits.shape[1]] = ABSENT
         found = logits.double().log_softmax(1).gather(1, rows.clamp(min=0)).float()
         found[~logits.isfinite().all(1)] = torch.nan

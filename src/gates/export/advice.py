@@ -15,6 +15,7 @@ from gates.sides.job import Job
 _KEPT: tuple[str, ...] = (
     "model",
     "baseline",
+    "incumbent",
     "device",
     "gate.release",
     "gate.allow",

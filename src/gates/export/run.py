@@ -45,6 +45,7 @@ _RECORDED = (
     "model",
     "baseline",
     "candidate",
+    "incumbent",
     "device",
     "tokens_compared",
     "fingerprints",

@@ -29,7 +29,7 @@ def visible_gpus() -> list[str]:
 
 def local_devices(settings: Settings) -> list[str]:
     """The `device` setting of each side that runs on this machine."""
-    return [side.device or settings.device for side in settings.sides if not side.remote]
+    return [side.device or settings.device for side in settings.all_sides if not side.remote]
 
 
 def wake_driver(settings: Settings) -> None:

@@ -57,5 +57,5 @@ def recall_or_run(task: Task, run: Callable[[Task], Result]) -> Result:
 
 def _can_resume(settings: Settings) -> bool:
     """False with a live server, which may have changed, and for a job that is run for a file it writes."""
-    live = any(side.server.url is not None for side in (settings.baseline, settings.policy))
+    live = any(side.server.url is not None for side in settings.all_sides)
     return not live and settings.gate.save_baseline_tokens is None and settings.export.path is None

@@ -29,7 +29,7 @@ def share_depth(plan: Plan) -> None:
 
 def _depth_inputs(settings: Settings) -> str:
     """All that a job's depth depends on."""
-    sides = [(side.checkpoint, side.server, side.recording) for side in (settings.baseline, settings.policy)]
+    sides = [(side.checkpoint, side.server, side.recording) for side in settings.all_sides]
     return repr([settings.model, sides, local_devices(settings), settings.gate.baseline_tokens])
 
 
@@ -44,6 +44,7 @@ def _own_depth(settings: Settings, has_gpu: bool) -> int:
         device="cpu",
         baseline=replace(settings.baseline, device=None),
         policy=replace(settings.policy, device=None),
+        incumbent=replace(settings.incumbent, device=None),
         prompts=replace(settings.prompts, limit=1),
     )
-    return choose_depth(settings, open_job(here, Path()).sides, on_cpu).tokens
+    return choose_depth(settings, open_job(here, Path()).all_sides, on_cpu).tokens

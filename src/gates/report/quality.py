@@ -2,12 +2,12 @@
 
 from collections.abc import Callable
 
-from gates.common.text import MISSING, counted, number, percent, quoted, tail
+from gates.common.text import MISSING, counted, number, percent, quoted, tail, times
 from gates.report.document import Block, Chart, Line, Paragraph, Point, Section, Span, Table
 from gates.results.check import SIDES, FlipKind
 from gates.results.quality import Band, ComparedStep, Metric, QualityCheck
-from gates.results.release import BAND_FACTOR, PROMPT_FACTOR, budget_of
-from gates.results.result import Result, quality_of
+from gates.results.release import BAND_FACTOR, PROMPT_FACTOR, Regression, budget_of
+from gates.results.result import IncumbentResult, Result, quality_of
 
 SHARES = ("top1_agreement", "top10_overlap")
 WORST_ON_SCREEN = 3
@@ -120,6 +120,8 @@ def release_section(result: Result, brief: bool) -> Section:
     release = result["gates"].get("release")
     if release is None or (band := release["worst_band"]) is None:
         return Section("Release", [])
+    if "incumbent" in release and "incumbent" in result:
+        return _incumbent_section(release["incumbent"], result["incumbent"])
     allowed = budget_of(release) * (release["bound_ratio"] or 1)
     interval = " to ".join(map(number, release["interval"])) if release["interval"] else MISSING
     figures = [
@@ -133,6 +135,19 @@ def release_section(result: Result, brief: bool) -> Section:
     if brief and (quality := quality_of(result)) and (top_k := quality.get("top_k")):
         blocks.append(Paragraph(bound_sentence(top_k, quality.get("covered"))))
     return Section("Release", blocks)
+
+
+def _incumbent_section(found: Regression, incumbent: IncumbentResult) -> Section:
+    kl = f"mean KL over the top {found['top_k']}" if found["top_k"] else "mean KL"
+    rows: list[list[Line]] = [
+        [f"{kl}, the incumbent's", number(found["mean_kl"])],
+        [f"{kl}, the candidate's", number(found["candidate_mean_kl"])],
+        ["its limit", f"≤ {number(found['limit'])}"],
+        ["difference, at 95%", " to ".join(map(number, found["difference"]))],
+        ["the candidate's size", times(incumbent["candidate_size"])],
+        ["its decode speed at batch 1", times(incumbent["candidate_speedup"])],
+    ]
+    return Section("Against the incumbent", [Table([f"against {incumbent['policy']}", ""], rows, "lr")])
 
 
 # The terminal shows the bands only where they say more than the mean does.

@@ -1,6 +1,8 @@
 """The release check in result.json."""
 
-from typing import NotRequired
+from typing import Literal, NotRequired
+
+from typing_extensions import TypedDict
 
 from gates.results.check import Check, Plotted
 from gates.results.quality import Band
@@ -9,6 +11,27 @@ LEAST_PROMPTS, LEAST_STEPS = 20, 1000
 """The evidence that a verdict needs."""
 PROMPT_FACTOR, BAND_FACTOR = 10, 3
 """How many budgets one prompt, and one band of depth, may take."""
+# One odd step can lift a band that has few. Such a band is rejected only if these many would not dilute it.
+LEAST_BAND_STEPS = 50
+INCUMBENT_FACTOR = 2
+"""A figure beyond its limit still passes up to this many times the incumbent's own."""
+LEAST_REGRESSION = 0.001
+"""The nats by which the candidate's mean KL may always exceed the incumbent's."""
+
+
+class Regression(TypedDict):
+    """Both sides' mean KL from the baseline, paired by prompt."""
+
+    outcome: Literal["better", "no_worse", "worse", "inconclusive"]
+    mean_kl: float
+    """The incumbent's."""
+    candidate_mean_kl: float
+    difference: list[float]
+    """[low, high] of the candidate's less the incumbent's, at 95%."""
+    limit: float
+    """On the candidate's."""
+    top_k: int | None
+    """Where a side is a server, the likeliest tokens over which both were taken."""
 
 
 class ReleaseCheck(Check):
@@ -32,6 +55,7 @@ class ReleaseCheck(Check):
     """Where KL is a lower bound, each was divided by this before it could pass."""
     baseline_noise: NotRequired[Plotted]
     """How far a baseline server is from its own scoring. It is added to the budget."""
+    incumbent: NotRequired[Regression]
 
 
 def budget_of(check: ReleaseCheck) -> float:

@@ -159,6 +159,13 @@ class SideResult(TypedDict):
     """Its tokens came from the cache of baselines."""
 
 
+class IncumbentResult(SideResult):
+    candidate_size: float | None
+    """The candidate's weights in their formats, over the incumbent's. None beside a server."""
+    candidate_speedup: float | None
+    """Likewise, its decode speed at batch 1. None where no speed-up is claimed."""
+
+
 class ModelResult(TypedDict):
     name: str
     engine: str
@@ -198,6 +205,7 @@ class Result(TypedDict):
     model: NotRequired[ModelResult]
     baseline: NotRequired[SideResult]
     candidate: NotRequired[SideResult]
+    incumbent: NotRequired[IncumbentResult]
     device: NotRequired[str]
     """For the verdict line. It names both devices where the sides' differ."""
     control: NotRequired[bool]

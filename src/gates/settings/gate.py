@@ -46,10 +46,14 @@ class QualityLimits:
 @dataclass
 class ReleaseSettings:
     max_mean_kl: float | None = 0.02
-    """The budget, in nats. The default lies between what 8-bit and 4-bit weights give."""
+    """The budget, in nats. The default lies between what 8-bit and 4-bit weights give. With an
+    incumbent, the config's default is None."""
+    max_regression: float = 0.2
+    """With an incumbent, the share of its mean KL by which the candidate's may be larger."""
 
     def validate(self) -> None:
         _require_range("gate.release.max_mean_kl", self.max_mean_kl, 0)
+        _require_range("gate.release.max_regression", self.max_regression, 0)
 
 
 @dataclass
@@ -157,9 +161,10 @@ class GateSettings:
         limits = (getattr(self, self.name, self.release).max_mean_kl, self.release.max_mean_kl, 0.0)
         return next(limit for limit in limits if limit is not None)
 
-    def validate(self) -> None:
+    def validate(self, has_incumbent: bool = False) -> None:
         require_one_of("gate.name", self.name, GATES)
-        if self.teacher_forced and all(limit is None for limit in vars(getattr(self, self.name)).values()):
+        limits = vars(self.quality).values() if self.name == "quality" else [self.release.max_mean_kl]
+        if self.teacher_forced and not has_incumbent and all(limit is None for limit in limits):
             raise InputError(
                 f"Every limit under gate.{self.name} is null, so gate={self.name} would pass anything. "
                 f"Set gate.{self.name}.max_mean_kl."

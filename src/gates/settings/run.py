@@ -87,6 +87,8 @@ class Settings:
     model: ModelSettings = field(default_factory=ModelSettings)
     policy: SideSettings = field(default_factory=SideSettings)
     baseline: SideSettings = field(default_factory=SideSettings)
+    incumbent: SideSettings = field(default_factory=lambda: SideSettings(name=""))
+    """What is served today. There is none until a policy is chosen or a key is set."""
     prompts: PromptSettings = field(default_factory=PromptSettings)
     generation: GenerationSettings = field(default_factory=GenerationSettings)
     gate: GateSettings = field(default_factory=GateSettings)
@@ -100,6 +102,14 @@ class Settings:
         """The baseline and the candidate. In a selfcheck, the server is its own baseline."""
         return self.policy if self.mode == "selfcheck" else self.baseline, self.policy
 
+    @property
+    def has_incumbent(self) -> bool:
+        return self.incumbent != SideSettings(name="")
+
+    @property
+    def all_sides(self) -> tuple[SideSettings, ...]:
+        return (*self.sides, self.incumbent) if self.has_incumbent else self.sides
+
     def validate(self) -> None:
         require_one_of("mode", self.mode, MODES)
         if self.mode == "selfcheck" and self.policy.server.url is None:
@@ -108,8 +118,18 @@ class Settings:
         self.model.validate()
         self.policy.validate("policy")
         self.baseline.validate("baseline")
-        for section in (self.prompts, self.generation, self.gate, self.trace, self.rank, self.search):
+        self.gate.validate(self.has_incumbent)
+        if self.has_incumbent:
+            self._validate_incumbent()
+        for section in (self.prompts, self.generation, self.trace, self.rank, self.search):
             section.validate()
         self.export.validate(self.mode)
-        if self.model.engine == "transformers" and (self.policy.for_export or self.baseline.for_export):
+        if self.model.engine == "transformers" and any(side.for_export for side in self.all_sides):
             raise InputError("for_export applies only in model.engine=gates. Set that, or for_export=false.")
+
+    def _validate_incumbent(self) -> None:
+        if (self.mode, self.gate.name) != ("gate", "release"):
+            raise InputError("An incumbent needs gate=release and mode=gate. Set those, or remove it.")
+        if self.incumbent.server.record is not None:
+            raise InputError("An incumbent is not recorded. Record it as policy, in a run of its own.")
+        self.incumbent.validate("incumbent")

@@ -6,10 +6,12 @@ from gates.common.errors import InputError
 from gates.settings.policy import Policy
 from gates.settings.server import ServerSettings
 
+SIDE_KEYS = ("policy", "baseline", "incumbent")
+
 
 @dataclass
 class SideSettings(Policy):
-    """The config's sections `baseline` and `policy`."""
+    """The config's sections `baseline`, `policy` and `incumbent`."""
 
     checkpoint: str | None = None
     """Another checkpoint of the same model to take this side's weights from."""

@@ -33,8 +33,9 @@ def require_applied(job: Job, runners: Sequence[Runner]) -> None:
             _require_rounding(side, runner)
     if not job.control and not job.served and not _differing(job, runners):
         raise InputError(
-            f"policy={job.candidate.policy.name} changes nothing on this model: every matrix runs in the "
-            "baseline's format and kernel. Choose another policy, or the baseline's own for a control run."
+            f"{job.candidate.key}={job.candidate.policy.name} changes nothing on this model: every matrix "
+            "runs in the baseline's format and kernel. Choose another policy, or the baseline's own for a "
+            "control run."
         )
 
 

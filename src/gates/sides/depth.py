@@ -65,7 +65,7 @@ def _stored_depths(settings: Settings) -> Iterator[Depth]:
     files = {}
     if settings.mode == "gate" and (name := settings.gate.baseline_tokens) is not None:
         files[name] = stored_prompts(name)
-    for name in filter(None, (settings.baseline.recording, settings.policy.recording)):
+    for name in filter(None, (side.recording for side in settings.all_sides)):
         from gates.engines.server.recording import recorded_prompts
 
         files[name] = recorded_prompts(name)

@@ -37,10 +37,16 @@ class Job:
     arguments: Sequence[str]
     """Those of `python -m gates` that repeat this run, for the commands that a result prints."""
     started: float
+    incumbent: Side | None = None
+    """What is served today. It is never loaded beside the candidate."""
 
     @property
     def sides(self) -> tuple[Side, Side]:
         return self.baseline, self.candidate
+
+    @property
+    def all_sides(self) -> tuple[Side, ...]:
+        return (*self.sides, self.incumbent) if self.incumbent else self.sides
 
     @property
     def vocab_size(self) -> int:
@@ -106,7 +112,7 @@ def open_job(settings: Settings, folder: Path, arguments: Sequence[str] = ()) ->
     settings.validate()
     require_formats(settings)
     provenance.code_fingerprint()  # now, while the files on disk are still those that were imported
-    remote = all(side.remote for side in settings.sides)
+    remote = all(side.remote for side in settings.all_sides)
     engine, backend, model = open_model(settings.model, remote)
     settings = replace(settings, model=replace(settings.model, engine=engine))
     settings.validate()  # again, now that the engine is known
@@ -123,6 +129,7 @@ def open_job(settings: Settings, folder: Path, arguments: Sequence[str] = ()) ->
         return Side(name, key, policy, models[policy.checkpoint], device, backend)
 
     sides = side("baseline", "baseline", settings.sides[0]), side("candidate", "policy", settings.policy)
+    third = [side("incumbent", "incumbent", settings.incumbent)] if settings.has_incumbent else []
     raw = settings.mode == "trace" and settings.trace.tokens is not None
-    prompts = [] if raw else prompts_for(settings, model, sides)
-    return Job(settings, folder, model, *sides, prompts, arguments, started)
+    prompts = [] if raw else prompts_for(settings, model, [*sides, *third])
+    return Job(settings, folder, model, *sides, prompts, arguments, started, *third)

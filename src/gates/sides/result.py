@@ -33,17 +33,17 @@ def fingerprints(job: Job) -> dict[str, str]:
     settings = job.settings
     found = {
         "code": provenance.code_fingerprint(),
-        "checkpoint": digest([job.model.fingerprint(), *(side.arithmetic.weights for side in job.sides)]),
+        "checkpoint": digest([job.model.fingerprint(), *(side.arithmetic.weights for side in job.all_sides)]),
         "prompts": digest(job.prompt_tokens or settings.trace.tokens),
     }
     if any(tokenizers := [model.tokenizer_fingerprint() for model in _models(job)]):
         found["tokenizers"] = digest(tokenizers)
     if (stored := settings.gate.baseline_tokens) is not None:
         found["baseline_tokens"] = file_digest(Path(stored).expanduser())
-    if recordings := [side.policy.recording for side in job.sides if side.policy.recording]:
+    if recordings := [side.policy.recording for side in job.all_sides if side.policy.recording]:
         found["recordings"] = digest([file_digest(Path(name).expanduser()) for name in recordings])
     searched = {name: source for name in settings.search.formats if (source := source_digest(name))}
-    if sources := searched | job.baseline.arithmetic.sources | job.candidate.arithmetic.sources:
+    if sources := searched | {k: v for side in job.all_sides for k, v in side.arithmetic.sources.items()}:
         found["formats"] = digest(sources)
     return found
 
@@ -68,7 +68,7 @@ def build_result(
         ]
     )
     own_warnings = [warning for model in _models(job) for warning in model.warnings]
-    sides = {side.name: _side_result(side, each) for side, each in zip(job.sides, described, strict=True)}
+    sides = {side.name: side_result(side, each) for side, each in zip(job.sides, described, strict=True)}
     if baseline_cached is not None:
         sides["baseline"]["cached"] = baseline_cached
     devices = {
@@ -116,7 +116,7 @@ def _models(job: Job) -> list[Model]:
     return list(dict.fromkeys([job.model, *(side.model for side in job.sides)]))
 
 
-def _side_result(side: Side, description: Description) -> SideResult:
+def side_result(side: Side, description: Description) -> SideResult:
     result: SideResult = {
         "policy": side.policy.name,
         "checkpoint": side.model.name,

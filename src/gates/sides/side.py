@@ -21,7 +21,7 @@ class Side:
     name: str
     """`baseline`, `candidate`, or what else it is to the run."""
     key: str
-    """Its section of the config, `baseline` or `policy`."""
+    """Its section of the config, `baseline`, `policy` or `incumbent`."""
     policy: SideSettings
     model: Model
     device: torch.device

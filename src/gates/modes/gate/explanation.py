@@ -117,6 +117,13 @@ def _gate(job: Job, name: str) -> list[str]:
 def _command(job: Job, added: list[str], without: Sequence[str] = ()) -> str:
     if {"gate", "gate.name"} & set(map(override_key, added)):
         without = [*without, "gate.name", "gate.baseline_tokens"]  # only a strict gate reads a file of tokens
+    if {"gate", "gate.name", "mode"} & set(
+        map(override_key, added)
+    ):  # only a release gate takes a third side
+        without = [
+            *without,
+            *(key for key in map(override_key, job.arguments) if key.startswith("incumbent")),
+        ]
     return rerun_command(job.arguments, added, without)
 
 

@@ -3,6 +3,7 @@
 from gates.modes.gate.checks import asked_checks, gates_of, run_checks
 from gates.modes.gate.checks.artifact import file_differences
 from gates.modes.gate.checks.spec import Need
+from gates.modes.gate.incumbent import against, measure_incumbent, require_measurable
 from gates.modes.gate.observations import Observations
 from gates.modes.gate.observe import observe, require_observable
 from gates.modes.gate.verdict import early_rejection, gate_result
@@ -23,7 +24,9 @@ def run_gate(job: Job) -> Result:
     if rejection := early_rejection(job, differences):
         return rejection
 
+    incumbent = measure_incumbent(job) if job.incumbent else None
     seen = observe(job, _needs_scores(job), stored, differences)
+    seen = against(incumbent, seen) if incumbent else seen
     outcomes = run_checks(checks, seen)
     if promotes(gates_of(outcomes)):
         _require_covered(seen)
@@ -40,6 +43,8 @@ def require_checkable(job: Job) -> None:
     for check in asked_checks(job.settings.gate):
         check.require(job)
     require_observable(job, _needs_scores(job))
+    if job.incumbent:
+        require_measurable(job)
     coverage.require_decode_step(job.settings.generation, job.control)
 
 

@@ -1,7 +1,7 @@
 """What a gate run observes of its sides. Every check is judged from these records."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import pandas as pd
@@ -10,12 +10,13 @@ from gates.compare.divergence import Texts
 from gates.compare.routing import RouteLog
 from gates.compare.top_k import TopKBound
 from gates.engines.engine import Engine
-from gates.engines.protocols import Generated, Placement, Runner
+from gates.engines.protocols import Generated, Placement, Runner, Top
 from gates.modes.gate.paths import OWN_LIMIT
 from gates.results.artifact import ArtifactDifference
 from gates.results.quality import NoiseFloor
-from gates.results.result import Divergence
-from gates.results.throughput import Memory
+from gates.results.release import LEAST_REGRESSION
+from gates.results.result import Divergence, SideResult
+from gates.results.throughput import Memory, ThroughputCheck
 from gates.settings.gate import GateSettings
 from gates.sides.job import Job
 from gates.sides.side import Side
@@ -37,6 +38,8 @@ class Outputs:
     """Set where a side gives only its top k. `comparison` then has NaN in the columns that need logits."""
     baseline_noise: float = 0.0
     """The mean KL between a baseline server's answers and its own scoring, which the comparison includes."""
+    tops: tuple[list[Top], list[Top]] | None = None
+    """Beside `bound`, the two sides' logprobs from which `comparison` was made."""
 
     @property
     def scores(self) -> pd.DataFrame:
@@ -81,12 +84,25 @@ class SideRecord(NamedTuple):
         return self.runner
 
 
+class Incumbent(NamedTuple):
+    """What is served today, and the candidate, each compared with the baseline in the same way."""
+
+    steps: pd.DataFrame
+    candidate_steps: pd.DataFrame
+    described: SideResult
+    throughput: ThroughputCheck
+    allowance: float
+    """The baseline's noise in `steps`."""
+    bound: TopKBound | None = None
+
+
 @dataclass(frozen=True)
 class Evidence:
     """What a check without `Need.RUNNERS` is given. A search's trials have no more than this."""
 
     gate: GateSettings
     outputs: Outputs
+    incumbent: Incumbent | None = field(default=None, kw_only=True)
 
     @property
     def allowance(self) -> float:
@@ -96,7 +112,25 @@ class Evidence:
     @property
     def budget(self) -> float:
         """The mean KL that the limits on single figures are multiples of."""
-        return self.gate.max_mean_kl + self.allowance
+        if self.incumbent is None:
+            return self.gate.max_mean_kl + self.allowance
+        ratio = self.incumbent.bound.ratio if self.incumbent.bound else 1
+        theirs, (least, noise) = float(self.incumbent.steps.kl.mean()), self.regression_slack
+        relative = (theirs + max(self.gate.release.max_regression * theirs, least) + noise) / ratio
+        absolute = self.gate.release.max_mean_kl
+        return relative if absolute is None else min(relative, absolute + self.allowance)
+
+    @property
+    def regression_slack(self) -> tuple[float, float]:
+        """The least excess over the incumbent that is allowed, and the noise that only the candidate met."""
+        assert self.incumbent is not None
+        ratio = self.incumbent.bound.ratio if self.incumbent.bound else 1
+        return LEAST_REGRESSION * ratio, max(0.0, self.allowance - self.incumbent.allowance)
+
+    @property
+    def excuses(self) -> pd.DataFrame | None:
+        """The incumbent's steps, by which single figures may pass. The user's own budget excuses nothing."""
+        return self.incumbent.steps if self.incumbent and self.gate.release.max_mean_kl is None else None
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ from gates.compare.divergence import (
     margins_from_scores,
 )
 from gates.compare.logits import compare_pairs, noise_floor
-from gates.compare.top_k import bound_of, compare_by_top_k, scorer_of
+from gates.compare.top_k import bound_of, compare_tops, scorer_of, tops_along
 from gates.engines.engine import Engine, all_invariant
 from gates.engines.protocols import Ability, Advance, Generated, Runner, Scorer, Tokens, Top
 from gates.modes.gate.checks import batch
@@ -78,10 +78,14 @@ def observe(
     leader = int(job.candidate.policy.remote and not job.baseline.policy.recording)
     texts = replace(texts, sequences=[each.tokens for each in records[leader].sequences])
 
-    floor = None
+    floor = tops = None
     if scores and comparison is None:
         with coverage.recording_calls(runners) as scored:
-            comparison, floor = _compare(job, records, reference, leader, texts, width)
+            if job.served:
+                tops = _tops(records, leader, texts, job.workload)
+                comparison = compare_tops(*tops, texts.end_tokens)
+            else:
+                comparison, floor = _compare(job, records, reference, texts, width)
         if gate.teacher_forced:  # the routes of the candidate's own pass were not those of these steps
             records, ran = tuple(record._replace(routes=None) for record in records), scored
     steps = compared_steps(baseline, divergences)
@@ -96,7 +100,7 @@ def observe(
             1, sum(steps)
         )
         noise = share * own_noise(cast("LiveServer", runners[0]), job.workload, baseline)
-    outputs = Outputs(baseline, candidate, texts, divergences, comparison, tie_margin, bound, noise)
+    outputs = Outputs(baseline, candidate, texts, divergences, comparison, tie_margin, bound, noise, tops)
     _read_margins(outputs, generation, leader, job.workload.at_batch(width))
     return Observations(gate, outputs, job, records, steps, ran, differences, floor)
 
@@ -124,11 +128,9 @@ def _load(job: Job) -> tuple[list[Runner], Engine | None]:
 
 
 def _compare(
-    job: Job, records: Sequence[SideRecord], reference: Scorer | None, leader: int, texts: Texts, width: int
+    job: Job, records: Sequence[SideRecord], reference: Scorer | None, texts: Texts, width: int
 ) -> tuple[pd.DataFrame, NoiseFloor | None]:
-    """By all logits where both sides give them, and else by their likeliest tokens."""
-    if job.served:
-        return _by_top_k(records, leader, texts, job.workload), None
+    """By all logits, which both sides must give."""
     baseline, candidate = (record.engine for record in records)
     pairs: list[tuple[Scorer, Scorer]] = [(baseline, candidate)]
     if reference:
@@ -142,7 +144,9 @@ def _compare(
     return sides, noise_floor(*from_fp32) if from_fp32 else None
 
 
-def _by_top_k(records: Sequence[SideRecord], leader: int, texts: Texts, workload: Workload) -> pd.DataFrame:
+def _tops(
+    records: Sequence[SideRecord], leader: int, texts: Texts, workload: Workload
+) -> tuple[list[Top], list[Top]]:
     follower = records[1 - leader]
     score = scorer_of(follower.runner, workload.settings.batch_size)
     if not leader and follower.side.policy.remote:  # a candidate is judged by its decode, as users get it
@@ -152,7 +156,7 @@ def _by_top_k(records: Sequence[SideRecord], leader: int, texts: Texts, workload
             return server.decode_along(prompts, sequences, workload.settings, workload.end_tokens, advance)
 
     generations = [record.sequences for record in records]
-    return compare_by_top_k(generations, leader, score, texts, follower.side.name)
+    return tops_along(generations, leader, score, texts, follower.side.name)
 
 
 def _read_margins(outputs: Outputs, generation: Generation, leader: int, workload: Workload) -> None:
@@ -170,5 +174,5 @@ def _read_margins(outputs: Outputs, generation: Generation, leader: int, workloa
     elif unread and outputs.comparison is None and not records[1 - leader].side.policy.recording:
         ends = {flip["prompt"]: flip["step"] + 1 for flip in unread}
         shared = [tokens[: ends.get(prompt, 0)] for prompt, tokens in enumerate(outputs.texts.sequences)]
-        replayed = _by_top_k(records, leader, replace(outputs.texts, sequences=shared), workload)
-        margins_from_comparison(unread, replayed, tie_margin)
+        replayed = _tops(records, leader, replace(outputs.texts, sequences=shared), workload)
+        margins_from_comparison(unread, compare_tops(*replayed, outputs.texts.end_tokens), tie_margin)

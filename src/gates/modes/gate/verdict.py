@@ -10,10 +10,12 @@ from gates.modes.gate.checks import gates_of
 from gates.modes.gate.checks.artifact import artifact_check
 from gates.modes.gate.checks.spec import Outcome
 from gates.modes.gate.explanation import explain
+from gates.modes.gate.incumbent import incumbent_result
 from gates.modes.gate.observations import Observations
 from gates.modes.gate.paths import OWN_LIMIT
 from gates.results.artifact import ArtifactCheck, ArtifactDifference
 from gates.results.result import Gates, Result, failures, promotes
+from gates.results.throughput import ThroughputCheck
 from gates.sides.job import Job
 from gates.sides.result import build_result
 
@@ -27,6 +29,10 @@ def gate_result(seen: Observations, outcomes: Mapping[str, Outcome], notes: Sequ
     }
     if seen.noise_floor:
         sections["noise_floor"] = seen.noise_floor
+    if seen.incumbent:
+        both_served = job.candidate.policy.remote and job.settings.incumbent.remote
+        timed = cast(ThroughputCheck, gates["throughput"])
+        sections["incumbent"] = incumbent_result(seen.incumbent, timed, both_served)
 
     if promoted := promotes(gates):
         label = "Control run: the candidate is the baseline. " if control else ""

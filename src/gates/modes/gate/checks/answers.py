@@ -7,6 +7,7 @@ from gates.compare.logits import finite_steps
 from gates.modes.gate.checks.spec import CheckSpec, Need, Outcome
 from gates.modes.gate.observations import Evidence
 from gates.results.quality import AnswerFigure, AnswersCheck
+from gates.results.release import INCUMBENT_FACTOR
 
 # How many budgets each figure may take. docs/release.md has the healthy figures that these come from.
 END_FACTOR, START_FACTOR, SHORT_FACTOR = 10, 8, 5
@@ -19,7 +20,17 @@ LEAST_STEPS, LEAST_SHORT_STEPS = 8, 32
 _TINY = 1e-12
 
 
-def answer_figures(steps: pd.DataFrame, budget: float) -> list[AnswerFigure]:
+def answer_figures(
+    steps: pd.DataFrame, budget: float, incumbent: pd.DataFrame | None = None
+) -> list[AnswerFigure]:
+    """With the steps of an `incumbent`, no limit is below a multiple of its own figure."""
+    figures = _figures(steps, budget)
+    for own, theirs in zip(figures, [] if incumbent is None else _figures(incumbent, budget), strict=False):
+        own["limit"] = max(own["limit"], INCUMBENT_FACTOR * theirs["value"])
+    return figures
+
+
+def _figures(steps: pd.DataFrame, budget: float) -> list[AnswerFigure]:
     """Each is a symmetric KL, the mean of both directions: KL(baseline‖candidate) hardly sees added junk."""
     budget = max(budget, float(steps.kl.mean()))  # a candidate that is off everywhere is left to the mean
     steps = steps.assign(symmetric=(steps.kl + steps.reverse_kl) / 2)
@@ -74,7 +85,7 @@ def _judge(seen: Evidence, decides: bool) -> Outcome | None:
     steps = finite_steps(seen.outputs.scores)
     if steps.empty:  # which the gate's main check rejects
         return None
-    figures = answer_figures(steps, seen.budget)
+    figures = answer_figures(steps, seen.budget, seen.excuses)
     faults = answer_faults(figures)
     check: AnswersCheck = {
         "passed": not faults,

@@ -28,8 +28,12 @@ def chat_check(
     folder: Path,
     candidate: Runner,
     baseline: Runner | None = None,
+    budget: float | None = None,
 ) -> Outcome | None:
-    """None unless the candidate is a server or a recording. The bodies of curl commands go into `folder`."""
+    """None unless the candidate is a server or a recording. The bodies of curl commands go into `folder`.
+
+    `budget` takes the place of the release gate's.
+    """
     from gates.chat.judge import judge_chat, plan_for, probe_servers  # it imports transformers
 
     gate = settings.gate
@@ -38,7 +42,7 @@ def chat_check(
     if candidate.describe().server is None:
         return None
     server = cast("Remote", candidate)
-    report = judge_chat(plan, model, server, baseline, gate.release.max_mean_kl)
+    report = judge_chat(plan, model, server, baseline, budget or gate.release.max_mean_kl)
     differences: list[ChatDifference] = [
         {"name": each.name, "summary": each.summary, "command": _command(each, server, settings, folder)}
         for each in report.differences
@@ -88,7 +92,15 @@ def _command(difference: "Difference", server: "Remote", settings: Settings, fol
 def _judge(seen: Observations, decides: bool) -> Outcome | None:
     job, (baseline, candidate) = seen.job, seen.runners[:2]
     return (
-        chat_check(job.model, job.usual_prompts, job.settings, job.folder, candidate, baseline)
+        chat_check(
+            job.model,
+            job.usual_prompts,
+            job.settings,
+            job.folder,
+            candidate,
+            baseline,
+            seen.budget if seen.incumbent else None,
+        )
         if job.served
         else None
     )

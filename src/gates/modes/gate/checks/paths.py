@@ -18,7 +18,7 @@ from gates.modes.gate.observations import Observations, SideRecord
 from gates.modes.gate.paths import OWN_LIMIT, PATHS, against_own_scoring, answers_on, on_path, sample
 from gates.results.artifact import ArtifactDifference
 from gates.results.paths import PathFigures, PathName, PathsCheck
-from gates.results.release import PROMPT_FACTOR
+from gates.results.release import INCUMBENT_FACTOR, PROMPT_FACTOR
 from gates.sides.workload import Workload
 
 if TYPE_CHECKING:
@@ -37,6 +37,7 @@ def paths_check(
     baseline: Compare | None = None,
     limit: float = OWN_LIMIT,
     settle: bool = True,
+    incumbent: pd.DataFrame | None = None,
 ) -> Outcome:
     """Without `baseline`, each path is held against the server's own scoring.
 
@@ -49,9 +50,9 @@ def paths_check(
         chosen = sample(total, count) if server.live else sorted(server.paths[path])
         if not (server.live or baseline):
             chosen = sorted(server.paths[f"{path}, scored"])
-        found, clear = _figures(path, compare(path, chosen), chosen, limit)
+        found, clear = _figures(path, compare(path, chosen), chosen, limit, incumbent)
         if settle and not clear and server.live and len(chosen) < total:
-            found, _ = _figures(path, compare(path, list(range(total))), range(total), limit)
+            found, _ = _figures(path, compare(path, list(range(total))), range(total), limit, incumbent)
         figures.append(found)
     if not figures:
         summary = "The recording has no answers alone, under load or from the prefix cache. Record it again."
@@ -76,7 +77,7 @@ def paths_check(
 
 
 def _figures(
-    path: PathName, steps: pd.DataFrame, chosen: Sequence[int], limit: float
+    path: PathName, steps: pd.DataFrame, chosen: Sequence[int], limit: float, incumbent: pd.DataFrame | None
 ) -> tuple[PathFigures, bool]:
     """Also whether the outcome is so clear that more prompts would not change it."""
     subject = f"Answered {PATHS[path]}"
@@ -92,7 +93,12 @@ def _figures(
     if steps.prompt.nunique() < len(chosen) or not steps.finite.all():
         return found, True
     mean, by_prompt = estimate_over_prompts(steps.kl, steps.prompt), steps.groupby("prompt").kl.mean()
-    faults = answer_faults(answer_figures(steps, limit))
+    theirs = None if incumbent is None else incumbent[incumbent.prompt.isin(chosen)]
+    faults = answer_faults(answer_figures(steps, limit, theirs))
+    if theirs is not None:  # a prompt that is as hard for the incumbent is no fault
+        by_prompt *= (
+            by_prompt > INCUMBENT_FACTOR * theirs.groupby("prompt").kl.mean()[list(chosen)].to_numpy()
+        )
     if by_prompt.max() > PROMPT_FACTOR * limit:
         faults = [f"Prompt {chosen[int(by_prompt.idxmax())]} has a mean KL of {by_prompt.max():.3g}."]
     passed, beyond = mean.mean <= limit and not faults, mean.low > limit
@@ -161,7 +167,9 @@ def _judge(seen: Observations, decides: bool) -> Outcome | None:
     if seen.gate.rule.main == "release":
         compare = partial(_against, baseline, server, workload, seen.outputs.texts)
         hopeful = seen.outputs.scores.kl.mean() <= seen.budget  # or no path could save the run
-        return paths_check(server, workload, seen.gate.allow, count, compare, seen.budget, hopeful)
+        return paths_check(
+            server, workload, seen.gate.allow, count, compare, seen.budget, hopeful, seen.excuses
+        )
     return paths_check(server, workload, seen.gate.allow, count)
 
 

@@ -10,11 +10,13 @@ from gates.common.text import counted
 from gates.compare.confidence import Estimate, estimate_mean
 from gates.compare.logits import finite_steps, kl_by_depth
 from gates.engines.protocols import Tokens
+from gates.modes.gate.checks.regression import regression_check
 from gates.modes.gate.checks.spec import CheckSpec, Need, Outcome
 from gates.modes.gate.observations import Evidence
 from gates.results.quality import Band
 from gates.results.release import (
     BAND_FACTOR,
+    LEAST_BAND_STEPS,
     LEAST_PROMPTS,
     LEAST_STEPS,
     PROMPT_FACTOR,
@@ -22,8 +24,6 @@ from gates.results.release import (
     budget_of,
 )
 
-# One odd step can lift a band that has few. Such a band is rejected only if these many would not dilute it.
-LEAST_BAND_STEPS = 50
 # Where two sides' top k share little, both put nearly all into "the rest", and the bound sees no difference.
 LEAST_COVERED, LEAST_COVERED_IN_A_PROMPT = 0.8, 0.5
 
@@ -182,10 +182,11 @@ def _band(band: Band) -> str:
 
 def _judge(seen: Evidence, decides: bool) -> Outcome:
     outputs, budget = seen.outputs, seen.gate.release.max_mean_kl
-    assert budget is not None
+    budget = math.inf if budget is None else budget  # as only with an incumbent
     finite, ratio = outputs.broken_at is None, outputs.bound.ratio if outputs.bound else None
+    check = release_check(outputs.scores, outputs.texts.prompts, budget, finite, ratio, seen.allowance)
     return Outcome(
-        release_check(outputs.scores, outputs.texts.prompts, budget, finite, ratio, seen.allowance)
+        regression_check(check, seen, _first_of_each(outputs.texts.prompts)) if seen.incumbent else check
     )
 
 

@@ -22,7 +22,7 @@ _UNSEEN: NoMemory = {
 }
 
 
-def _judge(seen: Observations, decides: bool) -> Outcome:
+def judge_throughput(seen: Observations, decides: bool) -> Outcome:
     settings = seen.gate.throughput
     most = None if settings.max_memory_gib is None else round(settings.max_memory_gib * GIB)
     memories: Sequence[Memory | NoMemory]
@@ -136,7 +136,7 @@ def _require(job: Job) -> None:
 
 CHECK = CheckSpec(
     "throughput",
-    _judge,
+    judge_throughput,
     Need.RUNNERS,
     require=_require,
     placeholder={"timings": [], "speedup": None, "notes": []},
