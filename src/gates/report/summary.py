@@ -58,9 +58,9 @@ def summary_document(
     sections = [
         choice_section(groups, labels),
         Section("Jobs", [Table(columns + ["made"] * trend, rows, "lllrrr" + "l" * trend)]),
-        Section("Notes", [] if brief else [Paragraph(note) for note in notes]),
         Section("KL against size and speed", charts),
         Section("Rejections and errors", [Table([], reasons, "ll")] if reasons else []),
+        Section("Notes", [] if brief else [Paragraph(note) for note in notes]),
     ]
     words = Counter(outcome.verdict_word(job.result) for job in jobs)
     devices = dict.fromkeys(job.result["device"] for job in jobs if "device" in job.result)
