@@ -271,18 +271,20 @@ def test_labels_name_jobs_and_can_be_interpolated():
 
 
 @pytest.mark.slow
-def test_completion(conf, capsys):
+def test_completion(conf):
+    def completion(request, line=""):  # in a process of its own, as a shell runs it
+        command = [sys.executable, "-m", "gates", "-sc", request]
+        return subprocess.check_output(command, env=os.environ | {"COMP_LINE": line}, text=True)
+
     def offered(line):
-        command = [sys.executable, "-m", "gates", "-sc", "query=bash"]
-        return subprocess.check_output(command, env=os.environ | {"COMP_LINE": line}, text=True).split()
+        return completion("query=bash", line).split()
 
     folder = conf("experiment/night.yaml", "# @package _global_\ndevice: cpu")
     assert offered("gates -m baseline=lossl") == ["baseline=lossless", "baseline=lossless_certified"]
     assert offered("gates policy.layers.3.down=bf16 generation.b") == ["generation.batch_size="]
     assert offered(f"gates -cd {folder} +experiment=") == ["+experiment=night"]
     assert "policy=" in offered("gates ")
-    assert main(["-sc", "install=bash"]) == 0
-    script = capsys.readouterr().out + "complete -p gates"
+    script = completion("install=bash") + "complete -p gates"
     assert subprocess.run(["bash", "-c", script], capture_output=True).stdout.endswith(b" gates\n")
 
 
