@@ -196,3 +196,17 @@ def test_the_command_line_reports_it_and_suggests_commands_that_compose(folder, 
     assert result["incumbent"]["candidate_speedup"] > 0
     for step in result["explanation"]["next_steps"]:
         App().plan(step["command"].split()[3:], multirun=False).tasks[0].settings.validate()
+
+
+@pytest.mark.slow
+def test_a_candidate_at_its_limit_is_seldom_promoted():
+    """One prompt in 64 is five times as hard for the candidate alone, as was measured with an fp8 cache."""
+    random, promoted = np.random.default_rng(0), 0
+    shared, scatter = np.exp(0.35 * random.normal(size=(2, PROMPTS)))
+    own, theirs = shared * scatter, shared.copy()
+    own[0] = 5.5 * own.mean()
+    own *= 1.2 * theirs.mean() / own.mean()
+    for drawn in random.integers(PROMPTS, size=(200, PROMPTS)):
+        sides = [pd.DataFrame({"prompt": range(PROMPTS), "kl": each[drawn]}) for each in (own, theirs)]
+        promoted += paired_means(*sides, 0.2, 0.001)[0]["outcome"] in ("better", "no_worse")
+    assert promoted <= 10

@@ -43,6 +43,9 @@ def paired_means(
     factor, slack = (1 + share, noise) if share * mean >= least else (1.0, least + noise)
     difference = estimate_difference(sums.to_numpy(), other.to_numpy(), steps.to_numpy())
     excess = estimate_difference(sums.to_numpy(), factor * other.to_numpy(), steps.to_numpy())
+    # What the sides share cancels, so rarer prompts carry the rest. Without this room, a candidate with one
+    # such prompt in 64 is promoted at its limit in 8% of samples.
+    excess = excess._replace(high=excess.high + excess.error)
     found: Regression = {
         "outcome": "worse" if excess.low > slack else "inconclusive",
         "mean_kl": mean,
