@@ -12,6 +12,7 @@ from support.tiny import load_reference
 from gates.checkpoint.opening import locate
 from gates.common.errors import InputError
 from gates.engines.server.backend import ServerBackend
+from gates.modes.gate import checks
 from gates.settings.generation import GenerationSettings
 from gates.settings.model import ModelSettings
 from gates.settings.server import ServerSettings
@@ -67,7 +68,11 @@ def gate(folder, url, **overrides):
 
 
 @pytest.mark.slow
-def test_a_bf16_file_is_promoted_whatever_its_defaults_and_a_4_bit_cache_is_rejected(folder, q8_0, tmp_path):
+def test_a_bf16_file_is_promoted_whatever_its_defaults_and_a_4_bit_cache_is_rejected(
+    folder, q8_0, tmp_path, monkeypatch
+):
+    # The paths send small batches, which take minutes in BF16. tests/chat/test_llama_server.py runs them.
+    monkeypatch.setattr(checks, "CHECKS", [each for each in checks.CHECKS if each.name != "paths"])
     with serving(write_gguf(folder, tmp_path / "bf16.gguf", "BF16", "smollm"), HOSTILE, slots=50) as url:
         healthy = gate(folder, url)
     assert healthy["verdict"] == "promote", healthy["summary"]
