@@ -138,7 +138,7 @@ def test_a_figure_whose_interval_spans_its_limit_is_inconclusive(model):
     assert judged(20)["verdict"] == "promote"
     for near in (judged(1.05), judged(1.5, PROMPTS[:1] * 16)):
         assert (near["verdict"], verdict_word(near)) == ("reject", "inconclusive")
-        assert "interval of mean KL spans its limit" in near["summary"]
+        assert "The 95% interval of mean KL" in near["summary"]
     assert verdict_word(judged(0.9)) == "reject"
 
 
