@@ -1,6 +1,7 @@
 """The release check in result.json."""
 
-from typing import Literal, NotRequired
+import math
+from typing import Literal, NamedTuple, NotRequired
 
 from typing_extensions import TypedDict
 
@@ -60,3 +61,22 @@ class ReleaseCheck(Check):
 
 def budget_of(check: ReleaseCheck) -> float:
     return check["max_mean_kl"] + check.get("baseline_noise", 0)
+
+
+class Doubt(NamedTuple):
+    """A reason not to promote that is no reason to reject."""
+
+    sentence: str
+    prompts_needed: float = math.inf
+
+
+def diluted_kl(band: Band) -> float:
+    return band["mean_kl"] * min(1, band["steps"] / LEAST_BAND_STEPS)
+
+
+def inconclusive(check: ReleaseCheck, doubts: list[Doubt]) -> ReleaseCheck:
+    most = max(doubt.prompts_needed for doubt in doubts)
+    needed = max(math.ceil(most), check["prompts"] + 1) if math.isfinite(most) else None
+    remedy = f"About {needed:,} prompts would settle it." if needed else "More prompts would not settle it."
+    summary = " ".join([*(doubt.sentence for doubt in doubts), remedy])
+    return check | {"summary": summary, "inconclusive": True, "prompts_needed": needed}

@@ -14,10 +14,12 @@ from gates.results.quality import Band
 from gates.results.release import (
     BAND_FACTOR,
     INCUMBENT_FACTOR,
-    LEAST_BAND_STEPS,
     PROMPT_FACTOR,
+    Doubt,
     Regression,
     ReleaseCheck,
+    diluted_kl,
+    inconclusive,
 )
 
 _SAYS = {
@@ -92,28 +94,14 @@ def regression_check(absolute: ReleaseCheck, seen: Evidence, distinct: list[int]
         return check
     if found["outcome"] != "inconclusive":
         return check | {"summary": summary}
-    needed = (
-        max(math.ceil(check["prompts"] * growth), check["prompts"] + 1) if math.isfinite(growth) else None
-    )
-    remedy = f"About {needed:,} prompts would settle it." if needed else "More prompts would not settle it."
-    return check | {
-        "passed": False,
-        "inconclusive": True,
-        "prompts_needed": needed,
-        "summary": f"{summary} {remedy}",
-    }
+    return inconclusive(check | {"passed": False}, [Doubt(summary, check["prompts"] * growth)])
 
 
 def local_faults(own: pd.DataFrame, theirs: pd.DataFrame, prompts: Tokens, limit: float) -> Iterator[str]:
     """The worst prompt and the worst depth, of those that are beyond both their limit and the incumbent."""
     by_prompt = [steps.groupby("prompt").kl.mean().rename("On prompt {}".format) for steps in (own, theirs)]
     by_depth = [
-        pd.Series(
-            {
-                _depth(band): band["mean_kl"] * min(1, band["steps"] / LEAST_BAND_STEPS)
-                for band in kl_by_depth(steps, prompts)
-            }
-        )
+        pd.Series({_depth(band): diluted_kl(band) for band in kl_by_depth(steps, prompts)})
         for steps in (own, theirs)
     ]
     for (ours, other), factor in ((by_prompt, PROMPT_FACTOR), (by_depth, BAND_FACTOR)):

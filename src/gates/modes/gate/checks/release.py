@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import pandas as pd
 
@@ -20,19 +19,15 @@ from gates.results.release import (
     LEAST_PROMPTS,
     LEAST_STEPS,
     PROMPT_FACTOR,
+    Doubt,
     ReleaseCheck,
     budget_of,
+    diluted_kl,
+    inconclusive,
 )
 
 # Where two sides' top k share little, both put nearly all into "the rest", and the bound sees no difference.
 LEAST_COVERED, LEAST_COVERED_IN_A_PROMPT = 0.8, 0.5
-
-
-class Doubt(NamedTuple):
-    """A reason not to promote that is no reason to reject."""
-
-    sentence: str
-    prompts_needed: float = math.inf
 
 
 def release_check(
@@ -69,14 +64,14 @@ def release_check(
     if not finite or distinct.empty:
         return check | {"summary": "KL cannot be judged without finite logits at every step."}
     if check["prompts"] < LEAST_PROMPTS or check["steps"] < LEAST_STEPS:
-        return _inconclusive(check, [_too_little(check, repeats=len(distinct) < len(steps))])
+        return inconclusive(check, [_too_little(check, repeats=len(distinct) < len(steps))])
 
     mean = estimate_mean(by_prompt.sum().to_numpy(), by_prompt.count().to_numpy())
     check["interval"], check["standard_error"] = [mean.low, mean.high], mean.error
     if faults := list(_faults(check, mean, bands)):
         return check | {"summary": " ".join(faults)}
     if doubts := [*_doubts(check, mean, bands), *(_uncovered(steps) if ratio else ())]:
-        return _inconclusive(check, doubts)
+        return inconclusive(check, doubts)
     return check | {"passed": True, "summary": f"{_measured(check, mean)}, within {_budget(check)}."}
 
 
@@ -91,13 +86,9 @@ def _faults(check: ReleaseCheck, mean: Estimate, bands: list[Band]) -> Iterator[
         yield f"{_measured(check, mean)}, beyond {_plain_budget(check)}."
     if (check["worst_prompt_kl"] or 0) > PROMPT_FACTOR * budget:
         yield f"{_worst_prompt(check)}, beyond {PROMPT_FACTOR} times {_plain_budget(check)}."
-    worst = max(bands, key=_diluted)
-    if _diluted(worst) > BAND_FACTOR * budget:
+    worst = max(bands, key=diluted_kl)
+    if diluted_kl(worst) > BAND_FACTOR * budget:
         yield f"{_band(worst)}, beyond {BAND_FACTOR} times {_plain_budget(check)}."
-
-
-def _diluted(band: Band) -> float:
-    return band["mean_kl"] * min(1, band["steps"] / LEAST_BAND_STEPS)
 
 
 def _doubts(check: ReleaseCheck, mean: Estimate, bands: list[Band]) -> Iterator[Doubt]:
@@ -140,14 +131,6 @@ def _too_little(check: ReleaseCheck, repeats: bool) -> Doubt:
         f"steps and {LEAST_PROMPTS} prompts.",
         max(LEAST_PROMPTS, count * LEAST_STEPS / steps),
     )
-
-
-def _inconclusive(check: ReleaseCheck, doubts: list[Doubt]) -> ReleaseCheck:
-    most = max(doubt.prompts_needed for doubt in doubts)
-    needed = max(math.ceil(most), check["prompts"] + 1) if math.isfinite(most) else None
-    remedy = f"About {needed:,} prompts would settle it." if needed else "More prompts would not settle it."
-    summary = " ".join([*(doubt.sentence for doubt in doubts), remedy])
-    return check | {"summary": summary, "inconclusive": True, "prompts_needed": needed}
 
 
 def _measured(check: ReleaseCheck, mean: Estimate) -> str:
