@@ -33,10 +33,15 @@ class QualityLimits:
     """
 
     min_top1_agreement: float | None = 0.97
+    """The least share of steps with the same best token."""
     min_top10_overlap: float | None = 0.95
+    """The least mean overlap of the ten best tokens."""
     max_relative_l2: float | None = 0.03
+    """The largest mean relative L2 error of the logits."""
     max_abs_error: float | None = 2.5
+    """The largest error of any logit."""
     max_mean_kl: float | None = 0.003
+    """The largest mean KL, in nats."""
 
     def validate(self) -> None:
         for name, value in vars(self).items():
@@ -45,9 +50,9 @@ class QualityLimits:
 
 @dataclass
 class ReleaseSettings:
+    # The default lies between what 8-bit and 4-bit weights give.
     max_mean_kl: float | None = 0.02
-    """The budget, in nats. The default lies between what 8-bit and 4-bit weights give. With an
-    incumbent, the config's default is None."""
+    """The budget for mean KL, in nats. With an incumbent it applies only if you set it."""
     max_regression: float = 0.2
     """With an incumbent, the share of its mean KL by which the candidate's may be larger."""
 
@@ -61,7 +66,7 @@ class TopKSettings:
     k: int | None = None
     """Also require the k best ids of every step, in the same order."""
     max_score_error: float | None = 0.1
-    """How far their logits may be off."""
+    """The largest error allowed in their logits."""
 
     def validate(self) -> None:
         _require_range("gate.top_k.k", self.k, 1)
@@ -73,7 +78,7 @@ class PrefillSettings:
     enabled: bool = False
     """Also require the candidate's prefill to agree with its own token-by-token decode."""
     max_relative_l2: float = 0.1
-    """For the worst prompt, as in the batch check. Rounding alone reaches 0.03 on SmolLM2-135M."""
+    """Its limit, for the worst prompt. Rounded activations or an fp8 cache need up to 0.3."""
 
     def validate(self) -> None:
         _require_range("gate.prefill.max_relative_l2", self.max_relative_l2, 0)
@@ -84,10 +89,11 @@ class ChatSettings:
     """For a candidate that is a server."""
 
     enabled: bool = True
+    """Check a server's chat endpoint."""
     answers: int = 16
     """The answers that each probe samples. Fewer take less time, and catch only larger faults."""
     answer_tokens: int | None = None
-    """The length of the long answer. By default the most that a logged request asks for, or else 1,024."""
+    """The length of the one long answer. By default the largest logged `max_tokens`, or else 1,024."""
     seed: int = 0
     """Chooses the built-in prompts and the requests' seeds."""
 
@@ -105,9 +111,11 @@ class ThroughputSettings:
     max_memory_gib: float | None = None
     """Reject a candidate whose peak memory is higher."""
     context: int | None = None
-    """Tokens in each timed prompt. This and the next two have one default on a GPU and one on the CPU."""
+    """Tokens in each timed prompt: 256 on a GPU, 64 on a server, 8 on the CPU."""
     steps: int | None = None
+    """Decode steps in a timed round: 16, or 2 on the CPU."""
     repeats: int | None = None
+    """Timed rounds: 3. With `min_speedup`, a GPU runs 5 rounds of 32 steps."""
 
     def validate(self) -> None:
         for name in ("min_speedup", "max_memory_gib"):
@@ -124,7 +132,7 @@ class ThroughputSettings:
 @dataclass
 class GateSettings:
     name: str = "strict"
-    """`strict` decides by tokens and batch, `quality` by quality and batch, `release` by KL and batch."""
+    """The gate, as `gate=NAME` chooses it."""
     quality: QualityLimits = field(default_factory=QualityLimits)
     release: ReleaseSettings = field(default_factory=ReleaseSettings)
     top_k: TopKSettings = field(default_factory=TopKSettings)
@@ -134,16 +142,17 @@ class GateSettings:
     measure_quality: bool = False
     """Report the quality figures under `strict` too, where they decide nothing."""
     noise_floor: bool = False
-    """Run an fp32 reference too, and class flips by the baseline's own distance from it."""
+    """Also run the baseline in fp32, and report each side's distance from that."""
     tie_margin: float = 0.1
-    """Without a noise floor, a flip counts as a near-tie up to this margin between the two logits."""
+    """Without a noise floor, a changed token is reported as a near-tie up to this gap between logits."""
     batch_invariant: bool = False
-    """Reject a server that gives other tokens under load than alone. Weights are always held to that."""
+    """Reject a server that gives other tokens under load than alone."""
     allow: list[str] = field(default_factory=list)
-    """The names of the differences between the sides that the user accepts."""
+    """The names of the differences that you accept."""
     cache_baseline: bool = True
+    """Reuse the baseline's tokens from earlier runs."""
     baseline_tokens: str | None = None
-    """A file of tokens that stand in for the baseline's generation."""
+    """A file of tokens to use in place of the baseline's generation."""
     save_baseline_tokens: str | None = None
     """Write such a file."""
 

@@ -8,7 +8,9 @@ from gates.common.errors import InputError
 @dataclass
 class GenerationSettings:
     max_new_tokens: int = 64
+    """Tokens to generate for each prompt."""
     batch_size: int = 16
+    """Prompts decoded at once, or concurrent requests to a server."""
     stop_at_eos: bool = True
     """End a sequence at an end token, which stays in it."""
 

@@ -12,13 +12,13 @@ class ModelSettings:
     name: str = "model"
     """The preset's label."""
     path: str | None = None
-    """A hub id, a folder or a GGUF file. It wins over `random`."""
+    """The original model: a hub id, a folder, or a GGUF or APR file."""
     revision: str | None = None
     """A branch, tag or commit of a hub id."""
     random: dict[str, Any] | None = None
     """The keys of a `config.json`, for seeded random weights where there is no `path`."""
     engine: str = "auto"
-    """`gates`, or `transformers` for any causal LM that it runs. `auto` is `gates` wherever that runs it."""
+    """`gates` for the built-in engine, or `transformers`. `auto` prefers the built-in one."""
     max_memory_gib: float | None = None
     """The most weights on one GPU, in `transformers`. The rest go to other GPUs, then to the host."""
 

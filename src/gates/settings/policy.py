@@ -31,20 +31,22 @@ class Policy:
     name: str = "bf16"
     """The label in reports."""
     weights: RoleFormats = field(default_factory=RoleFormats)
+    """The format of each role, as in `policy.weights.down=int8`."""
     layers: dict[int, dict[str, str]] = field(default_factory=dict)
-    """Exceptions to `weights`: layer index -> role -> format."""
+    """Exceptions by layer, as in `policy.layers.3.down=bf16`."""
     head: str = "bf16"
     """The output head's format. A tied embedding is never changed by it."""
     kernels: str = "invariant"
-    """`invariant` for the project's kernels, `vendor` for torch's own matrix product."""
+    """`invariant` for the built-in batch-invariant kernels, or `vendor` for torch's own."""
     prefill: str = "same"
     """`bf16` keeps the checkpoint's weights for prefill, so that only decode is quantized."""
     activations: str = "stored"
-    """How a matrix's input is rounded: as the checkpoint declares, or one scheme for all lossy matrices."""
+    """How inputs are rounded: `stored` as the checkpoint declares, `bf16`, `fp8_token`, `fp8_group`,
+    `int8_token` or `nvfp4`."""
     kv_cache: str = "stored"
-    """The cache's type: as the checkpoint declares, `bf16` or `fp8`."""
+    """The KV cache's type: `stored` as the checkpoint declares, `bf16` or `fp8`."""
     for_export: bool = False
-    """Scales are chosen so that a checkpoint can hand them to vLLM unchanged. `export.path` turns it on."""
+    """Choose scales that vLLM loads unchanged. `export.path` turns it on."""
 
     def format_of(self, role: str, layer: int | None, stored_quantized: bool = False) -> str:
         """Experts that are not named follow the dense roles, unless the checkpoint stores them quantized."""

@@ -24,15 +24,15 @@ class PromptSettings:
     name: str = "default"
     """The suite's label."""
     texts: list[str] = field(default_factory=list)
-    """The suite's prompts."""
+    """The prompts, as a list."""
     generated: int = 0
-    """The number of long prompts to generate, where there are no `texts`."""
+    """The number of prompts that `prompts=long` generates."""
     max_context: int | None = None
-    """The most tokens of a generated prompt with its answer. The model's context bounds it too."""
+    """The most tokens of such a prompt with its answer."""
     short: ShortSuite = field(default_factory=ShortSuite)
-    """Where there are no `texts` and no `file`: these prompts, and then a few long ones."""
+    """The prompts that come before the long ones in the suite `deep`."""
     depth: int | None = None
-    """The most tokens of such a long prompt with its answer. By default the sides decide."""
+    """The most tokens of a long prompt in `deep`, with its answer. 0 leaves them out."""
     file: str | None = None
     """A file of prompts, which replaces `texts`."""
     chat: bool = True
@@ -40,19 +40,19 @@ class PromptSettings:
     template_options: dict[str, Any] = field(default_factory=dict)
     """Arguments for the chat template, such as `enable_thinking`."""
     max_new_tokens: int = 64
-    """The suite's length, and the default of `generation.max_new_tokens`."""
+    """The suite's default for `generation.max_new_tokens`."""
     limit: int | None = None
     """Take only this many prompts, from the start."""
 
     # The rest settle what a file leaves open.
     format: str | None = None
-    """One of `FILE_FORMATS`. By default the file's extension decides."""
+    """The file's format, where its extension does not tell."""
     encoding: str | None = None
-    """Python's name for the file's encoding."""
+    """The file's encoding, such as `cp1251`."""
     column: str | None = None
-    """The column or key that holds the prompts. A table's column may be given by its number, from 1."""
+    """The column, key or path that holds the prompts, such as `request.body`."""
     delimiter: str | None = None
-    """One of `DELIMITERS`. With `none`, a whole line is one cell."""
+    """`comma`, `semicolon`, `tab`, `pipe` or `none`."""
     header: int | None = None
     """The line that holds a table's header, from 1. With 0 there is none."""
 

@@ -18,9 +18,9 @@ MODES = ("gate", "selfcheck", "trace", "rank", "search")
 @dataclass
 class SearchSettings:
     formats: list[str] = field(default_factory=lambda: ["lossless12", "block_fp8", "row_fp8", "nvfp4"])
-    """What a matrix may take in place of the baseline's format. Head-only ones are tried on the head."""
+    """The formats to choose from."""
     minimize: str = "held"
-    """`held` for the weights in memory, `read` for those that one decode step reads."""
+    """`held` for the bytes in memory, or `read` for those that one decode step reads."""
     budget: int = 200
     """The most evaluations: probes, trials and the confirmation together."""
     held_out: float = 0.5
@@ -28,7 +28,7 @@ class SearchSettings:
     margin: float = 2.5
     """How far inside each limit a trial must stay, in standard errors."""
     probe_prompts: int = 8
-    """Search prompts on which each sensitivity is measured."""
+    """The number of prompts on which each matrix is probed."""
 
     def validate(self) -> None:
         require_one_of("search.minimize", self.minimize, ("held", "read"))
@@ -75,15 +75,15 @@ class ExportSettings:
 @dataclass
 class Settings:
     mode: str = "gate"
-    """One of `MODES`."""
+    """`gate`, `selfcheck`, `trace`, `rank` or `search`."""
     device: str = "auto"
     """`auto`, `cpu`, `cuda` or `cuda:N`."""
     expect: str = "promote"
-    """The verdict on which the process exits 0. It never changes the verdict, nor an error's exit code."""
+    """The verdict on which the process exits 0: `promote` or `reject`."""
     resume: bool = False
     """Keep the folder's earlier result, if its config, code, checkpoint and prompts still match."""
     labels: dict[str, Any] = field(default_factory=dict)
-    """The user's own, which change nothing. `+key=value` adds one."""
+    """Your own labels for the reports. `+key=value` adds one."""
     model: ModelSettings = field(default_factory=ModelSettings)
     policy: SideSettings = field(default_factory=SideSettings)
     baseline: SideSettings = field(default_factory=SideSettings)

@@ -11,17 +11,19 @@ KINDS = ("auto", "vllm", "sglang", "llama_cpp", "openai")
 @dataclass
 class ServerSettings:
     url: str | None = None
+    """A running server to use as this side, with or without `/v1`."""
     model: str | None = None
     """The name that it serves the model by, where it serves several."""
     api_key_env: str | None = None
     """The environment variable that holds its key."""
     kind: str = "auto"
+    """`vllm`, `sglang`, `llama_cpp`, or `openai` for a gateway. `auto` asks the server."""
     record: str | None = None
-    """A file to save its generations and logprobs in."""
+    """A file to record its answers in."""
     top_k: int = 100
     """The logprobs to ask for at each step. A server with a lower cap gives that many."""
     alone_prompts: int | None = None
-    """The prompts that are sent again on each path: 16 by default, and all with `gate.batch_invariant`."""
+    """The prompts that are sent again alone, under load and from the prefix cache: 16 by default."""
     connect_seconds: float = 5
     """How long to wait for its port to open."""
     load_seconds: float = 600
@@ -29,7 +31,7 @@ class ServerSettings:
     timeout_seconds: float = 600
     """How long one answer may take."""
     retries: int = 6
-    """Of a request that meets a busy server or a dropped connection."""
+    """How often to repeat a request after a busy server or a dropped connection."""
 
     def validate(self, key: str) -> None:
         require_one_of(f"{key}.kind", self.kind, KINDS)

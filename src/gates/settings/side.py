@@ -14,13 +14,13 @@ class SideSettings(Policy):
     """The config's sections `baseline`, `policy` and `incumbent`."""
 
     checkpoint: str | None = None
-    """Another checkpoint of the same model to take this side's weights from."""
+    """A checkpoint of the same model to take this side's weights from."""
     device: str | None = None
     """This side's device, where it is not the run's."""
     server: ServerSettings = field(default_factory=ServerSettings)
     """With a URL, this side is a running server."""
     recording: str | None = None
-    """A file of `server.record`, as this side."""
+    """A file that `server.record` wrote, to use as this side."""
 
     @property
     def remote(self) -> bool:

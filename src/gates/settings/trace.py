@@ -16,21 +16,25 @@ LIMIT_NAMES = ("max_relative_l2", "min_cosine", "max_abs_error", "max_mean_abs_e
 @dataclass
 class TraceSettings:
     prompt: int | None = None
-    """The prompt's index. By default the first on which the sides' tokens part, or else prompt 0."""
+    """The prompt's index. By default the first on which the tokens differ."""
     step: int | None = None
-    """The last step to trace; 0 is prefill. By default where the tokens part, or else a few steps in."""
+    """The last step to trace, where 0 is prefill. By default the first at which the tokens differ."""
     tokens: list[int] | None = None
     """Token ids to trace in place of a prompt."""
     position: int | None = None
-    """With `tokens`: those before it are prefilled, and the rest decoded. By default the last is decoded."""
+    """How many of those ids to prefill. The rest are decoded."""
     reference: str = "baseline"
     """`baseline`, or `transformers` for the baseline's weights run by transformers in fp32."""
     limits: str = "relative"
-    """A preset: `relative`, `absolute` or `exact`. The next four add to it, or replace its values."""
+    """A preset: `relative` (relative L2 up to 0.05), `absolute` or `exact`."""
     max_relative_l2: float | None = None
+    """A limit of your own on each op's relative L2 error."""
     min_cosine: float | None = None
+    """The same for its cosine similarity."""
     max_abs_error: float | None = None
+    """The same for its largest error."""
     max_mean_abs_error: float | None = None
+    """The same for its mean error."""
     keep_going: bool = False
     """Go on past the first failure, to show the error in every layer."""
     isolate: bool = False
