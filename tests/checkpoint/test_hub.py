@@ -25,15 +25,16 @@ class FakeHub:
         if failure := self.fail(request):
             return failure
         path = request.url.path
+        found = (file for file in self.folder.rglob("*") if file.is_file())
+        sizes = {str(file.relative_to(self.folder)): file.stat().st_size for file in found}
         if "/tree/" in path:
-            found = (file for file in self.folder.rglob("*") if file.is_file())
-            sizes = {str(file.relative_to(self.folder)): file.stat().st_size for file in found}
             files = [
                 {"type": "file", "path": name, "size": size, "oid": name} for name, size in sizes.items()
             ]
             return httpx.Response(200, json=files)
         if "/resolve/" not in path:
-            return httpx.Response(200, json={"id": REPO, "sha": COMMIT})
+            siblings = [{"rfilename": name} for name in sizes]
+            return httpx.Response(200, json={"id": REPO, "sha": COMMIT, "siblings": siblings})
         name = path.partition("/resolve/")[2].partition("/")[2]
         data = (self.folder / name).read_bytes()
         self.downloads.add(name)
@@ -65,6 +66,20 @@ def test_only_what_is_needed_is_downloaded(hub, tmp_path, capsys):
     assert checkpoint.fingerprint() == open_path(hub.folder).fingerprint()
     assert hub.downloads == needed
     assert "Fetching" not in capsys.readouterr().err
+
+
+def test_a_mirror_that_lists_no_trees_serves(hub):
+    hub.fail = lambda request: "/tree/" in request.url.path and httpx.Response(404)
+    assert open_path(REPO).fingerprint() == open_path(hub.folder).fingerprint()
+
+
+def test_a_download_that_was_cut_short_does_not_open_without_a_network(hub):
+    hub.fail = lambda request: request.url.path.endswith("generation_config.json") and httpx.Response(404)
+    with pytest.raises(InputError, match="HTTP 404"):
+        open_path(REPO)
+    hub.fail = unplugged
+    with pytest.raises(InputError, match=r"copy in the cache has no config\.json"):
+        open_path(REPO)
 
 
 def test_a_cached_model_opens_without_a_network(hub):

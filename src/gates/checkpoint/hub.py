@@ -1,10 +1,9 @@
 """Downloads from the Hugging Face hub: configs, tokenizers and weights, and never code or pickles."""
 
-import glob
 import re
 import sys
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -30,33 +29,30 @@ def download(
     repo: str, revision: str | None, check_config: Callable[[dict[str, Any]], None] | None, bare: bool = False
 ) -> Path:
     """The snapshot's folder. Without a network, a complete copy in the hub's cache serves."""
-    folder = _snapshot(repo, revision, SMALL_FILES)
-    if not (folder / "config.json").exists():
-        raise InputError(f"{repo} has no config.json. If it holds GGUF files, name one, as in {repo}:Q8_0.")
-    if check_config:
-        check_config(read_json(folder / "config.json"))
-    if bare:
+    with _explained(repo, revision):
+        names, cached = _listing(repo, revision, SMALL_FILES)
+        if "config.json" not in names:
+            raise InputError(
+                f"{_where(repo, cached)} has no config.json. If it holds GGUF files, name one, as in "
+                f"{repo}:Q8_0."
+            )
+        small = sorted(utils.filter_repo_objects(names, allow_patterns=SMALL_FILES))
+        # config.json comes last, so that a download which was cut short never looks complete.
+        folder = cached or _fetch(repo, revision, sorted(small, key="config.json".__eq__))
+        if check_config:
+            check_config(read_json(folder / "config.json"))
+        weights = set(indexed_files(folder).values()) if (folder / INDEX).exists() else {SINGLE}
+        if not bare and (wanted := weights if cached else {SINGLE, *weights}.intersection(names)):
+            _fetch(repo, folder.name, sorted(wanted))
         return folder
-    weights = set(indexed_files(folder).values()) if (folder / INDEX).exists() else {SINGLE}
-    if not all((folder / name).exists() for name in weights):
-        # The folder is named after its commit, so a branch that moves meanwhile cannot mix two versions.
-        _snapshot(repo, folder.name, [glob.escape(name) for name in sorted({SINGLE, *weights})])
-    return folder
 
 
 def download_gguf(repo: str, quant: str, revision: str | None) -> Path:
     """The one GGUF file whose name ends in `quant`, or the first of its parts."""
-    folder = _snapshot(repo, revision, [])
-    try:
-        huggingface_hub.model_info(repo, revision=folder.name)  # Fails at once, where a listing retries.
-        names, where = huggingface_hub.list_repo_files(repo, revision=folder.name), repo
-    except _HUB_ERRORS as error:
-        names = [file.relative_to(folder).as_posix() for file in folder.rglob("*.gguf")]
-        where = f"The hub does not list {repo} ({first_line(error)}), and its copy in the cache"
-    parts = _gguf_parts(names, quant, where)
-    if not all((folder / name).exists() for name in parts):
-        _snapshot(repo, folder.name, list(map(glob.escape, parts)))
-    return folder / parts[0]
+    with _explained(repo, revision):
+        names, cached = _listing(repo, revision, [])
+        parts = _gguf_parts(names, quant, _where(repo, cached))
+        return (cached or _fetch(repo, revision, parts)) / parts[0]
 
 
 def _gguf_parts(names: list[str], quant: str, where: str) -> list[str]:
@@ -79,14 +75,37 @@ def _gguf_parts(names: list[str], quant: str, where: str) -> list[str]:
     )
 
 
-def _snapshot(repo: str, revision: str | None, files: list[str]) -> Path:
+def _listing(repo: str, revision: str | None, files: list[str]) -> tuple[list[str], Path | None]:
+    """The repository's files. If the hub does not answer, those of its cached copy, with that folder."""
+    try:
+        return [
+            each.rfilename for each in huggingface_hub.model_info(repo, revision=revision).siblings or ()
+        ], None
+    except _HUB_ERRORS:
+        needed = [name for name in files if name not in _SPARE_FILES]
+        folder = Path(huggingface_hub.snapshot_download(repo, revision=revision, allow_patterns=needed))
+        return [file.relative_to(folder).as_posix() for file in folder.rglob("*")], folder
+
+
+def _where(repo: str, cached: Path | None) -> str:
+    return f"The hub does not list {repo}, and its copy in the cache" if cached else repo
+
+
+def _fetch(repo: str, revision: str | None, names: list[str]) -> Path:
+    """Downloads by name, since a mirror may not list a commit's tree, which `snapshot_download` asks for."""
+    for name in names:
+        file = Path(huggingface_hub.hf_hub_download(repo, name, revision=revision))
+        folder = file.parents[name.count("/")]
+        revision = folder.name  # The commit, so that a branch which moves meanwhile cannot mix two versions.
+    return folder
+
+
+@contextmanager
+def _explained(repo: str, revision: str | None) -> Iterator[None]:
     try:
         with nullcontext() if sys.stderr.isatty() else utils.disable_progress_bars():
-            return Path(huggingface_hub.snapshot_download(repo, revision=revision, allow_patterns=files))
+            yield
     except _HUB_ERRORS as error:
-        needed = [name for name in files if name not in _SPARE_FILES]
-        if isinstance(error, errors.IncompleteSnapshotError) and needed != files:
-            return _snapshot(repo, revision, needed)
         raise InputError(_explain(error, repo, revision)) from error
 
 

@@ -9,8 +9,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, cast
 
-from bs4 import UnicodeDammit
-
 from gates.common.errors import InputError
 from gates.prompts.source import MAX_BYTES, Source, too_large
 
@@ -94,6 +92,8 @@ def decode(data: bytes, source: Source) -> str:
         except UnicodeError as error:
             raise InputError(f"{source.name} is not valid {encoding} ({error}). {remedy}") from None
     else:
+        from bs4 import UnicodeDammit
+
         # It goes by a byte order mark, and else by this list. Latin-1 takes any bytes, so it never gets as
         # far as the detectors that may be installed.
         decoded = UnicodeDammit(data, user_encodings=["utf-8", "windows-1252", "latin-1"])
