@@ -154,7 +154,7 @@ class GateSettings:
     baseline_tokens: str | None = None
     """A file of tokens to use in place of the baseline's generation."""
     save_baseline_tokens: str | None = None
-    """Write such a file."""
+    """Write the baseline's tokens to this file."""
 
     @property
     def rule(self) -> Gate:

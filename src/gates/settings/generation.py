@@ -8,7 +8,7 @@ from gates.common.errors import InputError
 @dataclass
 class GenerationSettings:
     max_new_tokens: int = 64
-    """Tokens to generate for each prompt."""
+    """Tokens to generate for each prompt. Each suite sets its own default."""
     batch_size: int = 16
     """Prompts decoded at once, or concurrent requests to a server."""
     stop_at_eos: bool = True

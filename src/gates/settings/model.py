@@ -12,7 +12,7 @@ class ModelSettings:
     name: str = "model"
     """The preset's label."""
     path: str | None = None
-    """The original model: a hub id, a folder, or a GGUF or APR file."""
+    """The original model: a hub id, a folder, or a GGUF or APR file. It replaces the preset's."""
     revision: str | None = None
     """A branch, tag or commit of a hub id."""
     random: dict[str, Any] | None = None

@@ -22,7 +22,7 @@ class TraceSettings:
     tokens: list[int] | None = None
     """Token ids to trace in place of a prompt."""
     position: int | None = None
-    """How many of those ids to prefill. The rest are decoded."""
+    """How many of `trace.tokens` to prefill. The rest are decoded."""
     reference: str = "baseline"
     """`baseline`, or `transformers` for the baseline's weights run by transformers in fp32."""
     limits: str = "relative"
