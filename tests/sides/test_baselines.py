@@ -7,13 +7,15 @@ import platform
 import random
 import signal
 import sys
+import zipfile
 
 import pytest
 import torch
 from support.planted import plant, run_gate, settings_for, with_logits
+from support.tiny import write_variant
 
 from gates.common.errors import InputError
-from gates.sides import baseline_cache, provenance
+from gates.sides import baseline_cache, logits_cache, provenance
 from gates.sides.job import open_job
 
 CACHED = {"gate__cache_baseline": True}
@@ -44,6 +46,53 @@ def test_candidates_share_one_baseline_generation(model, monkeypatch):
     assert again["baseline"]["cached"]
     assert outcome(again) == outcome(fresh)
     assert any(each["side"] == "baseline" for each in again["gates"]["throughput"]["timings"])
+
+
+def decode_steps(monkeypatch):
+    """A list that gets an entry for each step that a baseline decodes."""
+    steps = []
+    plant(monkeypatch, with_logits(lambda *given: steps.extend({"decode"} & {given[2]})), "baseline")
+    return steps
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
+def test_candidates_share_the_baselines_logits(family, tmp_path, monkeypatch):
+    model, steps = write_variant(tmp_path / "model", family, num_hidden_layers=1), decode_steps(monkeypatch)
+    settings = {"gate__name": "quality", "generation__max_new_tokens": 40, "generation__stop_at_eos": False}
+    lossy = settings | {"policy__weights__qkv": "nvfp4"}
+    fresh, whole = run_gate(model, **lossy), len(steps)
+    assert not run_gate(model, **CACHED, **settings, policy__weights__qkv="int8")["baseline"]["cached"]
+    steps.clear()
+    again = run_gate(model, **CACHED, **lossy)
+    assert again["baseline"]["cached"]
+    assert len(steps) == whole - 39  # the others are those of the batch check
+    assert (outcome(again), again["gates"]["quality"]) == (outcome(fresh), fresh["gates"]["quality"])
+
+
+@pytest.mark.slow
+def test_only_the_last_baselines_logits_are_kept_and_only_while_intact(model, entries, monkeypatch):
+    def is_cached(**overrides):
+        return run_gate(model, **CACHED, gate__name="quality", **overrides)["baseline"]["cached"]
+
+    assert (is_cached(), is_cached(), is_cached(generation__max_new_tokens=5)) == (False, True, False)
+    (kept,) = entries.glob("*.logits")
+    data = bytearray(kept.read_bytes())
+    data[len(data) // 2] ^= 1
+    kept.write_bytes(data)
+    assert [is_cached(generation__max_new_tokens=5) for _ in range(2)] == [False, True]
+    monkeypatch.setattr(logits_cache, "MAX_BYTES", 100)
+    assert (is_cached(), is_cached()) == (False, False)
+
+
+def test_a_full_disk_costs_only_the_cached_logits(model, entries, monkeypatch, caplog):
+    def full(*_):
+        raise OSError("No space left on device")
+
+    monkeypatch.setattr(zipfile.ZipFile, "writestr", full)
+    assert run_gate(model, **CACHED, gate__name="quality")["verdict"] == "promote"
+    assert not list(entries.glob("*.logits"))
+    assert "No space left" in caplog.text
 
 
 def test_whatever_can_change_a_bit_misses_the_cache(model, other_weights, monkeypatch):

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from gates.compare.measures import finite_or_none, measure
-from gates.engines.engine import Engine
 from gates.engines.generation import PromptStep, Watch, generate_in
 from gates.engines.protocols import Advance, Generated, Scorer, Session, Step, Tap, Tokens
 from gates.results.quality import Band, Distance, NoiseFloor
@@ -153,14 +152,17 @@ class _Pair(Session):
 
 
 def generate_and_compare(
-    engines: Sequence[Engine],
+    sessions: Sequence[Session],
+    device: torch.device,
     workload: Workload,
     top_k: int,
     on_progress: Advance,
     watches: Sequence[Watch],
 ) -> tuple[list[Generated], pd.DataFrame]:
-    """The baseline's sequences, and what `compare_pairs` gives for them if both engines are invariant."""
-    sessions = [engine.open(workload.slot_lengths) for engine in engines]
+    """The baseline's sequences, and what `compare_pairs` gives for them if both engines are invariant.
+
+    `sessions` were opened with the workload's `slot_lengths`, the baseline's on `device`.
+    """
     pair, table = _Pair(*sessions), Table(top_k, workload.end_tokens)
 
     def compare(places: Sequence[PromptStep], step: Step, _: Session) -> None:
@@ -169,7 +171,7 @@ def generate_and_compare(
             watch(places, own, session)
 
     prompts, settings, ends = workload.prompts, workload.settings, workload.end_tokens
-    baseline = generate_in(pair, engines[0].device, prompts, settings, ends, on_progress, compare)
+    baseline = generate_in(pair, device, prompts, settings, ends, on_progress, compare)
     steps, lengths = table.frame(), pd.Series([len(each.tokens) for each in baseline])
     return baseline, steps[steps.step < steps.prompt.map(lengths)].reset_index(drop=True)
 

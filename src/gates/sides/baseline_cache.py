@@ -2,16 +2,21 @@
 
 import logging
 import os
+from contextlib import AbstractContextManager
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Self
 
+import torch
+
 from gates.common.files import read_sealed, write_sealed
 from gates.common.hashing import digest
 from gates.common.paths import cache_root
+from gates.engines.engine import Engine
 from gates.engines.protocols import Generated, Runner
 from gates.sides import provenance
 from gates.sides.job import Job
+from gates.sides.logits_cache import CachedSession, cached_session
 from gates.sides.side import Side
 from gates.sides.workload import Workload
 
@@ -46,6 +51,12 @@ class BaselineCache:
     def remember(self, generated: list[Generated]) -> None:
         if self.enabled and all(each.finite for each in generated):
             write_entry(self._key(), [each.tokens for each in generated])
+
+    def session(self, engine: Engine, workload: Workload) -> AbstractContextManager[CachedSession]:
+        """A session in which `engine` generates for `workload`. On the CPU, its logits are cached."""
+        cached = self.enabled and engine.device.type == "cpu" and workload == self.workload
+        size = workload.steps * self.baseline.model.vocab_size * torch.float32.itemsize
+        return cached_session(engine.open(workload.slot_lengths), self._key() if cached else None, size)
 
     def _key(self) -> str:
         return digest(

@@ -72,11 +72,19 @@ def generate_together(job: Job, runners: Sequence[Runner], width: int) -> Genera
     engines, wide = cast(Sequence[Engine], runners), job.workload.at_batch(width)
     watchers = [_Watcher(side, engine, job.workload) for side, engine in zip(job.sides, engines, strict=True)]
     top_k = job.settings.gate.top_k.k or 1
-    with progress("Generating and comparing logits", wide.steps) as advance, recording_calls(engines) as ran:
-        led, comparison = generate_and_compare(engines, wide, top_k, advance, watchers)
+    cache = BaselineCache.of(job)
+    with (
+        progress("Generating and comparing logits", wide.steps) as advance,
+        recording_calls(engines) as ran,
+        cache.session(engines[0], wide) as leading,
+    ):
+        sessions = leading, engines[1].open(wide.slot_lengths)
+        led, comparison = generate_and_compare(sessions, engines[0].device, wide, top_k, advance, watchers)
     baseline, candidate = (watcher.record(led, width) for watcher in watchers)
+    baseline = baseline._replace(recalled=leading.recalled)
+    del leading, sessions  # their KV caches are free for what follows
     if not baseline.problems:
-        BaselineCache.of(job).remember(led)
+        cache.remember(led)
 
     forced = own_tokens(led, comparison)
     parted = [prompt for prompt, each in enumerate(led) if not each.finite or each.tokens != forced[prompt]]

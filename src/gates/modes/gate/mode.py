@@ -55,5 +55,4 @@ def _needs_scores(job: Job) -> bool:
 def _require_covered(seen: Observations) -> None:
     """Refuse a promotion that would vouch for something which never ran."""
     coverage.require_decode_compared(seen.steps, seen.job.control)
-    baseline_ran = not seen.records[0].recalled or seen.gate.teacher_forced
-    coverage.require_compared(seen.job, seen.runners, seen.ran, baseline_ran=baseline_ran)
+    coverage.require_compared(seen.job, seen.runners, seen.ran, baseline_ran=not seen.records[0].recalled)
