@@ -97,16 +97,17 @@ def test_each_matrix_rounds_its_input_by_its_own_type(engine, activations, mixed
 
     def product(module, op, layer, size):
         x = seen["decode", op, layer].cpu().flatten(0, -2)
-        x = in_blocks(x, size) if size and activations == "stored" else x
+        if size and activations == "stored":
+            x = in_blocks(x, size)
+            if device.type == "cuda" and engine == "gates":  # the kernels take their inputs in bf16
+                x = x.bfloat16().float()
         return x @ model.matrix(module, CPU).dequantize().T
 
     sizes = {"q": 256, "k": 32, "v": None}
     expected = [product(f"model.layers.0.self_attn.{p}_proj", "attn_norm", 0, n) for p, n in sizes.items()]
     expected.append(product("lm_head", "final_norm", None, 32))
     found = [*seen["decode", "qkv", 0].split([256, 128, 128], -1), seen["decode", "logits", None]]
-    # The rounding itself comes to 5e-3 or more. A GPU rounds the scaled codes to bf16 once more.
-    limit = 1e-5 if device.type == "cpu" else 3e-3
-    assert max(map(relative_error, found, expected)) < limit
+    assert max(map(relative_error, found, expected)) < 1e-5  # the rounding itself comes to 5e-3 or more
 
 
 def test_both_engines_round_the_inputs_of_experts_and_not_of_the_router(routed, device):
