@@ -74,6 +74,11 @@ def _served_blocks(check: ThroughputCheck) -> list[Block]:
         for label, cell, last in ((wait, _latency, ""), (f"{phase} tok/s", _speed, ratio)):
             cells = [cell(pair[side]) if side in pair else MISSING for side in SIDES]
             rows.append([f"{label}, {batch} at once", *cells, last])
+        shares = [cast(ServedTiming, pair.get(side, {})).get("acceptance") for side in SIDES]
+        if shares != [None, None]:
+            rows.append(
+                [f"drafted tokens accepted, {batch} at once", *(percent(each, 0) for each in shares), ""]
+            )
     return [Table(["", *SIDES, "ratio"], rows, "lrrr")] if rows else []
 
 

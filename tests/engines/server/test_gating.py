@@ -13,8 +13,10 @@ from support.tiny import CHAT_TEMPLATE
 
 from gates.cli import main
 from gates.common.errors import InputError
+from gates.common.text import MISSING
 from gates.engines.server.api import Stream
 from gates.engines.server.live import LiveServer
+from gates.report.throughput import throughput_section
 
 CHAT = {"prompts__chat": True}
 
@@ -200,7 +202,8 @@ def test_speculation_is_timed_on_answers_to_whole_prompts_with_its_acceptance(ki
     check = result["gates"]["throughput"]
     drafted = [(t["side"], t["phase"], t["acceptance"]) for t in check["timings"] if "acceptance" in t]
     assert drafted == [("candidate", "decode", 0.25)] * 2
-    assert "accepted 25% with 1 at once" in check["notes"][-1]
+    (table,) = throughput_section(result, brief=True).blocks
+    assert ["drafted tokens accepted, 1 at once", MISSING, "25%", ""] in table.rows
     ends = {tuple(each["prompt_tokens"][-3:]) for each in result["prompts"]}
     streamed = [body for _, body, _ in plain.requests if body and body.get("stream")]
     assert {(tuple(body["prompt"][-3:]) in ends, body["max_tokens"]) for body in streamed} == {(True, 65)}

@@ -49,14 +49,7 @@ def time_servers(
     ]
     if not (comparable := len(servers) == len(SIDES)):
         notes.append("Speed is compared only between two running servers.")
-    timings = list(_time(servers, workload.prompts, schedule))
-    for name in servers:
-        drafted = [each for each in timings if each["side"] == name and "acceptance" in each]
-        if shares := " and ".join(
-            f"{each['acceptance']:.0%} with {each['batch']} at once" for each in drafted
-        ):
-            notes.append(f"The {name} decodes speculatively. Of its drafted tokens, it accepted {shares}.")
-    return Timed([*timings], comparable, notes)
+    return Timed([*_time(servers, workload.prompts, schedule)], comparable, notes)
 
 
 def _texts(prompts: Tokens, length: int) -> Iterator[list[int]]:
