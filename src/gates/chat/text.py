@@ -12,6 +12,7 @@ from itertools import zip_longest
 
 from transformers import PreTrainedTokenizerBase
 
+from gates.chat.parsing import CLOSING, OPENING
 from gates.chat.records import Fault, Report, Transcript
 from gates.common.text import quoted
 from gates.engines.server.chat import ChatReply, Exchange
@@ -20,8 +21,6 @@ from gates.engines.server.client import Body
 TAG = re.compile(r"<[^<>\s]{1,40}>|\[/?[A-Z_]{2,40}\]|◁/?\w+▷")
 UNFINISHED_TAG = re.compile(r"(<[^<>\s]{0,40}|\[/?[A-Z_]{0,40})$")
 _REASONING = re.compile("think|thought|reason|analysis|inner", re.I)
-_OPENING = re.compile(r"[<\[◁][\w:|]*(?:think|thought|reason)[\w:|]*[>\]▷]", re.I)
-_CLOSING = re.compile(r"[<\[◁](?:/|\|end_)[\w:]*(?:think|thought|reason)[\w:|]*[>\]▷]|<channel\|>", re.I)
 _BROKEN = "\ufffd"
 _SHOWN = 24
 _CALL_KEYS = ("name", "type", "id", "function", "arguments", "parameters")
@@ -62,13 +61,13 @@ class Speller:
             return []
         # Some servers repeat the tag with which the prompt opened the reasoning.
         tail = self._prompt_tail(reply)
-        opening = tail[found.start() :] if (found := _OPENING.search(tail)) and self.reasons(reply) else ""
+        opening = tail[found.start() :] if (found := OPENING.search(tail)) and self.reasons(reply) else ""
         return [start + text for start in dict.fromkeys(["", opening]) for text in texts]
 
     def reasons(self, reply: ChatReply) -> bool:
         """Whether the prompt ends inside the reasoning."""
         tail = self._prompt_tail(reply)
-        return bool(_REASONING.search(tail)) and not _CLOSING.search(tail)
+        return bool(_REASONING.search(tail)) and not CLOSING.search(tail)
 
     def splits_characters(self, reply: ChatReply) -> bool:
         """Whether some character of the answer took several tokens."""
@@ -108,12 +107,12 @@ def judge_text(
 
     def leak(exchange: Exchange) -> Fault | None:
         reply, before = exchange.reply, baseline.answer_to(exchange) if baseline else None
-        reasons = speller.reasons(reply) or _OPENING.match(reply.content.lstrip())
+        reasons = speller.reasons(reply) or OPENING.match(reply.content.lstrip())
         if reply.reasoning:
             return None
         # The tokens tell an empty reasoning, which a parser has removed, from one that never ended.
         spelled = speller.spellings(exchange)
-        thought, *rest = _CLOSING.split(spelled[0] if spelled else reply.content)
+        thought, *rest = CLOSING.split(spelled[0] if spelled else reply.content)
         thought = speller.bare(TAG.sub("", thought)).strip()
         if (
             not (rest or (reasons and spelled))
@@ -161,7 +160,7 @@ def _fault(exchange: Exchange, spelled: str, speller: Speller) -> Fault | None:
 
     def tidy(text: str) -> str:
         """Where the reasoning was parsed, its tags are judged apart."""
-        return speller.bare(_CLOSING.sub("", _OPENING.sub("", text)) if reply.reasoning else text).strip()
+        return speller.bare(CLOSING.sub("", OPENING.sub("", text)) if reply.reasoning else text).strip()
 
     text, reasoning, content = map(tidy, (spelled, reply.reasoning, reply.content))
     before, _, rest = text.partition(reasoning) if reasoning else ("", "", text)
@@ -177,13 +176,13 @@ def _fault(exchange: Exchange, spelled: str, speller: Speller) -> Fault | None:
 
 def _misplaced(reply: ChatReply, spelled: str, tidy: Callable[[str], str], speller: Speller) -> Fault | None:
     """For an answer with reasoning."""
-    parts, reasoning, content = _CLOSING.split(spelled), tidy(reply.reasoning), tidy(reply.content)
+    parts, reasoning, content = CLOSING.split(spelled), tidy(reply.reasoning), tidy(reply.content)
     if len(parts) == 1:
         opened = speller.reasons(reply) or not spelled.lstrip().startswith(reasoning)
         wrong = bool(reply.prompt) and not opened
     else:
-        printed = len(_CLOSING.findall(reply.reasoning + reply.content)) == len(parts) - 1
-        printed |= bool(_OPENING.search(reply.content)) and not _OPENING.search("".join(parts[1:]))
+        printed = len(CLOSING.findall(reply.reasoning + reply.content)) == len(parts) - 1
+        printed |= bool(OPENING.search(reply.content)) and not OPENING.search("".join(parts[1:]))
         wrong = (
             printed or reasoning not in tidy("".join(parts[:-1])) or content not in tidy("".join(parts[1:]))
         )

@@ -1,11 +1,9 @@
 """Whether tool calls and `response_format` work as well as on the baseline's server."""
 
-import json
-import re
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from typing import Any
 
+from gates.chat.parsing import NOT_JSON, calls_in, fits, json_of
 from gates.chat.records import OWN, Fault, Report, Transcript
 from gates.chat.statistics import sign_test
 from gates.chat.text import TAG
@@ -14,7 +12,6 @@ from gates.engines.server.chat import Exchange
 
 Outcome = Callable[[Exchange], bool | None]
 """None where an answer does not tell."""
-_NOT_JSON = object()
 
 
 def judge_tools(server: Transcript, baseline: Transcript | None, template: str, report: Report) -> None:
@@ -51,7 +48,7 @@ def judge_formats(server: Transcript, baseline: Transcript | None, report: Repor
     # The types of format that the baseline's server enforces, or with no such server, that the run asks for.
     if baseline:
         tried = [(_type(e), _format_fits(e)) for e in _asked(baseline, "response_format") if e.probe != OWN]
-        needed = {kind for kind, fits in tried if fits and (kind, False) not in tried}
+        needed = {kind for kind, kept in tried if kept and (kind, False) not in tried}
     else:
         needed = {_type(each) for each in asked if each.probe == OWN}
 
@@ -59,7 +56,7 @@ def judge_formats(server: Transcript, baseline: Transcript | None, report: Repor
         reply = exchange.reply
         if _type(exchange) not in needed or _format_fits(exchange) is not False:
             return None
-        if exchange.probe == OWN and (reply.error or _json(reply.content) is not _NOT_JSON):
+        if exchange.probe == OWN and (reply.error or json_of(reply.content) is not NOT_JSON):
             return None
         return Fault(
             "response_format", "does not keep to response_format", reply.error or quoted(reply.content[:60])
@@ -112,15 +109,15 @@ def _call_parses(exchange: Exchange) -> bool | None:
     reply, names = exchange.reply, _functions(exchange)
     if not reply.calls or reply.finish == "length":
         return None
-    return all(each.name in names and isinstance(_json(each.arguments), dict) for each in reply.calls)
+    return all(each.name in names and isinstance(json_of(each.arguments), dict) for each in reply.calls)
 
 
 def _call_fits(exchange: Exchange) -> bool | None:
     if not (parses := _call_parses(exchange)):
         return parses
     schemas = _functions(exchange)
-    fits = [_fits(_json(each.arguments), schemas[each.name]) for each in exchange.reply.calls]
-    return None if None in fits else all(fits)
+    fitting = [fits(json_of(each.arguments), schemas[each.name]) for each in exchange.reply.calls]
+    return None if None in fitting else all(fitting)
 
 
 def _type(exchange: Exchange) -> str:
@@ -137,21 +134,8 @@ def _format_fits(exchange: Exchange) -> bool | None:
     if reply.finish == "length":  # only the start of a cut answer tells, where a tag or a fence may stand
         start = reply.content.lstrip()[:1]
         return False if start and start not in "{<`" and schema.get("type") == "object" else None
-    value = _json(reply.content)
-    return value is not _NOT_JSON and _fits(value, schema)
-
-
-def _fits(value: object, schema: Any) -> bool | None:
-    """None for a schema that is not valid, or that refers to another document, which is never fetched."""
-    from jsonschema import Draft202012Validator, SchemaError, validators
-    from referencing import Registry
-    from referencing.exceptions import Unresolvable
-
-    with suppress(SchemaError, Unresolvable, RecursionError, TypeError):
-        validator = validators.validator_for(schema, Draft202012Validator)
-        validator.check_schema(schema)
-        return bool(validator(schema, registry=Registry()).is_valid(value))
-    return None
+    value = json_of(reply.content)
+    return value is not NOT_JSON and fits(value, schema)
 
 
 def _functions(exchange: Exchange) -> dict[str, Any]:
@@ -162,15 +146,4 @@ def _functions(exchange: Exchange) -> dict[str, Any]:
 
 def _holds_call(content: str, functions: dict[str, Any]) -> bool:
     """Whether the text has a well-formed call. Even a healthy parser leaves a malformed one there."""
-    for found in re.finditer(r'\{\s*"name"', content):
-        with suppress(ValueError, RecursionError):
-            call, _ = json.JSONDecoder().raw_decode(content, found.start())
-            if str(call["name"]) in functions and call.keys() & {"arguments", "parameters"}:
-                return True
-    return any(f"<function={name}>" in content and "</function>" in content for name in functions)
-
-
-def _json(text: str) -> Any:
-    with suppress(ValueError, RecursionError):
-        return json.loads(text)
-    return _NOT_JSON
+    return any(call.name in functions for call in calls_in(content))
