@@ -6,6 +6,7 @@ from typing import Any
 from gates.common.errors import InputError
 from gates.prompts.conversations import role_of
 from gates.prompts.keys import (
+    EXPECTED_KEY,
     INPUT_KEYS,
     PARAMETER_KEYS,
     SYSTEM_KEYS,
@@ -70,10 +71,10 @@ def _items_of_mapping(mapping: dict[str, Any], source: Source) -> Iterable[Any]:
         return [mapping]
     else:
         rows = range(len(value))
-    beside = (*SYSTEM_KEYS, *TEMPLATE_KEYS, *PARAMETER_KEYS, *TELLING_KEYS)
+    beside = (*SYSTEM_KEYS, *TEMPLATE_KEYS, *PARAMETER_KEYS, *TELLING_KEYS, EXPECTED_KEY)
     shared = [key for key in mapping if key != name and key_of(key) in beside]
 
-    by_row = {*SYSTEM_KEYS, *INPUT_KEYS, *PARAMETER_KEYS} - {"stop", "stop_sequences"}
+    by_row = {*SYSTEM_KEYS, *INPUT_KEYS, *PARAMETER_KEYS, EXPECTED_KEY} - {"stop", "stop_sequences"}
 
     def cell(key: str, row: Any) -> Any:
         """A key beside the prompts is either a column with a value for each, or one value for all."""
@@ -81,6 +82,8 @@ def _items_of_mapping(mapping: dict[str, Any], source: Source) -> Iterable[Any]:
         if isinstance(other, dict) and isinstance(value, dict) and other.keys() == value.keys():
             return other[row]
         is_column = isinstance(other, list) and isinstance(value, list) and len(other) == len(value)
+        if key_of(key) == EXPECTED_KEY and isinstance(other, list) and not is_column:
+            raise InputError(f"{source.name} does not have one {key!r} for each of its {name!r}. Correct it.")
         return other[row] if is_column and key_of(key) in by_row else other
 
     return (

@@ -68,6 +68,16 @@ def encode_prompts(settings: PromptSettings, model: Model, max_new_tokens: int) 
     ]
 
 
+def unencoded_prompts(settings: PromptSettings) -> list[Prompt]:
+    """The prompts of a file without their tokens, for sides that take only text."""
+    source = Source(str(settings.file), settings)
+    requests = [_with_settings(request, settings) for request in read_file(source)]
+    for request in requests:
+        require_whole_characters(_transcript(request), request.where)
+    notes, unread = tuple(source.notes), tuple(source.unread)
+    return [Prompt([], _transcript(request), request, notes, unread) for request in requests]
+
+
 def _suite(settings: PromptSettings) -> list[Request]:
     if not (texts := settings.texts or settings.short.texts):
         raise InputError("There are no prompts. Choose a suite with prompts=NAME, or set prompts.file=PATH.")

@@ -16,6 +16,7 @@ PROMPT_KEYS = TEXT_KEYS + MESSAGE_KEYS + TOKEN_KEYS
 DATASET_KEYS = ("instruction", "turns")
 """Alpaca's and Dolly's, and MT-Bench's. They count where a record has none of `PROMPT_KEYS`."""
 
+EXPECTED_KEY = "expected"
 SYSTEM_KEYS = ("system", "system_prompt")
 INPUT_KEYS = ("input", "context")
 """The second half of an `instruction`."""

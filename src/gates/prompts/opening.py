@@ -25,12 +25,12 @@ NOT_PROMPTS = {
 
 
 @contextmanager
-def open_bytes(path: str) -> Iterator[IO[bytes]]:
+def open_bytes(path: str, setting: str = "prompts.file") -> Iterator[IO[bytes]]:
     try:
         file = Path(path).expanduser().open("rb")
     except (OSError, RuntimeError, ValueError) as error:
         raise InputError(
-            f"prompts.file={path} cannot be read: {getattr(error, 'strerror', None) or error}. "
+            f"{setting}={path} cannot be read: {getattr(error, 'strerror', None) or error}. "
             f"Give a file's path, absolute or relative to {Path.cwd()}."
         ) from None
     with file:
@@ -40,10 +40,10 @@ def open_bytes(path: str) -> Iterator[IO[bytes]]:
                 raise InputError(f"{path} is a Git LFS pointer, and not the file itself. Run: git lfs pull")
             yield cast(IO[bytes], gzip.GzipFile(fileobj=file)) if start.startswith(b"\x1f\x8b") else file
         except (OSError, EOFError, zlib.error) as error:
-            raise InputError(
-                f"{path} cannot be read to its end: {error}. Copy it again, or take the prompts before the "
-                "damage with prompts.limit=N."
-            ) from None
+            partly = ", or take the prompts before the damage with prompts.limit=N" * (
+                setting == "prompts.file"
+            )
+            raise InputError(f"{path} cannot be read to its end: {error}. Copy it again{partly}.") from None
 
 
 def read_whole(file: IO[bytes], name: str) -> bytes:

@@ -6,6 +6,7 @@ from typing import IO, Any
 
 from gates.common.errors import InputError
 from gates.prompts.keys import (
+    EXPECTED_KEY,
     INPUT_KEYS,
     PARAMETER_KEYS,
     SYSTEM_KEYS,
@@ -71,7 +72,7 @@ def _needed(names: list[str], source: Source) -> list[str]:
             f"{source.name} has no column {wanted_keys(source)[0]!r}; it has {listed(names)}. "
             "Name the one that holds the prompts with prompts.column=NAME."
         )
-    beside = [*SYSTEM_KEYS, *TEMPLATE_KEYS, *PARAMETER_KEYS, "url"]
+    beside = [*SYSTEM_KEYS, *TEMPLATE_KEYS, *PARAMETER_KEYS, EXPECTED_KEY, "url"]
     beside += [*INPUT_KEYS, "history"] if "instruction" in map(key_of, found) else []
     needed = [name for name in names if name in found or key_of(name) in beside]
     if len(set(needed)) < len(needed):

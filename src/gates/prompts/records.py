@@ -10,6 +10,7 @@ from typing import Any
 from gates.common.errors import InputError
 from gates.prompts.conversations import read_content, read_conversation, read_tools, role_of
 from gates.prompts.keys import (
+    EXPECTED_KEY,
     INPUT_KEYS,
     MESSAGE_KEYS,
     SYSTEM_KEYS,
@@ -31,7 +32,7 @@ from gates.prompts.source import (
     Unreadable,
     excerpt,
 )
-from gates.prompts.values import Bare, data_of, is_absent, is_blank, is_token_id
+from gates.prompts.values import Bare, as_expected, data_of, is_absent, is_blank, is_token_id
 
 
 def take_requests(records: Records, count: int, source: Source) -> list[Request]:
@@ -100,6 +101,9 @@ def _read_record(record: Any, where: str, source: Source) -> tuple[list[Request]
         source.note(f"what stands outside the request is left out: {', '.join(map(repr, outside))}.")
     if is_completion(record):
         requests = [replace(each, chat=each.text is None) for each in requests]
+    given = [each[key] for each in (record, body) for key in each if key_of(key) == EXPECTED_KEY]
+    if len(requests) == 1 and (given := [each for each in given if not is_absent(each)]):
+        requests = [replace(requests[0], expected=as_expected(given[0]))]
     return requests, body is not record or "model" in record
 
 

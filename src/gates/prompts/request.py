@@ -39,6 +39,8 @@ class Request:
     """Whether it goes through the chat template, where there is one."""
     parameters: dict[str, Any] = field(default_factory=dict)
     """Those of `PARAMETERS` that the record has. `chat_request` leaves them out."""
+    expected: Any = None
+    """The right answer, as a JSON value, where the record has one."""
 
     def conversation(self) -> list[Message]:
         """Text is one message of the user's."""

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from gates.common.errors import InputError
 from gates.prompts.keys import (
     DATASET_KEYS,
+    EXPECTED_KEY,
     INPUT_KEYS,
     SYSTEM_KEYS,
     key_of,
@@ -96,7 +97,7 @@ def _column_names(dialect: Dialect, rows: list[Row], source: Source) -> list[str
     found = prompt_names(names, source)
     if found and key_of(found[0]) not in wanted:
         wanted = (*DATASET_KEYS, *INPUT_KEYS)
-    for key in {*wanted, *SYSTEM_KEYS}:
+    for key in {*wanted, *SYSTEM_KEYS, EXPECTED_KEY}:
         same = [name for name in names if key_of(name) == key]
         if len(set(same)) < len(same):
             raise InputError(

@@ -37,6 +37,15 @@ def data_of(value: Any) -> Any:
     return _typed(value)
 
 
+def as_expected(value: Any) -> Any:
+    """A right answer as a JSON value. Text stays text, in a list too, since `no` and `007` are answers."""
+    if isinstance(value, list):
+        return list(map(as_expected, value))
+    if isinstance(value, str):
+        return str(value)
+    return json.loads(json.dumps(_typed(value), default=str))  # Parquet has decimals and dates
+
+
 def _typed(value: Any) -> Any:
     if isinstance(value, dict):
         return {str(key): _typed(each) for key, each in value.items()}
