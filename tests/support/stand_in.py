@@ -65,6 +65,9 @@ class StandIn(Chats):
     def __init__(self, folder, **changes):
         self.logits = model_logits(folder)
         self.tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+        self.listen(**changes)
+
+    def listen(self, **changes):
         self.before, self.after = lambda path, body: None, lambda path, body, answer: answer
         self.requests = []
         self._prefixes, self._company, self._running, self._crowds = set(), threading.Condition(), 0, 0

@@ -150,6 +150,6 @@ def labelled(settings: Settings, overrides: Sequence[str]) -> Settings:
         name = policy.name or Policy.name
         if policy.remote:  # it runs as it was started, which no preset's name describes
             changes = [each for each in changes if key_of(each) in ("server.model", "server.top_k")]
-            name = (policy.server.url or policy.recording) if name == Policy.name else name
+            name = (policy.server.url or policy.recording or policy.scores) if name == Policy.name else name
         sides[side] = policy if named else replace(policy, name="+".join([name, *changes]))
     return replace(settings, prompts=prompts, **sides)

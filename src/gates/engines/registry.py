@@ -14,10 +14,15 @@ BACKENDS = {
 }
 """Those that `model.engine` chooses from."""
 REMOTE = "gates.engines.server.backend:ServerBackend"
+TEXT = "gates.engines.text.backend:TextBackend"
 
 
 def make_backend(name: str, remote: bool = False) -> Backend:
     return resolve_name(REMOTE if remote else BACKENDS[name])()
+
+
+def text_backend() -> Backend:
+    return resolve_name(TEXT)()
 
 
 def open_model(settings: ModelSettings, remote: bool = False) -> tuple[str, Backend, Model]:

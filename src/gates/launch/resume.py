@@ -56,6 +56,7 @@ def recall_or_run(task: Task, run: Callable[[Task], Result]) -> Result:
 
 
 def _can_resume(settings: Settings) -> bool:
-    """False with a live server, which may have changed, and for a job that is run for a file it writes."""
+    """False with a live server or the user's scorer, which may have changed, and for a job that writes."""
     live = any(side.server.url is not None for side in settings.all_sides)
+    live |= not (settings.gate.tasks.scorer or "auto").isidentifier()
     return not live and settings.gate.save_baseline_tokens is None and settings.export.path is None

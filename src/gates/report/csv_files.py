@@ -59,7 +59,10 @@ def _summary_row(job: NamedResult) -> dict[str, Any]:
     tokens, throughput = result["gates"].get("tokens"), throughput_of(result)
     divergence, quality = tokens["first_divergence"] if tokens else None, quality_of(result)
     routing, checks = result.get("routing"), outcome.checks(result)
-    needed = [check["prompts_needed"] for check in checks.values() if check.get("prompts_needed")]
+    needed = [
+        each["prompts_needed"] for each in checks.values() if each.get("prompts_needed") and each["decides"]
+    ]
+    tasks = checks.get("tasks")
     return {
         "job": job.name,
         "mode": result["mode"],
@@ -93,6 +96,9 @@ def _summary_row(job: NamedResult) -> dict[str, Any]:
         "experts_reached": routing["reached"] if routing else None,
         "routing_differs": routing["differing_share"] if routing else None,
         "checks": " ".join(f"{name}={outcome.check_status(check).text}" for name, check in checks.items()),
+        "baseline_accuracy": tasks["baseline"]["accuracy"] if tasks else None,
+        "accuracy": tasks["candidate"]["accuracy"] if tasks else None,
+        "token_ratio": tasks["token_ratio"] if tasks else None,
     }
 
 

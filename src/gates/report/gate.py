@@ -15,6 +15,7 @@ from gates.report.document import (
     Table,
 )
 from gates.report.quality import depth_section, flip_kind, noise_section, quality_section, release_section
+from gates.report.tasks import tasks_section
 from gates.report.throughput import throughput_section
 from gates.results.check import SideName
 from gates.results.result import Divergence, Result
@@ -32,6 +33,7 @@ def gate_sections(result: Result, brief: bool) -> list[Section]:
         _checks_section(result, brief),
         _differences_section(result, brief),
         _divergence_section(result, brief),
+        tasks_section(result, brief),
         release_section(result, brief),
         quality_section(result, brief),
         depth_section(result, brief),
@@ -60,6 +62,8 @@ def _rejection_on_screen(result: Result) -> list[Section]:
     tables += (
         [block for block in figures(result, True).blocks[:1] if isinstance(block, Table)] if figures else []
     )
+    if next(iter(failed)) == "tasks":
+        tables += [block for block in tasks_section(result, True).blocks if isinstance(block, Table)]
     commands = [
         block for block in (*differences, *_next_section(result).blocks) if isinstance(block, Command)
     ]

@@ -129,14 +129,18 @@ def _side_title(side: SideResult) -> str:
 
 def title(result: Result) -> str:
     policy, baseline, model = policy_name(result), baseline_name(result), model_name(result)
-    if not (policy and baseline and model):
+    if not (policy and baseline) or model is None:
         return "gates"
     if result["mode"] == "selfcheck":
         server = _side_title(result["candidate"]) if "candidate" in result else policy
         return f"{server} against itself on {model}"
     if result["mode"] != "search" and "candidate" in result:
         policy, baseline = _side_title(result["candidate"]), _side_title(result["baseline"])
-    return f"{policy} against {baseline} on {model}" + (" (random weights)" * has_random_weights(result))
+    return (
+        f"{policy} against {baseline}"
+        + f" on {model}" * bool(model)
+        + (" (random weights)" * has_random_weights(result))
+    )
 
 
 def headline(result: Result) -> str:
@@ -145,7 +149,9 @@ def headline(result: Result) -> str:
     device = result.get("device", "an unknown device")
     if result["mode"] in ("trace", "rank"):
         return f"on {device}; a {result['mode']} is not a gate"
-    if result["mode"] != "search":
+    if (tasks := result["gates"].get("tasks")) and setting(result, "gate", "name") == "tasks":
+        line = f"{counted(tasks['prompts'], 'prompt')} scored on {device}"
+    elif result["mode"] != "search":
         line = f"{counted(result.get('tokens_compared', 0), 'token')} compared on {device}"
     elif "tokens_compared" in result:
         line = f"by a search on {device}, {counted(result['tokens_compared'], 'held-out token')} compared"

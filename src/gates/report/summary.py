@@ -34,8 +34,14 @@ def summary_document(
     origins = [_origin(job.result) for job in jobs]
     known = [origin for origin in dict.fromkeys(origins) if origin]
     trend = len(known) > 1
+    scored = any("tasks" in job.result["gates"] for job in jobs)
     rows = [
-        [Span(label, link=_link(job, folder)), *_cells(job.result, brief), *[origin or MISSING] * trend]
+        [
+            Span(label, link=_link(job, folder)),
+            *_cells(job.result, brief),
+            *[_accuracy(job.result)] * scored,
+            *[origin or MISSING] * trend,
+        ]
         for job, label, origin in zip(jobs, labels, origins, strict=True)
     ]
     reasons: list[list[Line]] = [
@@ -50,6 +56,7 @@ def summary_document(
         "mean KL",
         "speed-up",
         "size",
+        *["accuracy"] * scored,
     ]
     notes = _notes(jobs, labels, brief)
     charts = (
@@ -57,7 +64,7 @@ def summary_document(
     )
     sections = [
         choice_section(groups, labels),
-        Section("Jobs", [Table(columns + ["made"] * trend, rows, "lllrrr" + "l" * trend)]),
+        Section("Jobs", [Table(columns + ["made"] * trend, rows, "lllrrr" + "r" * scored + "l" * trend)]),
         Section("KL against size and speed", charts),
         Section("Rejections and errors", [Table([], reasons, "ll")] if reasons else []),
         Section("Notes", [] if brief else [Paragraph(note) for note in notes]),
@@ -112,6 +119,12 @@ def _cells(result: Result, brief: bool) -> list[Line]:
         times(throughput["speedup"] if throughput else None),
         size(weight_bytes(result)),
     ]
+
+
+def _accuracy(result: Result) -> str:
+    """The candidate's, and its change in points."""
+    tasks = result["gates"].get("tasks")
+    return f"{tasks['candidate']['accuracy']:.1%} ({0 - 100 * tasks['drop']:+.1f})" if tasks else MISSING
 
 
 def _first_divergence(result: Result, brief: bool) -> str:

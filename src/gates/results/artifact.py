@@ -21,6 +21,7 @@ NAMES = (
     "towers",
     "mtp",
     "unread_requests",
+    "logged_requests",
     "exclusions",
     "overlapping_targets",
     "expert_names",

@@ -25,7 +25,7 @@ _SECTIONS |= {"rank", "export", "incumbent"}
 """The keys at the top of a result under which nothing comes from the prompts."""
 _SENTENCES = {"summary", "sentence", "message", "notes", "warnings", "problems", "not_exercised"}
 _NAMES = {"name", "label", "allowed", "purpose", "command", "op", "device", "lengths"}
-_GUESSABLE_HASHES = ("prompts", "baseline_tokens", "recordings")
+_GUESSABLE_HASHES = ("prompts", "baseline_tokens", "recordings", "tasks")
 
 # Text in quotes, as `quoted` or `repr` writes it, with any ids beside it. An open quote runs to the end.
 _QUOTATION = re.compile(

@@ -29,6 +29,7 @@ from gates.results.rank import Rank
 from gates.results.release import ReleaseCheck
 from gates.results.routing import Routing
 from gates.results.server import ServerResult
+from gates.results.tasks import TasksCheck
 from gates.results.throughput import ThroughputCheck
 from gates.results.trace import Trace
 from gates.settings.gate import GATES
@@ -84,6 +85,7 @@ class Gates(TypedDict, total=False):
     top_k: TopKCheck
     prefill: PrefillCheck
     release: ReleaseCheck
+    tasks: TasksCheck
     answers: AnswersCheck
     paths: PathsCheck
 

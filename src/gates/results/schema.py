@@ -36,7 +36,9 @@ def validate(result: Any) -> Result:
 def _contradictions(result: Result) -> Iterator[str]:
     promoted = result["verdict"] == "promote"
     if result["mode"] == "gate" and result["verdict"] != "error":
-        yield from (f"it has no '{key}'" for key in _OF_A_GATE if result.get(key) in (None, []))
+        logged = result.get("candidate", {"device": ""})["device"] == "file"  # which lists no prompts
+        missing: tuple[object, ...] = (None,) if logged else (None, [])
+        yield from (f"it has no '{key}'" for key in _OF_A_GATE if result.get(key) in missing)
         yield from _gate_contradictions(result)
     if (
         result["mode"] == "selfcheck"

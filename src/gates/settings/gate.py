@@ -16,12 +16,15 @@ class Gate(NamedTuple):
     """The checks that must have decided in a promotion."""
     teacher_forced: bool
     """The verdict rests on both sides' scores for the same tokens, and not on equal tokens."""
+    by_answers: bool = False
+    """The verdict rests on the text of the answers, so a side need not give token ids."""
 
 
 GATES = {
     "strict": Gate("tokens", ("tokens", "batch"), teacher_forced=False),
     "quality": Gate("quality", ("quality", "batch"), teacher_forced=True),
     "release": Gate("release", ("release", "artifact"), teacher_forced=True),
+    "tasks": Gate("tasks", ("tasks",), teacher_forced=False, by_answers=True),
 }
 
 
@@ -59,6 +62,26 @@ class ReleaseSettings:
     def validate(self) -> None:
         _require_range("gate.release.max_mean_kl", self.max_mean_kl, 0)
         _require_range("gate.release.max_regression", self.max_regression, 0)
+
+
+@dataclass
+class TaskSettings:
+    max_drop: float = 0.02
+    """How far accuracy may fall, as a share of all prompts: 0.02 allows 80% to become 78%."""
+    scorer: str | None = "auto"
+    """`auto`, `exact`, `number`, `choice`, `tool_call`, `json_schema`, or your own as `module.function`.
+
+    With null, `gate=release` ignores `expected`.
+    """
+    metric: str | None = None
+    """The metric to judge logged samples by, where they have several."""
+    filter: str | None = None
+    """The one filter to judge logged samples by. By default each filter must pass."""
+
+    def validate(self) -> None:
+        _require_range("gate.tasks.max_drop", self.max_drop, 0, 1)
+        if self.max_drop == 1:
+            raise InputError("gate.tasks.max_drop=1 would pass anything. For one point, set it to 0.01.")
 
 
 @dataclass
@@ -135,6 +158,7 @@ class GateSettings:
     """The gate, as `gate=NAME` chooses it."""
     quality: QualityLimits = field(default_factory=QualityLimits)
     release: ReleaseSettings = field(default_factory=ReleaseSettings)
+    tasks: TaskSettings = field(default_factory=TaskSettings)
     top_k: TopKSettings = field(default_factory=TopKSettings)
     prefill: PrefillSettings = field(default_factory=PrefillSettings)
     chat: ChatSettings = field(default_factory=ChatSettings)
@@ -167,7 +191,7 @@ class GateSettings:
     @property
     def max_mean_kl(self) -> float:
         """The gate's limit on mean KL, or the release gate's where it has none."""
-        limits = (getattr(self, self.name, self.release).max_mean_kl, self.release.max_mean_kl, 0.0)
+        limits = (self.quality.max_mean_kl if self.name == "quality" else None, self.release.max_mean_kl, 0.0)
         return next(limit for limit in limits if limit is not None)
 
     def validate(self, has_incumbent: bool = False) -> None:
@@ -180,6 +204,7 @@ class GateSettings:
             )
         for section in (self.quality, self.release, self.top_k, self.prefill, self.chat, self.throughput):
             section.validate()
+        self.tasks.validate()
         _require_range("gate.tie_margin", self.tie_margin, 0)
         if self.baseline_tokens is not None and self.teacher_forced:
             raise InputError(

@@ -10,6 +10,7 @@ from gates.settings.generation import GenerationSettings
 from gates.settings.model import ModelSettings
 from gates.settings.prompts import PromptSettings
 from gates.settings.side import SideSettings
+from gates.settings.tasks import validate_tasks
 from gates.settings.trace import TraceSettings
 
 MODES = ("gate", "selfcheck", "trace", "rank", "search")
@@ -110,6 +111,11 @@ class Settings:
     def all_sides(self) -> tuple[SideSettings, ...]:
         return (*self.sides, self.incumbent) if self.has_incumbent else self.sides
 
+    @property
+    def by_answers(self) -> bool:
+        """Whether the run is judged by its answers' text alone. A server is then only a chat endpoint."""
+        return self.mode == "gate" and self.gate.rule.by_answers
+
     def validate(self) -> None:
         require_one_of("mode", self.mode, MODES)
         if self.mode == "selfcheck" and self.policy.server.url is None:
@@ -121,6 +127,7 @@ class Settings:
         self.gate.validate(self.has_incumbent)
         if self.has_incumbent:
             self._validate_incumbent()
+        validate_tasks(self)
         for section in (self.prompts, self.generation, self.trace, self.rank, self.search):
             section.validate()
         self.export.validate(self.mode)

@@ -21,15 +21,20 @@ class SideSettings(Policy):
     """With a URL, this side is a running server."""
     recording: str | None = None
     """A file that `server.record` wrote, to use as this side."""
+    scores: str | None = None
+    """Under `gate=tasks`, a file of samples that lm-evaluation-harness logged, or a folder of them."""
 
     @property
     def remote(self) -> bool:
-        """Whether it is a server or a recording, so that no weights are loaded for it."""
-        return self.server.url is not None or self.recording is not None
+        """Whether it is a server, a recording or logged samples, so that no weights are loaded for it."""
+        return (self.server.url, self.recording, self.scores) != (None, None, None)
 
     def validate(self, side: str) -> None:
         self.server.validate(f"{side}.server")
-        if self.remote:
+        if self.scores is not None:
+            if self != SideSettings(self.name, scores=self.scores):
+                raise InputError(f"{side}.scores holds answers that are scored. Remove the rest of {side}.")
+        elif self.remote:
             self._validate_remote(side)
         super().validate(side)
 

@@ -81,6 +81,8 @@ def arithmetic_of(policy: SideSettings, model: Model, backend: str) -> Arithmeti
     }
     if policy.remote:  # how it is asked changes nothing of what it computes
         options = {"server": [policy.server.url, policy.server.model], "recording": policy.recording}
+    if policy.scores is not None:
+        options = {"scores": policy.scores}
     rounding = Rounding(policy, quant_config)
     schemes = {place: rounding.site_inputs(*place) for place in formats}
     return Arithmetic(

@@ -7,6 +7,8 @@ from typing import NamedTuple
 from gates.checkpoint import Model
 from gates.common.errors import InputError
 from gates.prompts import Prompt, encode_prompts
+from gates.prompts.encode import unencoded_prompts
+from gates.prompts.tasks import only_tasks
 from gates.settings.run import Settings
 from gates.sides.side import Side
 from gates.sides.tokens_file import stored_prompts
@@ -24,6 +26,8 @@ class Depth(NamedTuple):
 def prompts_for(settings: Settings, model: Model, sides: Sequence[Side]) -> list[Prompt]:
     """The run's prompts. A note says why the long ones are shorter than usual, where they are."""
     new_tokens = settings.generation.max_new_tokens
+    if settings.by_answers:
+        return _tasks(settings, model)
     if not settings.prompts.has_long:
         return encode_prompts(settings.prompts, model, new_tokens)
     depth = choose_depth(settings, sides, any(_on_cpu(side) for side in sides))
@@ -33,6 +37,16 @@ def prompts_for(settings: Settings, model: Model, sides: Sequence[Side]) -> list
     found = f"reach {depth.tokens:,} tokens" if prompts[-1].long else "are left out"
     note = f"The suite's long prompts {found}, {depth.cause}."
     return [replace(prompt, notes=(*prompt.notes, note)) for prompt in prompts]
+
+
+def _tasks(settings: Settings, model: Model) -> list[Prompt]:
+    if settings.policy.scores is not None:
+        return []
+    if all(side.server.url for side in settings.sides):
+        return only_tasks(unencoded_prompts(settings.prompts), settings.prompts.file)
+    prompts = encode_prompts(settings.prompts, model, settings.generation.max_new_tokens)
+    tasks = only_tasks(prompts, settings.prompts.file)
+    return prompts if settings.baseline.recording else tasks  # a recording holds for all its prompts or none
 
 
 def choose_depth(settings: Settings, sides: Sequence[Side], on_cpu: bool) -> Depth:

@@ -11,7 +11,7 @@ import torch
 from gates.checkpoint import Model, require_same_model
 from gates.engines.devices import resolve_device
 from gates.engines.protocols import Ability
-from gates.engines.registry import make_backend, open_model
+from gates.engines.registry import make_backend, open_model, text_backend
 from gates.formats.registry import require_formats
 from gates.prompts import Prompt
 from gates.settings.model import ModelSettings
@@ -33,7 +33,7 @@ class Job:
     baseline: Side
     candidate: Side
     prompts: list[Prompt]
-    """Empty where a trace takes raw ids."""
+    """Empty where a trace takes raw ids, or the sides are logged samples."""
     arguments: Sequence[str]
     """Those of `python -m gates` that repeat this run, for the commands that a result prints."""
     started: float
@@ -80,6 +80,11 @@ class Job:
         return any(side.policy.remote for side in self.sides)
 
     @property
+    def without_ids(self) -> bool:
+        """Only the text of the answers is observed, since a side gives no more under this gate."""
+        return self.served and self.settings.by_answers
+
+    @property
     def control(self) -> bool:
         """Both sides ask for the same arithmetic on the same device, whatever their names."""
         baseline, candidate = ((side.arithmetic, side.device) for side in self.sides)
@@ -113,12 +118,18 @@ def open_job(settings: Settings, folder: Path, arguments: Sequence[str] = ()) ->
     require_formats(settings)
     provenance.code_fingerprint()  # now, while the files on disk are still those that were imported
     remote = all(side.remote for side in settings.all_sides)
-    engine, backend, model = open_model(settings.model, remote)
-    settings = replace(settings, model=replace(settings.model, engine=engine))
+    if remote and settings.by_answers and settings.baseline.recording is None:  # nothing is tokenized here
+        engine, backend = settings.model.engine, text_backend()
+        model = backend.open(settings.model)
+    else:
+        engine, backend, model = open_model(settings.model, remote)
+        settings = replace(settings, model=replace(settings.model, engine=engine))
     settings.validate()  # again, now that the engine is known
     models = {None: model, settings.model.path: model}
 
     def side(name: str, key: str, policy: SideSettings) -> Side:
+        if policy.remote and settings.by_answers and policy.recording is None:
+            return Side(name, key, policy, model, torch.device("cpu"), text_backend())
         if policy.remote:
             return Side(name, key, policy, model, torch.device("cpu"), make_backend(engine, remote=True))
         device = resolve_device(policy.device or settings.device)

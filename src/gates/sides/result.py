@@ -13,6 +13,7 @@ from gates.common.hashing import digest, file_digest
 from gates.common.text import counted
 from gates.engines.devices import describe_device
 from gates.engines.protocols import Description, Placement, Runner
+from gates.engines.text.samples import sample_files
 from gates.formats.registry import source_digest
 from gates.results.result import (
     SCHEMA_VERSION,
@@ -42,6 +43,10 @@ def fingerprints(job: Job) -> dict[str, str]:
         found["baseline_tokens"] = file_digest(Path(stored).expanduser())
     if recordings := [side.policy.recording for side in job.all_sides if side.policy.recording]:
         found["recordings"] = digest([file_digest(Path(name).expanduser()) for name in recordings])
+    if tasks := [prompt.request for prompt in job.prompts if prompt.request.expected is not None]:
+        found["tasks"] = digest([asdict(request) | {"where": None} for request in tasks])
+    if logs := [sample_files(side.policy, side.key) for side in job.sides if side.policy.scores is not None]:
+        found["scores"] = digest([[(path.name, file_digest(path)) for path in paths] for paths in logs])
     searched = {name: source for name in settings.search.formats if (source := source_digest(name))}
     if sources := searched | {k: v for side in job.all_sides for k, v in side.arithmetic.sources.items()}:
         found["formats"] = digest(sources)
@@ -127,7 +132,8 @@ def side_result(side: Side, description: Description) -> SideResult:
         "placements": _grouped(description.placements),
     }
     if side.policy.remote:
-        result["device"] = "server"
+        result["device"] = "server" if side.policy.scores is None else "file"
+        result["checkpoint"] = side.policy.scores or side.model.name
     if server := description.server:
         result["server"], result["checkpoint"] = server, server["source"] or server["model"]
         result["fingerprint"] = digest({**server, "url": None, "recording": None})

@@ -1,5 +1,6 @@
 """OpenAI's /v1/chat/completions: one reader for whole and streamed answers from every kind of server."""
 
+import json
 import re
 from collections import defaultdict
 from collections.abc import Sequence
@@ -144,7 +145,7 @@ class _Choice:
 
 @dataclass
 class _Usage:
-    prompt_tokens: int
+    prompt_tokens: int = 0
     completion_tokens: int | None = None
 
 
@@ -181,6 +182,16 @@ def send_chat(client: Client, body: Body, enough: int | None = None) -> ChatRepl
         return ChatReply(f"no answer, and the finish reason is {reply.finish}")
     if enough is not None and not reply.count:
         reply.count = max(len(reply.tokens), len(parts) - EXTRA_EVENTS)
+    return reply
+
+
+def ask_chat(client: Client, path: str, body: Body) -> ChatReply:
+    """A whole answer. Any failure raises, as it must not be taken for a wrong answer."""
+    part = client.ask(path, _Part, body)
+    reply = _joined([part], keep_rows=False)
+    if part.error or reply.finish in ("abort", "error") or not any(each.message for each in part.choices):
+        cause = json.dumps(part.error or f"the finish reason is {reply.finish}").encode()
+        raise client.fault(f"gave no answer at {path} ({client.error_in(cause)})", "Read its log.")
     return reply
 
 

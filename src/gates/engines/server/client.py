@@ -6,7 +6,7 @@ import os
 import random
 import re
 import ssl
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from functools import cache
 from itertools import count
@@ -61,8 +61,9 @@ class Answer(NamedTuple):
 class Client:
     """Any number of threads may share it."""
 
-    def __init__(self, settings: ServerSettings) -> None:
-        self.settings = settings
+    def __init__(self, settings: ServerSettings, busy: Collection[int] = BUSY) -> None:
+        """A request that is answered with a status in `busy` is sent again."""
+        self.settings, self._busy = settings, busy
         url, key = _parse(real_url(str(settings.url))), _key(settings.api_key_env)
         if key and url.userinfo:
             raise InputError("server.url holds a user, and server.api_key_env names a key. Remove either.")
@@ -194,7 +195,7 @@ class Client:
                 what = f"stopped answering ({self.quote(str(error)) or type(error).__name__})"
                 remedy = "Read its log: it may have died."
             else:
-                if answer.status not in BUSY:
+                if answer.status not in self._busy:
                     return answer
                 what = f"keeps answering HTTP {answer.status} ({self._complaint(answer)})"
                 remedy = "Read its log, lower generation.batch_size, or raise server.retries."

@@ -19,14 +19,14 @@ from gates.results.server import ServerResult, Setting
 from gates.settings.server import ServerSettings
 
 APIS: dict[str, type[Api]] = {api.kind: api for api in (Vllm, Sglang, LlamaCpp, OpenAi)}
-_OWNERS = {"vllm": "vllm", "vllm-frontend-rs": "vllm", "sglang": "sglang", "llamacpp": "llama_cpp"}
+OWNERS = {"vllm": "vllm", "vllm-frontend-rs": "vllm", "sglang": "sglang", "llamacpp": "llama_cpp"}
 _SHORTEST_TRIED = 512
 _COMMON_CAPS = (20, 5)
 _SENTENCE = "The river was high that spring, and the old bridge"
 
 
 @dataclass
-class _Models:
+class Models:
     data: list[ModelCard]
 
 
@@ -54,15 +54,16 @@ def _api(client: Client) -> Api:
     settings = client.settings
     client.wait("/health")
     try:
-        card = _card(client)
+        card = model_card(client, client.ask("/v1/models", Models).data)
     except ServerError as error:
         raise InputError(f"{error} If it is no model server, correct server.url.") from error
-    kind = _OWNERS.get(card.owned_by or "", "openai") if settings.kind == "auto" else settings.kind
+    kind = OWNERS.get(card.owned_by or "", "openai") if settings.kind == "auto" else settings.kind
     return APIS[kind](client, card)
 
 
-def _card(client: Client) -> ModelCard:
-    cards, name = client.ask("/v1/models", _Models).data, client.settings.model
+def model_card(client: Client, cards: list[ModelCard]) -> ModelCard:
+    """That of `server.model`, or the only one."""
+    name = client.settings.model
     chosen = [card for card in cards if name in (None, card.id)]
     if len(chosen) == 1:
         return chosen[0]

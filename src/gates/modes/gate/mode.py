@@ -1,5 +1,6 @@
 """`mode=gate`, one way down: open the sides, observe them, check, and give the verdict."""
 
+from gates.modes.gate.answering import observe_answers, require_answerable
 from gates.modes.gate.checks import asked_checks, gates_of, run_checks
 from gates.modes.gate.checks.artifact import file_differences
 from gates.modes.gate.checks.spec import Need
@@ -14,7 +15,7 @@ from gates.sides.tokens_file import load_tokens, save_tokens
 
 
 def run_gate(job: Job) -> Result:
-    gate, checks = job.settings.gate, asked_checks(job.settings.gate)
+    gate, checks = job.settings.gate, asked_checks(job.settings.gate, job.without_ids)
     require_checkable(job)
     stored, notes = None, []
     if gate.baseline_tokens is not None:
@@ -25,7 +26,10 @@ def run_gate(job: Job) -> Result:
         return rejection
 
     incumbent = measure_incumbent(job) if job.incumbent else None
-    seen = observe(job, _needs_scores(job), stored, differences)
+    if job.without_ids:
+        seen = observe_answers(job, differences)
+    else:
+        seen = observe(job, _needs_scores(job), stored, differences)
     seen = against(incumbent, seen) if incumbent else seen
     outcomes = run_checks(checks, seen)
     if promotes(gates_of(outcomes)):
@@ -40,8 +44,10 @@ def run_gate(job: Job) -> Result:
 
 def require_checkable(job: Job) -> None:
     """Raises `InputError` for all that can be refused before any weights load."""
-    for check in asked_checks(job.settings.gate):
+    for check in asked_checks(job.settings.gate, job.without_ids):
         check.require(job)
+    if job.without_ids:
+        require_answerable(job)
     require_observable(job, _needs_scores(job))
     if job.incumbent:
         require_measurable(job)
@@ -54,5 +60,6 @@ def _needs_scores(job: Job) -> bool:
 
 def _require_covered(seen: Observations) -> None:
     """Refuse a promotion that would vouch for something which never ran."""
-    coverage.require_decode_compared(seen.steps, seen.job.control)
+    if any(seen.steps) or not seen.job.without_ids:
+        coverage.require_decode_compared(seen.steps, seen.job.control)
     coverage.require_compared(seen.job, seen.runners, seen.ran, baseline_ran=not seen.records[0].recalled)

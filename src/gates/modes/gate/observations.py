@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import pandas as pd
 
@@ -20,6 +20,10 @@ from gates.results.throughput import Memory, ThroughputCheck
 from gates.settings.gate import GateSettings
 from gates.sides.job import Job
 from gates.sides.side import Side
+
+if TYPE_CHECKING:
+    from gates.engines.server.chat import ChatReply
+    from gates.tasks.scoring import Item
 
 
 @dataclass(frozen=True)
@@ -76,6 +80,8 @@ class SideRecord(NamedTuple):
     """How it broke its promise of batch invariance while it generated. The batch check reports them."""
     routes: RouteLog | None = None
     """The experts that it took in the compared steps, where they were kept."""
+    replies: Sequence["ChatReply"] = ()
+    """The answers of a chat endpoint that gives no ids. Each of `sequences` is then empty."""
 
     @property
     def engine(self) -> Engine:
@@ -147,6 +153,8 @@ class Observations(Evidence):
     file_differences: Sequence[ArtifactDifference]
     """Those that showed before any weights were loaded."""
     noise_floor: NoiseFloor | None
+    logged: "list[list[Item]] | None" = None
+    """Where the sides are logged samples, their documents under each filter."""
 
     @property
     def runners(self) -> list[Runner]:

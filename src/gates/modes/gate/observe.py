@@ -91,6 +91,8 @@ def observe(
     steps = compared_steps(baseline, divergences)
     if comparison is not None and gate.teacher_forced:
         steps = comparison.prompt.value_counts().reindex(range(len(steps)), fill_value=0).tolist()
+    if gate.rule.by_answers:  # all of an answer counts, also after it has left the baseline's
+        steps = [len(each.tokens) for each in candidate]
 
     tie_margin = floor["margin"] if floor and floor["margin"] else gate.tie_margin
     bound, noise = bound_of(runners), 0.0
@@ -101,7 +103,8 @@ def observe(
         )
         noise = share * own_noise(cast("LiveServer", runners[0]), job.workload, baseline)
     outputs = Outputs(baseline, candidate, texts, divergences, comparison, tie_margin, bound, noise, tops)
-    _read_margins(outputs, generation, leader, job.workload.at_batch(width))
+    if not gate.rule.by_answers:  # a replay up to each flip would explain nothing that decides
+        _read_margins(outputs, generation, leader, job.workload.at_batch(width))
     return Observations(gate, outputs, job, records, steps, ran, differences, floor)
 
 

@@ -6,7 +6,7 @@ from typing import Any, cast
 from gates.compare.divergence import flipped, transcripts
 from gates.engines.protocols import Generated
 from gates.formats.registry import HEAD_ONLY
-from gates.modes.gate.checks import gates_of
+from gates.modes.gate.checks import asked_checks, gates_of
 from gates.modes.gate.checks.artifact import artifact_check
 from gates.modes.gate.checks.spec import Outcome
 from gates.modes.gate.explanation import explain
@@ -19,9 +19,15 @@ from gates.results.throughput import ThroughputCheck
 from gates.sides.job import Job
 from gates.sides.result import build_result
 
+_NO_IDS = "Not run: a side gives no token ids."
+
 
 def gate_result(seen: Observations, outcomes: Mapping[str, Outcome], notes: Sequence[str]) -> Result:
-    job, outputs, gates = seen.job, seen.outputs, gates_of(outcomes)
+    job, outputs, gates = (
+        seen.job,
+        seen.outputs,
+        gates_of(outcomes, _NO_IDS if seen.job.without_ids else None),
+    )
     differences = [each for check in _with_differences(gates) for each in check["differences"]]
     control = job.control and not differences
     sections: dict[str, Any] = {
@@ -122,7 +128,12 @@ def _notes(seen: Observations, gates: Gates) -> Iterator[str]:
             f"The {head} head scores exactly only the rows {rows}. All other logits keep "
             "their FP8 error, and the quality figures count them: it is made for greedy tokens (gate=strict)."
         )
-    if job.candidate.policy.remote and not seen.gate.chat.enabled:
+    if job.without_ids:
+        skipped = ", ".join(
+            check.name for check in asked_checks(seen.gate) if check.name not in gates or check.needs_ids
+        )
+        yield f"Only the answers were judged. These checks need token ids, and do not apply: {skipped}."
+    elif job.candidate.policy.remote and not seen.gate.chat.enabled:
         yield "With gate.chat.enabled=false, the chat endpoint and the sampler were not judged."
     if (noise := seen.outputs.baseline_noise) > OWN_LIMIT:
         yield (

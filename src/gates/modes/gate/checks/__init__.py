@@ -13,6 +13,7 @@ from gates.modes.gate.checks import (
     prefill,
     quality,
     release,
+    tasks,
     throughput,
     tokens,
     top_k,
@@ -27,6 +28,7 @@ CHECKS: list[CheckSpec[Any]] = [
     batch.CHECK,
     quality.CHECK,
     release.CHECK,
+    tasks.CHECK,
     answers.CHECK,
     paths.CHECK,
     top_k.CHECK,
@@ -38,8 +40,8 @@ CHECKS: list[CheckSpec[Any]] = [
 """In the order in which they run and are reported."""
 
 
-def asked_checks(gate: GateSettings) -> list[CheckSpec[Any]]:
-    return [check for check in CHECKS if check.asked(gate)]
+def asked_checks(gate: GateSettings, without_ids: bool = False) -> list[CheckSpec[Any]]:
+    return [check for check in CHECKS if check.asked(gate) and not (without_ids and check.needs_ids)]
 
 
 def run_checks(checks: Iterable[CheckSpec[Any]], seen: Evidence) -> dict[str, Outcome]:

@@ -22,7 +22,9 @@ def file_differences(job: Job) -> list[ArtifactDifference]:
     """The differences that show before any weights load."""
     baseline, candidate = (side.model for side in job.sides)
     unread: list[ArtifactDifference] = [
-        {"name": "unread_requests", "summary": sentence} for sentence in job.prompts[0].unread
+        {"name": "unread_requests", "summary": sentence}
+        for each in job.prompts[:1]
+        for sentence in each.unread
     ]
     if candidate is baseline:
         return [*candidate.serving_issues, *unread]
@@ -52,7 +54,10 @@ def artifact_check(
     return judge_differences(differences, gate.allow, healthy)
 
 
-def _judge(seen: Observations, decides: bool) -> Outcome:
+def _judge(seen: Observations, decides: bool) -> Outcome | None:
+    if seen.job.without_ids:
+        judged = seen.file_differences or not seen.job.candidate.policy.remote
+        return Outcome(artifact_check(seen.file_differences, seen.gate)) if judged else None
     if seen.job.served:
         return Outcome(artifact_check([*seen.file_differences, *_of_servers(seen)], seen.gate, served=True))
     baseline, candidate = seen.records
@@ -84,4 +89,4 @@ def _require(job: Job) -> None:
         require_one_of("gate.allow", name, NAMES)
 
 
-CHECK = CheckSpec("artifact", _judge, Need.TOKENS | Need.RUNNERS, require=_require)
+CHECK = CheckSpec("artifact", _judge, Need.TOKENS | Need.RUNNERS, require=_require, needs_ids=False)

@@ -49,6 +49,8 @@ class CheckSpec(Generic[Seen]):
     """Raises `InputError` if it cannot run on this job. It is called before any weights load."""
     placeholder: Mapping[str, Any] | None = None
     """The keys that result.json has under its name even where it did not run."""
+    needs_ids: bool = True
+    """It does not apply where a side gives only the text of its answers."""
 
 
 def judge_differences(

@@ -1,0 +1,1 @@
+"""Task accuracy: a side's answers, their scorers, and the samples that lm-evaluation-harness scored."""
