@@ -2,6 +2,7 @@
 
 import re
 
+MIB, GIB = 2**20, 2**30
 MISSING = "-"
 
 # Controls but tab and newline, the marks that reorder or break a line, surrogates, and what XML forbids.

@@ -17,7 +17,7 @@ T = TypeVar("T")
 
 
 class Rounding:
-    """The one answer for engines and `sides.arithmetic`. A scheme that cannot run raises `InputError`."""
+    """How a policy rounds a checkpoint's inputs and cache. A scheme that cannot run raises `InputError`."""
 
     def __init__(self, policy: Policy, quant_config: QuantConfig) -> None:
         self._policy, self._quant_config = policy, quant_config

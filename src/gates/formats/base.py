@@ -81,7 +81,7 @@ def slabs(matrix: Tensor) -> tuple[Tensor, ...]:
 
 
 def join_rows(parts: list[Tensor]) -> Tensor:
-    """StackPlanes along `out`. A single contiguous part is not copied."""
+    """Stack along `out`. A single contiguous part is not copied."""
     return parts[0].contiguous() if len(parts) == 1 else torch.cat(parts)
 
 

@@ -3,13 +3,12 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import cast
 
-from gates.common.text import number, size, times
+from gates.common.text import MIB, number, size, times
 from gates.report import outcome
 from gates.report.document import Block, Chart, Line, Paragraph, Point, Section, Span, Table
 from gates.results.choice import Candidate, Figure, fastest, front, smallest
 from gates.results.result import Result, quality_of
 
-MIB = 2**20
 Group = Sequence[Candidate]
 
 

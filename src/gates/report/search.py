@@ -3,7 +3,7 @@
 import shlex
 from pathlib import Path
 
-from gates.common.text import counted, number, one_line, percent, ranges, size
+from gates.common.text import MIB, counted, number, one_line, percent, ranges, size
 from gates.report import outcome
 from gates.report.document import Block, Chart, Command, Line, Paragraph, Point, Section, Span, Style, Table
 from gates.report.gate import gate_sections
@@ -11,7 +11,6 @@ from gates.report.ownership import with_checksum
 from gates.results.result import Result
 from gates.results.search import PLOT_FILE, Search, Trial, Winner, bytes_of, policy_yaml
 
-MIB = 2**20
 MOST_SENSITIVE = 10
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple, cast
 
 from gates.results.result import Result, quality_of, throughput_of
-from gates.results.throughput import Memory, format_bytes
+from gates.results.throughput import Memory, format_bytes, headline_timings
 
 
 class Figure(NamedTuple):
@@ -102,6 +102,5 @@ def _speedup(result: Result) -> Figure | None:
     throughput = throughput_of(result)
     if not throughput or (ratio := throughput["speedup"]) is None or result["candidate"]["device"] == "cpu":
         return None
-    timings = [each for each in throughput["timings"] if (each["phase"], each["batch"]) == ("decode", 1)]
-    noise = ratio * sum(each["spread"] for each in timings) / 2
+    noise = ratio * sum(each["spread"] for each in headline_timings(throughput["timings"]).values()) / 2
     return Figure(ratio, ratio - noise, ratio + noise)

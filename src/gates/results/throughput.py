@@ -1,5 +1,6 @@
 """Speeds and memory in result.json."""
 
+from collections.abc import Sequence
 from typing import Literal, NotRequired
 
 from typing_extensions import TypedDict
@@ -68,6 +69,11 @@ class ThroughputCheck(Check):
     max_memory_bytes: int | None
     notes: list[str]
     """What the speeds do not say, to stand beside the table."""
+
+
+def headline_timings(timings: Sequence[Timing]) -> dict[SideName, Timing]:
+    """Decode at batch 1, for each side that was timed."""
+    return {each["side"]: each for each in timings if (each["phase"], each["batch"]) == ("decode", 1)}
 
 
 def format_bytes(memory: Memory) -> int:

@@ -8,6 +8,7 @@ import torch
 
 from gates.checkpoint import Model
 from gates.common.errors import InputError
+from gates.common.text import GIB
 from gates.engines.devices import HOST, free_bytes, visible_gpus
 from gates.engines.engine import Engine, all_invariant
 from gates.engines.protocols import Backend, Runner, Spreading
@@ -16,7 +17,6 @@ from gates.sides.job import Job
 from gates.sides.side import Side
 from gates.sides.workload import Workload
 
-GIB = 2**30
 _USABLE = 0.9
 """Of a device's free memory, for a model that can be spread. The rest is for activations."""
 WIDTHS = {"cuda": (256, 192, 128, 96, 64, 32), "cpu": ()}

@@ -40,7 +40,7 @@ def file_differences(job: Job) -> Iterator[ArtifactDifference]:
         )
         return
     ours, theirs = _tokenizer(baseline), _tokenizer(candidate)
-    entries = [prompt.request for prompt in job.prompts]
+    requests = [prompt.request for prompt in job.prompts]
     if ours is None:
         if baseline.vocabulary() or candidate.vocabulary():
             yield _uncompared_tokenizer(baseline)
@@ -50,9 +50,9 @@ def file_differences(job: Job) -> Iterator[ArtifactDifference]:
             )
             yield _difference("chat_template", summary)
     elif theirs is None:
-        yield from _without_tokenizer(candidate, after, ours, entries)
+        yield from _without_tokenizer(candidate, after, ours, requests)
     else:
-        yield from _ids(ours, theirs, entries, portable=before.gguf != after.gguf)
+        yield from _ids(ours, theirs, requests, portable=before.gguf != after.gguf)
     if ours is not None:
         hidden = hidden_tokens(before, ours)
         ends = after.declared_ends | _served_ends(after, theirs)  # `_end_tokens` judges those
@@ -92,9 +92,12 @@ def _tokenizer(model: Model) -> Tokenizer:
 
 
 def _ids(
-    ours: PreTrainedTokenizerBase, theirs: PreTrainedTokenizerBase, entries: Sequence[Request], portable: bool
+    ours: PreTrainedTokenizerBase,
+    theirs: PreTrainedTokenizerBase,
+    requests: Sequence[Request],
+    portable: bool,
 ) -> Iterator[ArtifactDifference]:
-    for each in id_differences(ours, TokenizerIds(theirs), entries, portable=portable):
+    for each in id_differences(ours, TokenizerIds(theirs), requests, portable=portable):
         if each["name"] == "chat_template" and not (ours.chat_template and theirs.chat_template):
             side = "candidate" if ours.chat_template else "baseline"
             each["summary"] = f"The {side} has no chat template. {each['summary']}"
@@ -102,7 +105,7 @@ def _ids(
 
 
 def _without_tokenizer(
-    candidate: Model, serving: Serving, ours: PreTrainedTokenizerBase, entries: Sequence[Request]
+    candidate: Model, serving: Serving, ours: PreTrainedTokenizerBase, requests: Sequence[Request]
 ) -> Iterator[ArtifactDifference]:
     """The candidate's template can still be compared, over the baseline's tokenizer."""
     yield _uncompared_tokenizer(candidate)
@@ -113,7 +116,7 @@ def _without_tokenizer(
     elif candidate.vocabulary() or serving.template:
         borrowed = copy.copy(ours)
         borrowed.chat_template = serving.template
-        yield from _ids(ours, borrowed, entries, portable=False)
+        yield from _ids(ours, borrowed, requests, portable=False)
 
 
 def _end_tokens(

@@ -33,8 +33,8 @@ class IdSource(Protocol):
     def text_ids(self, text: str, add_special: bool) -> list[int]:
         """Special tokens in `text` are read as such. `add_special` adds those around a plain text."""
 
-    def chat_ids(self, entry: Request) -> list[int]:
-        """Raises `InputError` where the template refuses the entry."""
+    def chat_ids(self, request: Request) -> list[int]:
+        """Raises `InputError` where the template refuses the request."""
 
 
 @dataclass(frozen=True)
@@ -44,8 +44,8 @@ class TokenizerIds:
     def text_ids(self, text: str, add_special: bool) -> list[int]:
         return self.tokenizer.encode(text, add_special_tokens=add_special, verbose=False)
 
-    def chat_ids(self, entry: Request) -> list[int]:
-        return tokens_of(entry, self.tokenizer)
+    def chat_ids(self, request: Request) -> list[int]:
+        return tokens_of(request, self.tokenizer)
 
 
 class _Mismatch(NamedTuple):
@@ -58,12 +58,12 @@ class _Mismatch(NamedTuple):
 def id_differences(
     tokenizer: PreTrainedTokenizerBase,
     other: IdSource,
-    entries: Sequence[Request],
+    requests: Sequence[Request],
     *,
     portable: bool = False,
     dates: Sequence[datetime] = (TEMPLATE_DATE,),
 ) -> list[ArtifactDifference]:
-    """Compares `other` with the baseline's `tokenizer`, on `entries` and on the built-in probes.
+    """Compares `other` with the baseline's `tokenizer`, on `requests` and on the built-in probes.
 
     Set `portable` where just one side splits as llama.cpp does. The other's template may print any of
     `dates`.
@@ -71,14 +71,14 @@ def id_differences(
     own = TokenizerIds(tokenizer)
     texts = {text: f"the text {quoted(text[:24])}" for text in _hard_texts(tokenizer, portable)}
     chats: list[_Mismatch] = []
-    for entry in (*entries, *CONVERSATIONS):
-        if entry.tokens is not None or not (forms := _forms(entry, tokenizer, dates)):
+    for request in (*requests, *CONVERSATIONS):
+        if request.tokens is not None or not (forms := _forms(request, tokenizer, dates)):
             continue
-        texts.setdefault(forms[0], entry.where)
+        texts.setdefault(forms[0], request.where)
         # The other's own splitting of the baseline's text, so that only the templates can differ.
-        add_special = not is_templated(entry, tokenizer) and not _has_start(forms[0], tokenizer)
-        if entry.chat:
-            chats += _chat_mismatch(entry, other, [other.text_ids(form, add_special) for form in forms])
+        add_special = not is_templated(request, tokenizer) and not _has_start(forms[0], tokenizer)
+        if request.chat:
+            chats += _chat_mismatch(request, other, [other.text_ids(form, add_special) for form in forms])
     splits = [
         _Mismatch(where, expected, found, text)
         for text, where in texts.items()
@@ -150,27 +150,27 @@ def _part_by_part(tokenizer: TokenizersBackend, encode: Callable[[str], list[int
     return ids + (encode(text[done:]) if text[done:] else [])
 
 
-def _forms(entry: Request, tokenizer: PreTrainedTokenizerBase, dates: Sequence[datetime]) -> list[str]:
-    """The baseline's text for an entry, on each date. Empty if its template refuses the entry."""
+def _forms(request: Request, tokenizer: PreTrainedTokenizerBase, dates: Sequence[datetime]) -> list[str]:
+    """The baseline's text for a request, on each date. Empty if its template refuses the request."""
     try:
-        if is_templated(entry, tokenizer):
-            return list(dict.fromkeys(rendered(entry, tokenizer, date) for date in dates))
-        tokens_of(entry, tokenizer)
+        if is_templated(request, tokenizer):
+            return list(dict.fromkeys(rendered(request, tokenizer, date) for date in dates))
+        tokens_of(request, tokenizer)
     except InputError:
         return []
-    return [text_of(entry.conversation()[0])]
+    return [text_of(request.conversation()[0])]
 
 
 def _has_start(text: str, tokenizer: PreTrainedTokenizerBase) -> bool:
     return bool(tokenizer.bos_token) and text.startswith(tokenizer.bos_token)
 
 
-def _chat_mismatch(entry: Request, other: IdSource, expected: list[list[int]]) -> list[_Mismatch]:
+def _chat_mismatch(request: Request, other: IdSource, expected: list[list[int]]) -> list[_Mismatch]:
     try:
-        found = other.chat_ids(entry)
+        found = other.chat_ids(request)
     except InputError as error:
-        return [_Mismatch(entry.where, expected[0], error)]
-    return [] if found in expected else [_Mismatch(entry.where, expected[0], found)]
+        return [_Mismatch(request.where, expected[0], error)]
+    return [] if found in expected else [_Mismatch(request.where, expected[0], found)]
 
 
 def _frame(source: IdSource) -> str:

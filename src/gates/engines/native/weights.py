@@ -123,9 +123,9 @@ class WeightStore:
 
     def key(self, role: str, layer: int | None, format: str, for_export: bool) -> WeightKey:
         """A matrix that an export leaves as it is, such as a plain one, is shared with other policies."""
-        quant_config = self.checkpoint.quant_config.matrices
+        matrices = self.checkpoint.quant_config.matrices
         modules = self.spec.modules(role, layer) if for_export and role != "embedding" else {}
-        stored = [quant_config[module].format for module in modules if module in quant_config]
+        stored = [matrices[module].format for module in modules if module in matrices]
         return role, layer, format, for_export and depends_on_export(format, stored)
 
     def convert(self, key: WeightKey) -> tuple[list[list[Weight]], str | None]:

@@ -11,10 +11,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from gates.common.text import GIB
 from gates.engines.devices import HOST
 from gates.engines.transformers.roles import Roles
-
-_GIB = 2**30
 
 
 @dataclass(frozen=True)
@@ -68,9 +67,9 @@ def share_out(sizes: Counter[int | None], device: torch.device, rooms: Counter[t
     limits = {key: max(rooms[each], 0) for key, each in devices.items()}
     found = infer_auto_device_map(blocks, limits, clean_result=False)  # type: ignore[arg-type]
     if "disk" in found.values():
-        free = ", ".join(f"{limits[key] / _GIB:.1f} GiB on {each}" for key, each in devices.items())
+        free = ", ".join(f"{limits[key] / GIB:.1f} GiB on {each}" for key, each in devices.items())
         raise MemoryError(
-            f"This run needs about {sizes.total() / _GIB:.1f} GiB for weights, and has room for {free}. "
+            f"This run needs about {sizes.total() / GIB:.1f} GiB for weights, and has room for {free}. "
             "Use a smaller model, or a machine with more memory."
         )
     homes = {layer: devices[found[str(index)]] for index, layer in enumerate(layers)}

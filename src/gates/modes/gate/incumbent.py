@@ -16,8 +16,8 @@ from gates.engines.protocols import Top
 from gates.modes.gate.checks import throughput
 from gates.modes.gate.observations import Incumbent, Observations, Outputs
 from gates.modes.gate.observe import observe, require_observable
-from gates.results.result import IncumbentResult
-from gates.results.throughput import ThroughputCheck
+from gates.results.result import IncumbentResult, SideResult
+from gates.results.throughput import ThroughputCheck, headline_timings
 from gates.sides.job import Job
 from gates.sides.result import side_result
 
@@ -29,8 +29,10 @@ Tops = tuple[list[Top], list[Top]]
 class Measured(NamedTuple):
     """All that outlives the incumbent's runner."""
 
-    incumbent: Incumbent
-    """Its `candidate_steps` are its own, until `against` has seen the candidate."""
+    steps: pd.DataFrame
+    described: SideResult
+    throughput: ThroughputCheck
+    allowance: float
     tops: Tops | None
     bound: TopKBound | None
 
@@ -69,8 +71,7 @@ def _measure(job: Job) -> Measured:
         )
     timed = cast(ThroughputCheck, throughput.judge_throughput(seen, False).check)
     described = side_result(seen.job.candidate, seen.runners[1].describe())
-    incumbent = Incumbent(steps, steps, described, timed, seen.allowance)
-    measured = Measured(incumbent, _tops(seen), seen.outputs.bound)
+    measured = Measured(steps, described, timed, seen.allowance, _tops(seen), seen.outputs.bound)
     for runner in seen.runners:
         runner.finish()
     return measured
@@ -78,7 +79,7 @@ def _measure(job: Job) -> Measured:
 
 def against(measured: Measured, seen: Observations) -> Observations:
     """`seen` with its incumbent. If any side is a server, both KLs are taken over the same top k."""
-    incumbent = measured.incumbent._replace(candidate_steps=seen.outputs.scores)
+    steps, own, bound = measured.steps, seen.outputs.scores, None
     if measured.tops is not None:
         bounds = [each.k for each in (measured.bound, seen.outputs.bound) if each]
         k, ends = min(_widest(seen.job), *bounds), seen.outputs.texts.end_tokens
@@ -86,8 +87,8 @@ def against(measured: Measured, seen: Observations) -> Observations:
         def cut(tops: Tops) -> pd.DataFrame:
             return compare_tops(tops[0], [Top(top.ids[:, :k], top.logprobs[:, :k]) for top in tops[1]], ends)
 
-        steps, own = cut(measured.tops), cut(cast(Tops, _tops(seen)))
-        incumbent = incumbent._replace(steps=steps, candidate_steps=own, bound=bound_at(k))
+        steps, own, bound = cut(measured.tops), cut(cast(Tops, _tops(seen))), bound_at(k)
+    incumbent = Incumbent(steps, own, measured.described, measured.throughput, measured.allowance, bound)
     return replace(seen, incumbent=incumbent)
 
 
@@ -123,9 +124,8 @@ def incumbent_result(incumbent: Incumbent, own: ThroughputCheck, both_served: bo
     def speed(check: ThroughputCheck) -> float | None:
         if not both_served:  # each was timed in turn with the baseline
             return check["speedup"]
-        wanted = "candidate", "decode", 1
-        timings = (t for t in check["timings"] if (t["side"], t["phase"], t["batch"]) == wanted)
-        return next((each["tokens_per_second"] for each in timings), None)
+        headline = headline_timings(check["timings"]).get("candidate")
+        return headline["tokens_per_second"] if headline else None
 
     def ratio(figure: Callable[[ThroughputCheck], float | None]) -> float | None:
         ours, theirs = figure(own), figure(incumbent.throughput)

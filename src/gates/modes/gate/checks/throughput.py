@@ -5,15 +5,23 @@ from typing import cast
 
 from gates.common.errors import InputError
 from gates.common.progress import progress
+from gates.common.text import GIB
 from gates.engines.engine import Engine
 from gates.modes.gate.checks.spec import CheckSpec, Need, Outcome
 from gates.modes.gate.observations import Observations
 from gates.modes.gate.timing import Timed, engine_schedule, time_sides
 from gates.results.check import SIDES
-from gates.results.throughput import Memory, NoMemory, ThroughputCheck, Timing, format_bytes, held_wider
+from gates.results.throughput import (
+    Memory,
+    NoMemory,
+    ThroughputCheck,
+    Timing,
+    format_bytes,
+    headline_timings,
+    held_wider,
+)
 from gates.sides.job import Job
 
-GIB = 2**30
 _UNSEEN: NoMemory = {
     "weight_bytes_held": None,
     "weight_bytes_read": None,
@@ -98,8 +106,8 @@ def _judge_memory(baseline: Memory, candidate: Memory, most_gib: float | None) -
 
 def _judge_speed(timings: list[Timing], least: float | None) -> tuple[float | None, bool, str]:
     """The speed-up of decode at batch 1, whether it is enough, and both in words."""
-    headline = (each["speedup"] for each in timings if (each["phase"], each["batch"]) == ("decode", 1))
-    speedup = next((each for each in headline if each is not None), None)
+    headline = headline_timings(timings).get("candidate")
+    speedup = headline["speedup"] if headline else None
     fast = least is None or (speedup is not None and speedup >= least)
     if speedup is not None:
         speed = f"Decode at batch 1 runs at {speedup:.2f}× the baseline's speed"

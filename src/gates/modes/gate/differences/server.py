@@ -125,16 +125,16 @@ class _ServedIds:
             raise _NotOffered
         return ids
 
-    def chat_ids(self, entry: Request) -> list[int]:
+    def chat_ids(self, request: Request) -> list[int]:
         """Where no template is to be compared, this is the model's text in the server's splitting."""
-        tokenizer, request = self.tokenizer, entry.chat_request()
-        if not is_templated(entry, tokenizer) or request is None:
-            text = text_of(entry.conversation()[0])
+        tokenizer, body = self.tokenizer, request.chat_request()
+        if not is_templated(request, tokenizer) or body is None:
+            text = text_of(request.conversation()[0])
             return self.text_ids(text, not (tokenizer.bos_token and text.startswith(tokenizer.bos_token)))
-        if not self.templates or not self.remote.can_answer(request):
+        if not self.templates or not self.remote.can_answer(body):
             self.unrecorded += self.templates
-            return self.text_ids(rendered(entry, tokenizer), False)
-        if (ids := self.remote.chat_tokens(request)) is None:
+            return self.text_ids(rendered(request, tokenizer), False)
+        if (ids := self.remote.chat_tokens(body)) is None:
             raise InputError("it gives no ids")
         return ids
 
