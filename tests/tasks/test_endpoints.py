@@ -48,6 +48,9 @@ def test_a_drop_rejects_with_what_was_lost_and_gained(tmp_path, endpoint):
         2,
     )
     assert (tasks["baseline"]["accuracy"], tasks["candidate"]["accuracy"]) == (38 / 40, 25 / 40)
+    assert [result["prompts"][0][f"{side}_text"] for side in ("baseline", "candidate")] == [
+        "That makes 1."
+    ] * 2
     assert tasks["changed"][0] == {
         "name": f"{tmp_path / 'tasks.jsonl'}, line 2",
         "lost": True,

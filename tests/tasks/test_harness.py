@@ -51,7 +51,9 @@ def figures(result):
     ("metric", "expected"), [("acc", (20, 0.6, 0.7, 0, 2)), ("acc_norm", (20, 0.65, 0.75, 0, 2))]
 )
 def test_the_chosen_metric_is_paired_by_document_in_any_order(tmp_path, metric, expected):
-    backwards = written(tmp_path / "renamed.jsonl", samples("pick_sum", "q4")[::-1])
+    records = samples("pick_sum", "q4")[::-1]
+    records[0]["arguments"] = dict(reversed(records[0]["arguments"].items()))
+    backwards = written(tmp_path / "renamed.jsonl", records)
     result = judge(log("original", "pick_sum"), backwards, gate__tasks__metric=metric)
     assert (result["verdict"], figures(result)) == ("promote", expected)
 

@@ -14,7 +14,8 @@ def distinct_tasks(prompts: Sequence[Prompt]) -> list[int]:
     first: dict[str, int] = {}
     for index, request in enumerate(prompt.request for prompt in prompts):
         if request.expected is not None:
-            asked: Any = prompts[index].tokens or [request.conversation(), request.tools, request.options]
+            shape = [request.tools, request.options, request.parameters.get("response_format")]
+            asked: Any = prompts[index].tokens or [request.conversation(), *shape]
             first.setdefault(json.dumps(asked, sort_keys=True), index)
     return list(first.values())
 

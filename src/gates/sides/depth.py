@@ -26,7 +26,8 @@ class Depth(NamedTuple):
 def prompts_for(settings: Settings, model: Model, sides: Sequence[Side]) -> list[Prompt]:
     """The run's prompts. A note says why the long ones are shorter than usual, where they are."""
     new_tokens = settings.generation.max_new_tokens
-    if settings.by_answers:
+    # In a trace too, so that it numbers the prompts as the gate did.
+    if settings.by_answers or (settings.gate.rule.by_answers and settings.prompts.file):
         return _tasks(settings, model)
     if not settings.prompts.has_long:
         return encode_prompts(settings.prompts, model, new_tokens)
@@ -42,7 +43,7 @@ def prompts_for(settings: Settings, model: Model, sides: Sequence[Side]) -> list
 def _tasks(settings: Settings, model: Model) -> list[Prompt]:
     if settings.policy.scores is not None:
         return []
-    if all(side.server.url for side in settings.sides):
+    if settings.by_answers and all(side.server.url for side in settings.sides):
         return only_tasks(unencoded_prompts(settings.prompts), settings.prompts.file)
     prompts = encode_prompts(settings.prompts, model, settings.generation.max_new_tokens)
     tasks = only_tasks(prompts, settings.prompts.file)

@@ -20,6 +20,7 @@ from gates.sides.side import Side
 from gates.tasks.scoring import Item
 
 _FILE_NAME = re.compile(r"samples_(.+)_\d{4}-\d\d-\d\dT[\d.-]+\.jsonl(?:\.gz)?")
+_IN_ORDER = json.JSONEncoder(sort_keys=True)
 _REMEDY = "Give the samples_*.jsonl that lm_eval writes with --log_samples, as it wrote it."
 
 
@@ -72,6 +73,10 @@ def _task_of(path: Path) -> str | None:
     return found[1] if (found := _FILE_NAME.fullmatch(path.name)) else None
 
 
+def _hash(value: Any) -> int:
+    return hash(_IN_ORDER.encode(value))
+
+
 def _name(key: _Key) -> str:
     return f"{key.task} doc_id {key.document}".strip()
 
@@ -92,9 +97,9 @@ def _read(paths: list[Path], setting: str, unnamed: str, settings: TaskSettings)
             if settings.filter not in (None, name):
                 continue
             content = record.get("doc_hash") or record.get("doc"), str(record.get("target"))
-            key = _Key(task, record["doc_id"], hash(repr(content)), name)
+            key = _Key(task, record["doc_id"], _hash(content), name)
             metric = _metric(record, settings.metric, where)
-            sample = _Sample(metric, record[metric] == 1, hash(repr(record.get("arguments"))))
+            sample = _Sample(metric, record[metric] == 1, _hash(record.get("arguments")))
             if samples.setdefault(key, sample) != sample:
                 raise InputError(f"{where} scores {_name(key)} again, and differently. Give one run a file.")
     if filters and not samples:

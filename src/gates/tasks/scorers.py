@@ -18,6 +18,11 @@ Scorer = Callable[[Request], Test]
 
 _DIGITS = r"(?:[1-9][0-9]{0,2}(?:,[0-9]{3})+(?![0-9])|[0-9]+)(?:\.[0-9]+)?"
 _NUMBER = re.compile(rf"(?:(?<![\w)])-\$?)?(?:{_DIGITS}|(?<![\w.])\.[0-9]+)(?:[eE][-+]?[0-9]{{1,3}}\b)?")
+_PLAIN_DIGITS = str.maketrans("０１２３４５６７８９－−", "0123456789--")
+_SHEET_NUMBER = re.compile(
+    r"-?[0-9]+([. ][0-9]{3})*,[0-9]+|-?[0-9]+( [0-9]{3})+|\([0-9.,]+\)|[0-9.,]+-|#[A-Z/0]+[!?]|#N/A"
+)
+"""A decimal comma, a space between thousands, an accountant's negative, or a formula's error."""
 _LETTER = r"\b([A-Z])\b(?!['’]\w)"
 _ANNOUNCED_LETTER = re.compile(rf"(?:(?i:answer)(?: is)?|boxed)[\s:*$({{\[\"']*(?:(?i:option) )?{_LETTER}")
 _LEADING_LETTER = re.compile(r"[\s*(\[]*([A-Za-z])(?:[.):*\]]|[ ]*$)(?!\w)", re.M)
@@ -39,12 +44,12 @@ def exact(request: Request) -> Test:
 
 
 def number(request: Request) -> Test:
-    if not _NUMBER.fullmatch(written := str(request.expected).strip()):
+    if not _NUMBER.fullmatch(written := _bare_number(request.expected)):
         raise Unfit("a number with a point for decimals, such as 1234.5")
     wanted = _value(written)
 
     def test(answer: Answer) -> bool:
-        found = _NUMBER.findall(answer.text.replace("−", "-").replace("{,}", ","))
+        found = _NUMBER.findall(answer.text.translate(_PLAIN_DIGITS).replace("{,}", ","))
         if found and wanted != wanted.to_integral_value():  # a file may hold it in fp32
             return math.isclose(_value(found[-1]), wanted, rel_tol=1e-7)
         return bool(found) and _value(found[-1]) == wanted
@@ -103,10 +108,11 @@ def scorer_for(expected: Any) -> str:
     if _expected_calls(value):
         return "tool_call"
     text = str(expected).strip()
-    # What looks like damaged JSON or a decimal comma goes to the scorer that refuses it.
+    # What looks like damaged JSON or a spreadsheet's number goes to the scorer that refuses it.
     if re.match(r"""\[?\{\s*["']""", text):
         return "json_schema"
-    if (_NUMBER.fullmatch(text) or re.fullmatch(r"-?[0-9]+,[0-9]+", text)) and not re.match("0[0-9]", text):
+    digits = _bare_number(text)
+    if (_NUMBER.fullmatch(digits) or _SHEET_NUMBER.fullmatch(digits)) and not re.match("0[0-9]", digits):
         return "number"
     return "choice" if re.fullmatch("[A-J]", text) else "exact"
 
@@ -128,6 +134,11 @@ def _normalised(text: str) -> str:
     words = " ".join(unicodedata.normalize("NFKC", text).casefold().replace("’", "'").split())
     marks = " \"'“”‘*`"
     return words.lstrip(marks).rstrip(marks + ".!。") or words
+
+
+def _bare_number(expected: Any) -> str:
+    """In ASCII, and without a sign for a currency or for percent."""
+    return " ".join(str(expected).translate(_PLAIN_DIGITS).strip().strip("$€£%").split())
 
 
 def _value(written: str) -> Decimal:

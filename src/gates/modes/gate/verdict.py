@@ -52,6 +52,14 @@ def gate_result(seen: Observations, outcomes: Mapping[str, Outcome], notes: Sequ
         if explanation := explain(job, gates, outputs, bool(seen.noise_floor and seen.noise_floor["margin"])):
             sections["explanation"] = explanation
 
+    prompts = transcripts(
+        job.prompts, job.text, outputs.baseline, outputs.candidate, outputs.divergences, outputs.comparison
+    )
+    baseline, candidate = seen.records
+    for prompt, reply in zip(prompts, baseline.replies, strict=False):
+        prompt["baseline_text"] = reply.content
+    for prompt, reply in zip(prompts, candidate.replies, strict=False):
+        prompt["candidate_text"] = reply.content
     depths = zip(outputs.texts.prompts, seen.steps, strict=True)
     return build_result(
         job,
@@ -65,14 +73,7 @@ def gate_result(seen: Observations, outcomes: Mapping[str, Outcome], notes: Sequ
         gates=gates,
         tokens_compared=sum(seen.steps),
         longest_context=max((len(prompt) + steps - 1 for prompt, steps in depths if steps), default=0),
-        prompts=transcripts(
-            job.prompts,
-            job.text,
-            outputs.baseline,
-            outputs.candidate,
-            outputs.divergences,
-            outputs.comparison,
-        ),
+        prompts=prompts,
         **sections,
     )
 

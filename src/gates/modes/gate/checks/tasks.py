@@ -3,7 +3,7 @@
 The package `gates.tasks` imports the HTTP client, so it is imported only when the check runs.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from gates.modes.gate.checks.spec import CheckSpec, Need, Outcome
@@ -57,10 +57,15 @@ def _judge(seen: Observations, decides: bool) -> Outcome | None:
     if seen.outputs.broken_at is not None:
         summary = "Accuracy cannot be judged without finite logits at every step."
         check |= {"passed": False, "inconclusive": False, "prompts_needed": None, "summary": summary}
+    return Outcome(check, list(_notes(seen)))
+
+
+def _notes(seen: Observations) -> Iterator[str]:
     unapplied = ", ".join(sorted({key for prompt in seen.job.prompts for key in prompt.request.parameters}))
-    if unapplied and not seen.records[1].replies:
-        return Outcome(check, [f"The answers that were scored are greedy, without the prompts' {unapplied}."])
-    return Outcome(check)
+    if unapplied and not any(record.replies for record in seen.records):
+        yield f"The answers that were scored are greedy, without the prompts' {unapplied}."
+    if seen.incumbent:
+        yield "Accuracy is compared with the baseline, not the incumbent. gate.tasks.max_drop is its limit."
 
 
 CHECK = CheckSpec(
