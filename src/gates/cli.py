@@ -26,7 +26,7 @@ from gates.settings.run import MODES
 EXAMPLES = """\
 examples:
   gates policy=lossless                     may this policy replace bf16?
-  gates policy=block_fp8_all gate=quality   judge by the logits, not by equal tokens
+  gates policy=block_fp8_all gate=release   judge a lossy candidate by its KL
   gates policy.weights.down=row_fp8 policy.layers.3.down=bf16
   gates model.path=ORG/MODEL prompts.file=prompts.txt device=cuda
   gates policy=block_fp8_all mode=trace     find the layer and op that diverge

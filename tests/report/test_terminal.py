@@ -39,6 +39,15 @@ def test_a_rejection_names_the_place_the_tokens_and_the_first_prompts(shown):
     assert text.count("python -m gates") == 1
 
 
+def test_the_one_command_looks_for_the_cause_and_not_for_the_noise_floor(shown):
+    result = gate_result(1)
+    del result["explanation"]["next_steps"][0]
+    noise_floor, trace = (step["command"] for step in result["explanation"]["next_steps"])
+    text = shown(print_run, result)
+    assert trace in text
+    assert noise_floor not in text
+
+
 def test_a_command_is_never_broken(shown):
     result = gate_result(1, policy="a_long_name " * 12)
     assert result["explanation"]["next_steps"][0]["command"] in shown(print_run, result, 80)

@@ -67,6 +67,8 @@ def _rejection_on_screen(result: Result) -> list[Section]:
     commands = [
         block for block in (*differences, *_next_section(result).blocks) if isinstance(block, Command)
     ]
+    # The noise floor neither changes the verdict nor finds its cause, so any other command comes first.
+    commands.sort(key=lambda command: command.text.endswith("gate.noise_floor=true"))
     return [
         Section("Checks", [Paragraph(statuses), *causes]),
         Section("Cause", [*tables, *_divergence_section(result, brief=True).blocks]),

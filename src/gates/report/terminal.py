@@ -38,7 +38,9 @@ def _print_document(document: Document, folder: Path | None) -> None:
     if not sys.stdout.isatty():
         console.width = console.width if "COLUMNS" in os.environ else PIPED_WIDTH
     if document.sections:
-        console.print(_text(document.title, console), style="bold")
+        title = _text(document.title, console)
+        title.stylize("bold")
+        _print_wrapped(title, console)
     for section in document.sections:
         for block in section.blocks:
             _print_block(block, console)
