@@ -1,6 +1,10 @@
 """Our KL over the top 20 for GGUF files, beside that of llama-server running the same files.
 
-The original generates here, and each candidate scores those tokens. docs/gguf.md has the commands.
+The original generates here, and each candidate scores those tokens. Serve each file with
+`llama-server -ub 16`, since batches this small bypass BLAS, which rounds no activations. Then:
+
+    python -m benchmarks.gguf_kl --served Q8_0.gguf URL --served Q4_K_M.gguf URL \\
+        -- device=cpu prompts.limit=16 generation.max_new_tokens=64 generation.batch_size=16
 """
 
 from pathlib import Path

@@ -1,7 +1,10 @@
 """Our KL over the top 20 for each FP8 scheme, beside that of a vLLM server which runs the scheme.
 
 The original generates here. Every candidate then scores those tokens, and is compared with the original on
-the original's 20 likeliest. docs/arithmetic.md has the servers' commands.
+the original's 20 likeliest. vLLM serves the FP8_DYNAMIC checkpoint, the original with `--kv-cache-dtype fp8`,
+and the checkpoint with that flag:
+
+    python -m benchmarks.served_kl --checkpoint FOLDER --fp8-dynamic URL --fp8-kv URL --both URL
 """
 
 import argparse

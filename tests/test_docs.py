@@ -1,6 +1,7 @@
-"""The manual agrees with the code: its links lead somewhere, and its commands and names are real."""
+"""The manual agrees with the code: its links and commands work, and its tables are current."""
 
 import re
+import runpy
 import shlex
 from pathlib import Path
 
@@ -8,6 +9,7 @@ import pytest
 from markdown_it import MarkdownIt
 from support.commands import validated_jobs
 
+from gates.config.schema import type_of
 from gates.results.artifact import NAMES
 
 ROOT = Path(__file__).parents[1]
@@ -40,11 +42,11 @@ def broken_links(page):
 
 
 def commands(page):
-    """The arguments of each `gates` run in a shell block. `merge` takes folders, and composes nothing."""
+    """The arguments of each `gates` run in a code block. `merge` takes folders, and composes nothing."""
     scripts = [each.content for each in blocks(page) if each.type == "fence" and each.info != "python"]
     lines = "".join(scripts).replace("\\\n", " ")
     found = re.findall(
-        r"^(?:\$ )?(?:\w+=\S+ )?(?:python -m )?gates (?!merge|--help|--cfg)(.*)", lines, re.MULTILINE
+        r"^ *(?:\$ )?(?:\w+=\S+ )?(?:python -m )?gates (?!merge|--help|--cfg)(.*)", lines, re.MULTILINE
     )
     return [shlex.join(shlex.split(each, comments=True)) for each in found]
 
@@ -66,6 +68,42 @@ def test_every_command_gives_valid_settings(command, tmp_path, monkeypatch):
     assert validated_jobs(command, monkeypatch)
 
 
-def test_every_name_for_gate_allow_is_explained():
-    manual = "".join(page.read_text() for page in ROOT.glob("docs/*.md"))
-    assert [name for name in NAMES if f"`{name}`" not in manual] == []
+def test_the_names_for_gate_allow_are_those_of_the_code():
+    cells = re.findall(r"^\| (`.*?`) \|", (ROOT / "docs/allow.md").read_text(), re.MULTILINE)
+    assert sorted(re.findall(r"`(\w+)`", "".join(cells))) == sorted(set(NAMES))
+
+
+def test_the_generated_tables_are_current():
+    generator = runpy.run_path(str(ROOT / "docs/generate.py"))
+    texts = {page.name: page.read_text() for page in PAGES}
+    stale = [name for name, text in texts.items() if generator["generated"](text) != text]
+    assert stale == [], "Run: python docs/generate.py"
+    assert {name for _, name, _ in generator["MARKED"].findall("".join(texts.values()))} == set(
+        generator["TABLES"]
+    )
+
+
+def test_every_setting_has_a_meaning():
+    unexplained = re.findall(r"^\| `(\S+)` \|.*\|  \|$", (ROOT / "docs/settings.md").read_text(), re.MULTILINE)
+    assert unexplained == [], "Give each a docstring, and run: python docs/generate.py"
+
+
+def test_every_setting_that_a_page_names_exists():
+    """Those in prose and tables too, where no command is composed."""
+    sections = "policy|baseline|incumbent|model|prompts|generation|gate|trace|search|export|rank"
+    for page in PAGES:
+        if page.name != "CHANGELOG.md":
+            for key in re.findall(rf"[`' ]((?:{sections})(?:\.\w+)+)[=`]", page.read_text()):
+                if key.rpartition(".")[2] not in ("json", "py"):
+                    type_of(key.split("."))
+
+
+def test_the_readme_lists_every_page():
+    readme = (ROOT / "README.md").read_text()
+    assert [page.name for page in ROOT.glob("docs/*.md") if f"(docs/{page.name})" not in readme] == []
+
+
+def test_every_page_that_the_code_names_exists():
+    files = [*ROOT.glob("src/**/*.py"), *ROOT.glob("benchmarks/*.py"), *ROOT.glob(".github/workflows/*")]
+    named = {name for file in files for name in re.findall(r"docs/\w+\.md", file.read_text())}
+    assert [name for name in named if not (ROOT / name).exists()] == []

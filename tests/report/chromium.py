@@ -1,4 +1,4 @@
-"""Headless Chromium, for the tests and for the README's picture."""
+"""Headless Chromium, for the tests and for the manual's picture."""
 
 import os
 import shutil

@@ -1,4 +1,4 @@
-"""Makes the README's picture: python tests/report/picture.py RUN/result.json docs/images/report.png"""
+"""Makes the manual's picture: python tests/report/picture.py RUN/result.json docs/images/report.png"""
 
 import argparse
 import json

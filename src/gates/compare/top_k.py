@@ -17,7 +17,7 @@ from gates.compare.measures import OVERLAP, kl_divergence
 from gates.engines.generation import OWN
 from gates.engines.protocols import ABSENT, Advance, Generated, Runner, Tokens, Top
 
-# k -> the smallest top-k share of the full KL that was measured. docs/servers.md has the method.
+# k -> the smallest top-k share of the full KL that was measured. docs/method.md has the method.
 WORST_RATIOS = {1: 0.23, 5: 0.61, 20: 0.83, 100: 0.94}
 # What fp32 logprobs leave of a sum's distance from 1.
 _LEAST_REST = 1e-6

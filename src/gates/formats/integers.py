@@ -143,12 +143,16 @@ class Integers(Weight):
 
 
 class Int8(Integers):
+    """Integers with one bf16 scale for each row, as compressed-tensors' `W8A8` rounds weights."""
+
     name = "int8"
     bits = width = 8
     error = INT8_ERROR
 
 
 class Int4(Integers):
+    """Integers with one bf16 scale for each 128 weights (or 64 or 32, to divide a row), as in `W4A16`."""
+
     name = "int4"
     bits = 4.125
     width = 4

@@ -3,6 +3,9 @@
 // One row would leave seven of an `mma`'s eight columns idle. Here column c holds x's part of every eighth unit from
 // the c-th, so one load of x serves eight units. A scaled format starts each unit from zero, so only the running sum
 // must follow the columns from lane to lane.
+//
+// Prefetching weights into L2 was slower. A ring of them in shared memory helps here on some matrices, and slows
+// `linear`. At widths of 5,120 and 8,192 some tilings lost to `linear`, which keeps those matrices.
 
 static_assert(FORMAT::SCALED);
 constexpr int COLUMNS = 8;

@@ -1,4 +1,11 @@
 // `linear` for wide batches on sm_90a.
+//
+// What bounds it at batch 256, for the 8B shape's gate_up on an H200:
+// - The products alone take 99 us, the loads add 17 and the stores 7. A second set of sums must stay in registers to
+//   keep the order of addition, so a block takes only 128 x 128 outputs.
+// - A multiprocessor takes in about 75 GB/s at most. The tensor copy engine was no faster.
+// - FP8's time goes to decoding the weights and scaling the sums. Decoding the next unit under the products was 5 to
+//   23% slower, and two warp groups that take turns at the tensor cores gained nothing.
 
 extern "C" __global__ void __launch_bounds__(256) arrange(const char* x, const float* x_scales, i64 rows, char* arranged) {
   let_next_kernel_start();

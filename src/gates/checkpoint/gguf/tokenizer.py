@@ -1,7 +1,8 @@
 """A GGUF file's metadata -> a tokenizer that splits text as llama.cpp does.
 
-The splitting patterns are transformers'. Its whole converter gives other tokens than llama.cpp's:
-docs/gguf.md lists where.
+The splitting patterns are transformers'. Its whole converter (5.27) departs from llama.cpp (build 9222) on
+SentencePiece's leading spaces, `smollm`'s digits, the default start token, words that skip the merges,
+DeepSeek-style control tokens, and special tokens that it adds past the vocabulary's end.
 """
 
 from collections.abc import Mapping

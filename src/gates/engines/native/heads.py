@@ -15,7 +15,7 @@ from gates.kernels.contract import guard_factor
 
 Head = Callable[[Tensor], Tensor]
 
-# For each term of an fp32 sum, on matrix units that may truncate. docs/formats.md has the proof.
+# For each term of an fp32 sum, on matrix units that may truncate. `_certified` has the proof.
 ROUNDING_PER_TERM = 2.0**-22
 
 
@@ -33,7 +33,24 @@ def _refined(approximate: Matrix, exact: Matrix, x: Tensor) -> Tensor:
 
 
 def _certified(approximate: Matrix, exact: Matrix, slack: Tensor, ops: Ops, x: Tensor) -> Tensor:
-    """Its argmax is that of `exact.multiply`, for every finite input."""
+    """Its argmax is that of `exact.multiply`, for every finite input.
+
+    For a row w of n weights with the quantized form q, let e be the bf16 kernel's score and a the FP8 one's.
+
+    1. By Cauchy–Schwarz, |x·w − x·q| ≤ ‖x‖ ‖w − q‖.
+    2. A product of two bf16 values is exact in fp32, and an addition is off by at most 2⁻²³ of the sum of all
+       terms' sizes, even where it truncates. So with γ = (n + 128) · 2⁻²², |e − x·w| ≤ γ ‖x‖ ‖w‖ and
+       |a − x·q| ≤ γ ‖x‖ ‖q‖. That is over twice what the additions need. The rest covers the block scales and
+       the rounding of the bound itself.
+    3. Therefore e ≤ a + ‖x‖ s, where s = ‖w − q‖ + γ (‖w‖ + ‖q‖) is the row's slack.
+    4. The row with the highest a is scored from bf16. That gives a floor f for the best bf16 score.
+    5. Every row with a + ‖x‖ s ≥ f is scored from bf16 too, in the bf16 head's own order of summation.
+    6. Any other row has e < f and a < f, so it wins in neither head. Every row that wins or ties carries its
+       exact score, so the argmax is the same, and so is the lowest id among ties.
+
+    `guard_factor` covers underflow and overflow in ‖x‖ and s. The proof says nothing of the other logits, or
+    of a baseline with `kernels=vendor`, which sums in another order.
+    """
     scores = approximate.multiply(x)
     floors, norms = exact.score(x, ops.argmax(scores))
     return exact.rescore(x, scores, floors, (norms, slack))

@@ -26,7 +26,7 @@ SAMPLE = 16
 LOAD = 32
 """The fewest requests that run at once under load."""
 OWN_LIMIT = 0.05
-"""The mean KL allowed between a server's answers and its own scoring. docs/servers.md has healthy figures."""
+"""The mean KL allowed between a server's answers and its own scoring. docs/method.md has healthy figures."""
 _CACHED_AT_ONCE = 4  # llama-server keeps a prompt only until its slot takes another
 
 T = TypeVar("T")

@@ -1,4 +1,7 @@
-"""AWQ, in AutoAWQ's GEMM layout."""
+"""AWQ, in AutoAWQ's GEMM layout.
+
+Rounded to fp16, the weights equal those of AutoAWQ 0.2.9's `dequantize_gemm`, in groups of 32 and 128.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass

@@ -1,4 +1,8 @@
-"""GPTQ, as AutoGPTQ and GPTQModel write it."""
+"""GPTQ, as AutoGPTQ and GPTQModel write it.
+
+Rounded to 16 bits, the weights equal those that GPTQModel 7.7.0 dequantizes, for 4 and 8 bits, v1 and v2,
+`dynamic` rules and `desc_act`. Loaded in bf16, it rounds the fp16 scales too, and differs by up to 0.8%.
+"""
 
 import re
 from collections.abc import Iterator, Mapping

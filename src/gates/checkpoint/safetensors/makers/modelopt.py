@@ -1,4 +1,7 @@
-"""NVIDIA's ModelOpt: one algorithm for the model, or one for each module."""
+"""NVIDIA's ModelOpt: one algorithm for the model, or one for each module.
+
+The weights equal those that ModelOpt 0.49.0 dequantizes in fp32, for FP8, NVFP4 and a mix of the two.
+"""
 
 import re
 from collections.abc import Iterator, Sequence

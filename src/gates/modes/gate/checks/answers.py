@@ -9,7 +9,7 @@ from gates.modes.gate.observations import Evidence
 from gates.results.quality import AnswerFigure, AnswersCheck
 from gates.results.release import INCUMBENT_FACTOR
 
-# How many budgets each figure may take. docs/release.md has the healthy figures that these come from.
+# How many budgets each figure may take. docs/method.md has the healthy figures that these come from.
 END_FACTOR, START_FACTOR, SHORT_FACTOR = 10, 8, 5
 FIRST_STEPS = 4
 """Prefill's token, and the first ones of decode."""

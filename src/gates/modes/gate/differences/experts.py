@@ -18,7 +18,8 @@ from gates.results.routing import Routing
 from gates.sides.loading import batch_width
 
 FAR = 3
-"""Times the median error. One format gives the experts of a layer nearly the same error."""
+"""Times the median error. One format gives the experts of a layer nearly the same error: in
+granite-3.1-1b-a400m-instruct, the worst had 1.26 times the median in `int4`, and a router's row 1.77."""
 ROUNDING = 2**-8
 """The most that rounding to bf16 gives."""
 DESTROYED = 0.5
