@@ -8,7 +8,6 @@ import inspect
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import fields, is_dataclass
-from functools import cache
 from itertools import groupby, pairwise
 from pathlib import Path
 
@@ -34,7 +33,6 @@ def quoted(names: Iterable[str]) -> str:
     return ", ".join(f"`{name}`" for name in names)
 
 
-@cache
 def docstrings(section: type) -> dict[str, str]:
     """The string that follows each field of a dataclass, or of one that it inherits from."""
     return {

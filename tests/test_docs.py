@@ -84,7 +84,9 @@ def test_the_generated_tables_are_current():
 
 
 def test_every_setting_has_a_meaning():
-    unexplained = re.findall(r"^\| `(\S+)` \|.*\|  \|$", (ROOT / "docs/settings.md").read_text(), re.MULTILINE)
+    unexplained = re.findall(
+        r"^\| `(\S+)` \|.*\|  \|$", (ROOT / "docs/settings.md").read_text(), re.MULTILINE
+    )
     assert unexplained == [], "Give each a docstring, and run: python docs/generate.py"
 
 
