@@ -6,7 +6,8 @@ from support.served import ENOUGH, chain, gate
 from gates.common.errors import InputError
 
 pytestmark = pytest.mark.slow
-RELATIVE = ENOUGH | {"gate__release__max_mean_kl": None, "prompts__texts": [f"{n}?" for n in range(40)]}
+BUDGET = "gate__release__max_mean_kl"
+RELATIVE = ENOUGH | {BUDGET: None, "prompts__texts": [f"{n}?" for n in range(40)]}
 RELATIVE |= {"generation__max_new_tokens": 25}
 
 
@@ -41,6 +42,24 @@ def test_weights_and_a_server_are_cut_to_the_same_top_k(served, serve, served_mo
     assert found["candidate_mean_kl"] == pytest.approx(found["mean_kl"], rel=0.25)
     if served == "incumbent":
         assert found["candidate_mean_kl"] < 0.5 * result["gates"]["release"]["mean_kl"]
+
+
+def test_a_recording_stands_for_the_server_that_it_was_made_of(serve, served_model, tmp_path):
+    original, file = serve(logits=chain()), str(tmp_path / "today.json")
+    recorded = gate(
+        served_model,
+        original,
+        serve(logits=chain(0.7)),
+        policy__server__record=file,
+        **RELATIVE | {BUDGET: 1},
+    )
+    for noise, outcome in ((0.2, "better"), (1.4, "worse")):
+        result = gate(
+            served_model, original, serve(logits=chain(noise)), incumbent__recording=file, **RELATIVE
+        )
+        found = result["gates"]["release"]["incumbent"]
+        assert found["outcome"] == outcome
+        assert found["mean_kl"] == pytest.approx(recorded["gates"]["release"]["mean_kl"])
 
 
 def test_a_ruined_incumbent_is_no_standard(serve, served_model):

@@ -3,10 +3,12 @@
 import gc
 import json
 import weakref
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from support.planted import run_gate
 from support.tiny import write_checkpoint
 
@@ -15,6 +17,8 @@ from gates.common.errors import InputError
 from gates.config.app import App
 from gates.modes.gate.checks.answers import answer_faults, answer_figures
 from gates.modes.gate.checks.regression import local_faults, paired_means
+from gates.modes.gate.incumbent import incumbent_result
+from gates.modes.gate.observations import Incumbent
 from gates.settings.side import SideSettings
 from gates.sides.side import Side
 
@@ -193,9 +197,24 @@ def test_the_command_line_reports_it_and_suggests_commands_that_compose(folder, 
         "int8_all",
         "worse",
     )
-    assert result["incumbent"]["candidate_speedup"] > 0
+    assert result["incumbent"]["candidate_speedup"] is None  # on a CPU, it would be noise
     for step in result["explanation"]["next_steps"]:
         App().plan(step["command"].split()[3:], multirun=False).tasks[0].settings.validate()
+
+
+@pytest.mark.parametrize(
+    ("device", "served", "ratio"),
+    [("cuda", False, 1.5 / 1.2), ("cpu", False, None), ("cpu", True, 300 / 100)],
+)
+def test_speeds_are_compared_through_the_baseline_or_between_servers(device, served, ratio):
+    def timed(speedup, speed, size):
+        timing = {"side": "candidate", "phase": "decode", "batch": 1, "tokens_per_second": speed}
+        return {"speedup": speedup, "timings": [timing], "candidate": {"weight_bytes_in_format": size}}
+
+    incumbent = Incumbent(None, None, {"server": {}} if served else {}, timed(1.2, 100, 400), 0.0)
+    side = SimpleNamespace(policy=SimpleNamespace(remote=served), device=torch.device(device))
+    found = incumbent_result(incumbent, timed(1.5, 300, 200), side)
+    assert (found["candidate_speedup"], found["candidate_size"]) == (ratio, 0.5)
 
 
 @pytest.mark.slow

@@ -20,6 +20,7 @@ from gates.results.result import IncumbentResult, SideResult
 from gates.results.throughput import ThroughputCheck, headline_timings
 from gates.sides.job import Job
 from gates.sides.result import side_result
+from gates.sides.side import Side
 
 RUINED = 1.0
 """A mean KL at which the incumbent is more likely broken, or another model, than a standard to hold."""
@@ -115,15 +116,16 @@ def _nothing_wanted(outputs: Outputs) -> list[Top]:
     return [Top(torch.empty(length, 0, dtype=torch.int64), torch.empty(length, 0)) for length in lengths]
 
 
-def incumbent_result(incumbent: Incumbent, own: ThroughputCheck, both_served: bool) -> IncumbentResult:
+def incumbent_result(incumbent: Incumbent, own: ThroughputCheck, candidate: Side) -> IncumbentResult:
     """The side, with the candidate's size and speed over its own where both are known."""
+    both_served = candidate.policy.remote and "server" in incumbent.described
 
     def size(check: ThroughputCheck) -> float | None:
         return cast(dict[str, int | None], check["candidate"]).get("weight_bytes_in_format")
 
     def speed(check: ThroughputCheck) -> float | None:
-        if not both_served:  # each was timed in turn with the baseline
-            return check["speedup"]
+        if not both_served:  # Each was timed in turn with the baseline. A CPU runs every format alike.
+            return None if candidate.device.type == "cpu" else check["speedup"]
         headline = headline_timings(check["timings"]).get("candidate")
         return headline["tokens_per_second"] if headline else None
 

@@ -36,9 +36,8 @@ def gate_result(seen: Observations, outcomes: Mapping[str, Outcome], notes: Sequ
     if seen.noise_floor:
         sections["noise_floor"] = seen.noise_floor
     if seen.incumbent:
-        both_served = job.candidate.policy.remote and job.settings.incumbent.remote
         timed = cast(ThroughputCheck, gates["throughput"])
-        sections["incumbent"] = incumbent_result(seen.incumbent, timed, both_served)
+        sections["incumbent"] = incumbent_result(seen.incumbent, timed, job.candidate)
 
     if promoted := promotes(gates):
         label = "Control run: the candidate is the baseline. " if control else ""

@@ -80,10 +80,11 @@ def _first_of_each(prompts: Tokens) -> list[int]:
 
 
 def _faults(check: ReleaseCheck, mean: Estimate, bands: list[Band]) -> Iterator[str]:
-    """A lower bound rejects as it stands, without its ratio."""
+    """A lower bound rejects as it stands, without its ratio. A mean beyond the budget is the whole cause."""
     budget = budget_of(check)
     if mean.low > budget:
         yield f"{_measured(check, mean)}, beyond {_plain_budget(check)}."
+        return
     if (check["worst_prompt_kl"] or 0) > PROMPT_FACTOR * budget:
         yield f"{_worst_prompt(check)}, beyond {PROMPT_FACTOR} times {_plain_budget(check)}."
     worst = max(bands, key=diluted_kl)
