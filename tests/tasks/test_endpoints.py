@@ -51,6 +51,7 @@ def test_a_drop_rejects_with_what_was_lost_and_gained(tmp_path, endpoint):
     assert [result["prompts"][0][f"{side}_text"] for side in ("baseline", "candidate")] == [
         "That makes 1."
     ] * 2
+    assert result["summary"].endswith("1 of the 14 lost answers hit the length limit.")
     assert tasks["changed"][0] == {
         "name": f"{tmp_path / 'tasks.jsonl'}, line 2",
         "lost": True,

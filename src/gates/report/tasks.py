@@ -34,7 +34,7 @@ def tasks_section(result: Result, brief: bool) -> Section:
         ]
         for side in SIDES
     ]
-    columns = [check["label"], "accuracy", "lost", "gained", "cut off", "output tokens", "ratio"]
+    columns = [f"by {check['label']}", "accuracy", "lost", "gained", "cut off", "output tokens", "ratio"]
     table = Table(columns, rows, "lrrrrrr")
     if check["baseline"]["cut"] is None:
         table = table.without("cut off", "output tokens", "ratio")

@@ -48,7 +48,9 @@ def tasks_check(items: Sequence[Item], max_drop: float) -> TasksCheck:
     )
     limit = f"the limit of {100 * max_drop:g}%"
     if paired.is_beyond(max_drop):
-        return check | {"summary": f"{measured}, beyond {limit}."}
+        cut = sum(_failed_at_limit(item, 1) for item in lost)
+        cause = f" {cut:,} of the {len(lost):,} lost answers hit the length limit." if cut else ""
+        return check | {"summary": f"{measured}, beyond {limit}.{cause}"}
     if doubt := next(_doubts(items, paired, baseline["accuracy"], max_drop), None):
         return check | {"inconclusive": True, "summary": f"{measured}. {doubt}"}
     if paired.is_within(max_drop):
@@ -78,9 +80,8 @@ def _doubts(items: Sequence[Item], paired: Paired, accuracy: float, max_drop: fl
     # A candidate that stops sooner wins wherever the baseline is cut off, which could hide what it loses.
     won = sum(item.right == _GAINED and _failed_at_limit(item, 0) for item in items)
     excess = won - sum(item.right == _LOST and _failed_at_limit(item, 1) for item in items)
-    if paired.is_within(max_drop) and not paired._replace(gained=paired.gained - max(0, excess)).is_within(
-        max_drop
-    ):
+    without_those = paired._replace(gained=paired.gained - max(0, excess))
+    if paired.is_within(max_drop) and not without_those.is_within(max_drop):
         yield f"That rests on {counted(won, 'prompt')} gained where the baseline was cut off. {longer}"
 
 
