@@ -112,8 +112,13 @@ def test_a_recording_can_be_the_baseline_and_not_the_candidate(tmp_path, model, 
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("said", "verdict"), [("7", "promote"), ("8", "reject")])
-def test_under_the_release_gate_only_a_conclusive_drop_rejects(tmp_path, model, monkeypatch, said, verdict):
+@pytest.mark.parametrize(
+    ("today", "said", "verdict"),
+    [(None, "7", "promote"), (None, "8", "reject"), ("8", "8", "promote"), ("7", "8", "reject")],
+)
+def test_under_the_release_gate_only_a_conclusive_drop_rejects(
+    tmp_path, model, monkeypatch, today, said, verdict
+):
     """The sides' first tokens are a near-tie, so their KL is tiny whichever the candidate takes."""
     ids = transformers.AutoTokenizer.from_pretrained(model).convert_tokens_to_ids(["7", "8"])
 
@@ -128,6 +133,9 @@ def test_under_the_release_gate_only_a_conclusive_drop_rejects(tmp_path, model, 
     plant(monkeypatch, leaning("7"), "baseline")
     plant(monkeypatch, leaning(said))
     long = {"gate__name": "release", "generation__max_new_tokens": 50, "generation__stop_at_eos": False}
+    if today:  # an incumbent, whose accuracy is then the one to keep
+        plant(monkeypatch, leaning(today), "incumbent")
+        long["incumbent__name"] = "bf16"
     result = run_tasks(tmp_path, [*SEVENS, {"prompt": "Hello."}], None, None, model, **long)
     tasks = result["gates"]["tasks"]
     assert (result["verdict"], result["gates"]["release"]["passed"], tasks["prompts"]) == (verdict, True, 20)

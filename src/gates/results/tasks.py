@@ -40,6 +40,7 @@ class TasksCheck(Check):
     """The scorers that ran. For logs, the metric and the filter."""
     prompts: int
     baseline: TasksSide
+    """With an incumbent, that side's."""
     candidate: TasksSide
     lost: int
     """The prompts that only the baseline gets right."""

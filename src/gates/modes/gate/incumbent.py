@@ -12,7 +12,7 @@ from gates.common.errors import InputError
 from gates.common.progress import progress
 from gates.compare.top_k import TopKBound, bound_at, compare_tops
 from gates.engines.generation import tops_of
-from gates.engines.protocols import Top
+from gates.engines.protocols import Generated, Top
 from gates.modes.gate.checks import throughput
 from gates.modes.gate.observations import Incumbent, Observations, Outputs
 from gates.modes.gate.observe import observe, require_observable
@@ -36,6 +36,7 @@ class Measured(NamedTuple):
     allowance: float
     tops: Tops | None
     bound: TopKBound | None
+    sequences: list[Generated]
 
 
 def incumbent_job(job: Job) -> Job:
@@ -72,7 +73,9 @@ def _measure(job: Job) -> Measured:
         )
     timed = cast(ThroughputCheck, throughput.judge_throughput(seen, False).check)
     described = side_result(seen.job.candidate, seen.runners[1].describe())
-    measured = Measured(steps, described, timed, seen.allowance, _tops(seen), seen.outputs.bound)
+    measured = Measured(
+        steps, described, timed, seen.allowance, _tops(seen), seen.outputs.bound, seen.outputs.candidate
+    )
     for runner in seen.runners:
         runner.finish()
     return measured
@@ -89,7 +92,9 @@ def against(measured: Measured, seen: Observations) -> Observations:
             return compare_tops(tops[0], [Top(top.ids[:, :k], top.logprobs[:, :k]) for top in tops[1]], ends)
 
         steps, own, bound = cut(measured.tops), cut(cast(Tops, _tops(seen))), bound_at(k)
-    incumbent = Incumbent(steps, own, measured.described, measured.throughput, measured.allowance, bound)
+    incumbent = Incumbent(
+        steps, own, measured.described, measured.throughput, measured.allowance, bound, measured.sequences
+    )
     return replace(seen, incumbent=incumbent)
 
 

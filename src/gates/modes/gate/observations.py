@@ -100,6 +100,8 @@ class Incumbent(NamedTuple):
     allowance: float
     """The baseline's noise in `steps`."""
     bound: TopKBound | None = None
+    sequences: Sequence[Generated] = ()
+    """Its own answers."""
 
 
 @dataclass(frozen=True)

@@ -25,7 +25,9 @@ def _items(seen: Observations) -> "list[Item]":
     from gates.tasks.answers import Answer, decoded, replied
     from gates.tasks.scoring import scored, tasks_of
 
-    prompts = seen.job.prompts
+    prompts, (reference, candidate) = seen.job.prompts, seen.records
+    if seen.incumbent:
+        reference = reference._replace(sequences=list(seen.incumbent.sequences))
 
     def answer(record: SideRecord, index: int) -> Answer:
         if record.replies:
@@ -33,7 +35,9 @@ def _items(seen: Observations) -> "list[Item]":
         return decoded(record.sequences[index], prompts[index], seen.job)
 
     return [
-        scored(task, prompts[task.prompt], *(answer(record, task.prompt) for record in seen.records))
+        scored(
+            task, prompts[task.prompt], *(answer(record, task.prompt) for record in (reference, candidate))
+        )
         for task in tasks_of(prompts, str(seen.gate.tasks.scorer))
     ]
 
@@ -65,7 +69,7 @@ def _notes(seen: Observations) -> Iterator[str]:
     if unapplied and not any(record.replies for record in seen.records):
         yield f"The answers that were scored are greedy, without the prompts' {unapplied}."
     if seen.incumbent:
-        yield "Accuracy is compared with the baseline, not the incumbent. gate.tasks.max_drop is its limit."
+        yield "Accuracy is compared with the incumbent's, whose figures stand in the baseline's place."
 
 
 CHECK = CheckSpec(
