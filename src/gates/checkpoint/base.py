@@ -32,8 +32,6 @@ class Model(ABC):
     random: bool = False
     notes: tuple[str, ...] = ()
     """Sentences that a report puts beside the verdict."""
-    warnings: tuple[str, ...] = ()
-    """Like `notes`, for risks that the verdict does not cover."""
     fingerprint: Callable[[], str]
     """A hash of all weights and of the config, computed once."""
     tokenizer: Callable[[], "PreTrainedTokenizerBase | None"]

@@ -72,7 +72,6 @@ def build_result(
             for side in job.sides
         ]
     )
-    own_warnings = [warning for model in _models(job) for warning in model.warnings]
     sides = {side.name: side_result(side, each) for side, each in zip(job.sides, described, strict=True)}
     if baseline_cached is not None:
         sides["baseline"]["cached"] = baseline_cached
@@ -88,7 +87,7 @@ def build_result(
         "control": job.control,
         "device": " against ".join(reversed(devices.values())),
         "notes": list(dict.fromkeys([*_notes(job, described), *notes])),
-        "warnings": list(dict.fromkeys([*own_warnings, *warnings])),
+        "warnings": list(dict.fromkeys(warnings)),
         "gates": {},
         "model": {
             "name": job.model.name,

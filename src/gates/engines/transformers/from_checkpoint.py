@@ -30,7 +30,7 @@ class CheckpointModel(TransformersModel):
         self._checkpoint, self.spec = checkpoint, checkpoint.spec
         self.quant_config, self.serving_issues = checkpoint.quant_config, checkpoint.serving_issues
         self.end_tokens, self.random = checkpoint.end_tokens, checkpoint.random
-        self.notes, self.warnings = checkpoint.notes, checkpoint.warnings
+        self.notes = checkpoint.notes
         self._modules = self._modules_by_weight()
         self.stored_weights = {module: name for name, modules in self._modules.items() for module in modules}
 
