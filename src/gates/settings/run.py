@@ -116,6 +116,10 @@ class Settings:
         """Whether the run is judged by its answers' text alone. A server is then only a chat endpoint."""
         return self.mode == "gate" and self.gate.rule.by_answers
 
+    def gives_only_text(self, side: SideSettings) -> bool:
+        """Whether the side is a chat endpoint or logged samples. A recording holds token ids."""
+        return self.by_answers and side.remote and side.recording is None
+
     def validate(self) -> None:
         require_one_of("mode", self.mode, MODES)
         if self.mode == "selfcheck" and self.policy.server.url is None:

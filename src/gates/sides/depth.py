@@ -43,7 +43,7 @@ def prompts_for(settings: Settings, model: Model, sides: Sequence[Side]) -> list
 def _tasks(settings: Settings, model: Model) -> list[Prompt]:
     if settings.policy.scores is not None:
         return []
-    if settings.by_answers and all(side.server.url for side in settings.sides):
+    if all(map(settings.gives_only_text, settings.sides)):
         return only_tasks(unencoded_prompts(settings.prompts), settings.prompts.file)
     prompts = encode_prompts(settings.prompts, model, settings.generation.max_new_tokens)
     tasks = only_tasks(prompts, settings.prompts.file)

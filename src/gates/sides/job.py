@@ -117,18 +117,18 @@ def open_job(settings: Settings, folder: Path, arguments: Sequence[str] = ()) ->
     settings.validate()
     require_formats(settings)
     provenance.code_fingerprint()  # now, while the files on disk are still those that were imported
-    remote = all(side.remote for side in settings.all_sides)
-    if remote and settings.by_answers and settings.baseline.recording is None:  # nothing is tokenized here
+    if all(map(settings.gives_only_text, settings.all_sides)):  # nothing is tokenized here
         engine, backend = settings.model.engine, text_backend()
         model = backend.open(settings.model)
     else:
+        remote = all(side.remote for side in settings.all_sides)
         engine, backend, model = open_model(settings.model, remote)
         settings = replace(settings, model=replace(settings.model, engine=engine))
     settings.validate()  # again, now that the engine is known
     models = {None: model, settings.model.path: model}
 
     def side(name: str, key: str, policy: SideSettings) -> Side:
-        if policy.remote and settings.by_answers and policy.recording is None:
+        if settings.gives_only_text(policy):
             return Side(name, key, policy, model, torch.device("cpu"), text_backend())
         if policy.remote:
             return Side(name, key, policy, model, torch.device("cpu"), make_backend(engine, remote=True))
