@@ -34,7 +34,8 @@ def read_file(source: Source) -> list[Request]:
     """The file's prompts in their order. `source` collects what was guessed or left out in reading it."""
     path, settings = source.name, source.settings
     count = min(settings.limit or MAX_PROMPTS + 1, MAX_PROMPTS + 1)
-    with open_bytes(path) as file:
+    if_damaged = "Copy it again, or take the prompts before the damage with prompts.limit=N."
+    with open_bytes(path, "prompts.file", if_damaged) as file:
         kind = _format(path, settings)
         if kind == "parquet":
             requests = take_requests(read_parquet(file, source), count, source)

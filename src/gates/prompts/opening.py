@@ -25,7 +25,7 @@ NOT_PROMPTS = {
 
 
 @contextmanager
-def open_bytes(path: str, setting: str = "prompts.file") -> Iterator[IO[bytes]]:
+def open_bytes(path: str, setting: str, if_damaged: str = "Copy it again.") -> Iterator[IO[bytes]]:
     try:
         file = Path(path).expanduser().open("rb")
     except (OSError, RuntimeError, ValueError) as error:
@@ -40,10 +40,7 @@ def open_bytes(path: str, setting: str = "prompts.file") -> Iterator[IO[bytes]]:
                 raise InputError(f"{path} is a Git LFS pointer, and not the file itself. Run: git lfs pull")
             yield cast(IO[bytes], gzip.GzipFile(fileobj=file)) if start.startswith(b"\x1f\x8b") else file
         except (OSError, EOFError, zlib.error) as error:
-            partly = ", or take the prompts before the damage with prompts.limit=N" * (
-                setting == "prompts.file"
-            )
-            raise InputError(f"{path} cannot be read to its end: {error}. Copy it again{partly}.") from None
+            raise InputError(f"{path} cannot be read to its end: {error}. {if_damaged}") from None
 
 
 def read_whole(file: IO[bytes], name: str) -> bytes:
