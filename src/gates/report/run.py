@@ -2,7 +2,7 @@
 
 import json
 
-from gates.common.text import MISSING, counted, number, percent, ranges
+from gates.common.text import MIB, MISSING, counted, number, percent, ranges
 from gates.report import outcome
 from gates.report.document import (
     Block,
@@ -76,7 +76,7 @@ def trace_document(trace: Trace) -> Document:
 
 def _export_section(export: Export) -> Section:
     formats = ", ".join(f"{count} in {name}" for name, count in export["formats"].items())
-    contents = f" holds {export['bytes'] / 2**20:,.1f} MiB. Its matrices: {formats}."
+    contents = f" holds {export['bytes'] / MIB:,.1f} MiB. Its matrices: {formats}."
     commands = (
         Command("Serve it", export["serve_command"]),
         Command("Gate that server", export["gate_command"]),

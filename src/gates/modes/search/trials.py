@@ -9,6 +9,7 @@ import pandas as pd
 import torch
 
 from gates.common.progress import progress
+from gates.common.text import MIB
 from gates.compare.divergence import Texts, find_divergences, flipped, margins_from_comparison
 from gates.compare.logits import compare_pairs
 from gates.engines.devices import free_bytes
@@ -48,7 +49,7 @@ class Trials:
             return True
         self._budget.spend()
         gate, batch_size = self._job.settings.gate, self._job.settings.generation.batch_size
-        with progress(f"Trial {len(self.done) + 1}: {size / 2**20:,.1f} MiB", self._steps) as advance:
+        with progress(f"Trial {len(self.done) + 1}: {size / MIB:,.1f} MiB", self._steps) as advance:
             pair, prompts = (self._baseline, engine), self._job.prompt_tokens
             (comparison,) = compare_pairs(
                 [pair],
