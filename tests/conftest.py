@@ -39,6 +39,17 @@ def model(tmp_path_factory):
     return write_checkpoint(tmp_path_factory.mktemp("model"), num_hidden_layers=1)
 
 
+@pytest.fixture
+def stopped_later(request):
+    """Takes a running stand-in server and returns it. It is stopped when the test ends."""
+
+    def register(server):
+        request.addfinalizer(server.stop)
+        return server
+
+    return register
+
+
 @pytest.fixture(scope="session")
 def other_weights(tmp_path_factory):
     return write_checkpoint(tmp_path_factory.mktemp("other"), seed=1, num_hidden_layers=1)

@@ -18,16 +18,11 @@ def talker(tmp_path_factory):
 
 
 @pytest.fixture
-def serve(talker):
-    started = []
-
+def serve(talker, stopped_later):
     def start(kind=Vllm, folder=talker, **changes):
-        started.append(kind(folder, **{"logits": talking(talker)} | changes))
-        return started[-1]
+        return stopped_later(kind(folder, **{"logits": talking(talker)} | changes))
 
-    yield start
-    for each in started:
-        each.stop()
+    return start
 
 
 @pytest.fixture

@@ -98,11 +98,8 @@ def test_a_depth_past_the_context_is_refused():
 
 
 @pytest.fixture
-def serve(model):
-    servers = []
-    yield lambda kind, **changes: servers.append(kind(model, **changes)) or servers[-1]
-    for server in servers:
-        server.stop()
+def serve(model, stopped_later):
+    return lambda kind, **changes: stopped_later(kind(model, **changes))
 
 
 @pytest.mark.slow

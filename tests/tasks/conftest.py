@@ -3,14 +3,6 @@ from support.endpoint import Endpoint
 
 
 @pytest.fixture
-def endpoint():
+def endpoint(stopped_later):
     """Starts an `Endpoint` with the given changes."""
-    started = []
-
-    def start(**changes):
-        started.append(Endpoint(**changes))
-        return started[-1]
-
-    yield start
-    for each in started:
-        each.stop()
+    return lambda **changes: stopped_later(Endpoint(**changes))

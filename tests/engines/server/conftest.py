@@ -15,16 +15,8 @@ def served_model(tmp_path_factory):
 
 
 @pytest.fixture
-def serve(served_model):
-    started = []
-
-    def start(kind=Vllm, folder=served_model, **changes):
-        started.append(kind(folder, **changes))
-        return started[-1]
-
-    yield start
-    for each in started:
-        each.stop()
+def serve(served_model, stopped_later):
+    return lambda kind=Vllm, folder=served_model, **changes: stopped_later(kind(folder, **changes))
 
 
 @pytest.fixture(scope="session")
