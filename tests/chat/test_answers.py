@@ -4,7 +4,9 @@ import itertools
 import json
 import shutil
 import subprocess
+from functools import partialmethod
 
+import httpx
 import pytest
 from support.stand_in import Gateway, Refusal, Sglang, Vllm
 from support.stand_in_chat import TEMPLATE, talking
@@ -210,16 +212,21 @@ def test_a_second_call_must_arrive_too(serve, check):
     assert check(server)["names"] == ["lost_text"]
 
 
-def test_a_stream_with_many_tokens_in_each_event_is_closed_by_its_count(serve, connect_to):
+@pytest.mark.parametrize("piece", [7, 61, 100])
+def test_a_stream_with_many_tokens_in_each_event_is_closed_by_its_count(
+    piece, serve, connect_to, monkeypatch
+):
     def events(path, body, answer):
         usage = ({"prompt_tokens": 9, "completion_tokens": 50 * n} for n in itertools.count())
-        return ({"choices": [{"delta": {"content": "x" * 70_000}}], "usage": each} for each in usage)
+        return ({"choices": [{"delta": {"content": "x" * 100}}], "usage": each} for each in usage)
 
     remote = connect_to(server := serve())
     server.after = events
+    # The network may cut the stream anywhere. Here the test does, so that timing plays no part.
+    monkeypatch.setattr(httpx.Response, "iter_bytes", partialmethod(httpx.Response.iter_bytes, piece))
     body, reply = remote.chat({"messages": [{"role": "user", "content": "Go"}], "stream": True}, enough=200)
     assert body["stream_options"]["continuous_usage_stats"]
-    assert (200 <= reply.count <= 400, reply.finish) == (True, None)
+    assert (reply.count, reply.finish) == (250, None)
 
 
 def test_two_servers_may_both_lack_what_the_log_holds(serve, check):

@@ -195,9 +195,9 @@ def ask_chat(client: Client, path: str, body: Body) -> ChatReply:
     return reply
 
 
-def _has_tokens(wanted: int, events: int, newest: bytes) -> bool:
+def _has_tokens(wanted: int, events: int, last: bytes) -> bool:
     """An event holds at least one token. A busy server puts many in one, and may then tell their number."""
-    told = re.findall(rb'"completion_tokens": ?([0-9]{1,9})', newest)
+    told = re.findall(rb'"completion_tokens": ?([0-9]{1,9})', last)
     return max([events, *map(int, told)]) >= wanted + EXTRA_EVENTS
 
 

@@ -31,7 +31,7 @@ _ERROR = re.compile(rb'\s*\{\s*"(error"|object":\s*"error")')
 T = TypeVar("T")
 Body = dict[str, Any]
 Enough = Callable[[int, bytes], bool]
-"""Says whether to close a stream, from the number of its events so far and its newest bytes."""
+"""Says whether to close a stream, from the number of its events so far and the data of the last."""
 
 
 class Refused(InputError):
@@ -52,10 +52,15 @@ class Answer(NamedTuple):
         """The data of each server-sent event, with the seconds from the request to its arrival."""
         rest = b""
         for seconds, piece in self.pieces:
-            *lines, rest = (rest + piece).split(b"\n")
-            for line in lines:
-                if line.startswith(b"data:") and (data := line.removeprefix(b"data:").strip()) != b"[DONE]":
-                    yield seconds, data
+            arrived, rest = _split_events(rest + piece)
+            yield from ((seconds, data) for data in arrived)
+
+
+def _split_events(stream: bytes) -> tuple[list[bytes], bytes]:
+    """The data of each complete event, and the bytes after the last line."""
+    *lines, rest = stream.split(b"\n")
+    found = (line.removeprefix(b"data:").strip() for line in lines if line.startswith(b"data:"))
+    return [data for data in found if data != b"[DONE]"], rest
 
 
 class Client:
@@ -210,7 +215,7 @@ class Client:
     def _exchange(self, path: str, body: Body | None, enough: Enough | None = None) -> Answer:
         """With `enough`, the time-out applies to each event, since that bounds their number."""
         start, size, pieces = perf_counter(), 0, []
-        events, deadline = 0, self.settings.timeout_seconds
+        events, rest, deadline = 0, b"", self.settings.timeout_seconds
         with self._http.stream("GET" if body is None else "POST", self.url + path, json=body) as response:
             for piece in response.iter_bytes():
                 seconds, size = perf_counter() - start, size + len(piece)
@@ -219,9 +224,12 @@ class Client:
                 if size > MAX_BYTES:
                     raise self.fault(f"sent more than {MAX_BYTES >> 20} MiB at {path}", "Lower server.top_k.")
                 pieces.append((seconds, piece))
-                if enough and (arrived := (b"\n" + piece).count(b"\ndata:")):
-                    events, deadline = events + arrived, seconds + self.settings.timeout_seconds
-                    if enough(events - 1, piece):  # the last event may be incomplete
+                if not enough:
+                    continue
+                arrived, rest = _split_events(rest + piece)
+                if arrived:
+                    events, deadline = events + len(arrived), seconds + self.settings.timeout_seconds
+                    if enough(events, arrived[-1]):
                         break
         pause = response.headers.get("Retry-After", "")
         return Answer(response.status_code, pieces, float(pause) if pause.isdecimal() else 0)
