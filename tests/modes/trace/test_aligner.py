@@ -232,10 +232,10 @@ def test_a_trace_that_compares_nothing_is_an_error():
 
 
 def test_a_sides_exception_reaches_the_caller_and_leaves_no_thread():
-    threads = threading.active_count()
+    threads = set(threading.enumerate())
     with pytest.raises(ZeroDivisionError):
         gates.align(scripted(), at(("down", 1), lambda rows: 1 / 0), TOKENS)
-    assert threading.active_count() == threads
+    assert set(threading.enumerate()) <= threads  # one of an earlier test may end meanwhile
 
 
 def test_a_users_module(model):
