@@ -67,6 +67,15 @@ def test_the_kernel_of_one_row_compiles(format, unit_bytes, out, columns):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("reader", ["Bf16", "Lossless12"])
+def test_the_kernels_with_bf16_products_compile(reader):
+    tilings = {"linear": tiling_for("bf16", 6144, 4096, 1), "wide": wide_tiling_for(6144, 4096, 128, 132)}
+    for kernel, tiling in tilings.items():
+        constants = linear.constants(reader, 6144, 4096, None, tiling, False, all_bf16=True)
+        assert kernel.encode() in bytes(nvrtc.compile_files(linear.SOURCES[kernel], constants, 90).code)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("arch", SHARED_LIMITS)
 def test_each_cuda_kernel_compiles(arch):
     """Their shared memory is static, and the assembler refuses more than the 48 KB that every GPU has."""

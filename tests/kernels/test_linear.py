@@ -153,6 +153,16 @@ def test_lossless_products_have_the_bits_of_bf16(shape, device):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize(("out", "columns", "rows"), [(301, 150, 1), (301, 150, 20), *WIDE_CASES[:3]])
+@pytest.mark.parametrize("format", [Bf16, Lossless12])
+def test_products_in_bf16_are_those_in_fp32_rounded_once(format, out, columns, rows):
+    weight, bias = format.quantize(rough_weight(out, columns).cuda()), normal(out).bfloat16().cuda()
+    x, matrix = normal(rows, columns, seed=5).bfloat16().cuda(), place([weight])
+    assert same_bits(matrix.multiply_bf16(x, None), matrix.multiply(x).bfloat16())
+    assert same_bits(matrix.multiply_bf16(x, bias), place([weight], bias.float()).multiply(x).bfloat16())
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("seed", [None, 1, 2])
 def test_the_kernel_unpacks_every_bf16_pattern(seed):
     weight = every_bf16(seed).cuda()

@@ -1,6 +1,7 @@
 """Launches the CUDA C++ kernels on a packed matrix."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -54,6 +55,7 @@ def constants(
     gated: str | None,
     tiling: Tiling | RowTiling | WideTiling,
     x_scaled: bool,
+    all_bf16: bool = False,
 ) -> Constants:
     return (
         ("FORMAT", reader),
@@ -62,10 +64,23 @@ def constants(
         ("GATED", int(gated is not None)),
         ("ACTIVATION", gated or "silu"),
         ("X_SCALED", int(x_scaled)),
+        ("ALL_BF16", int(all_bf16)),
         ("SMALLEST_FACTOR", f"{SMALLEST_FACTOR}f"),
         ("LARGEST_FACTOR", f"{LARGEST_FACTOR}f"),
         *zip(map(str.upper, tiling._fields), tiling, strict=True),
     )
+
+
+class _Outputs(NamedTuple):
+    """As in `outputs.cuh`. The bias has the type of the products."""
+
+    bias: Tensor | None
+    products: Tensor | None
+    activated: Tensor | None = None
+
+    @property
+    def all_bf16(self) -> bool:
+        return self.products is not None and self.products.dtype == torch.bfloat16
 
 
 class PackedMatrix:
@@ -111,7 +126,13 @@ class PackedMatrix:
 
     def multiply(self, x: Tensor, x_scales: Tensor | None = None) -> Tensor:
         products = x.new_empty(len(x), self.out, dtype=torch.float32)
-        self._linear(x, x_scales, products, None)
+        self._linear(x, x_scales, _Outputs(self.bias, products))
+        return products
+
+    def multiply_bf16(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        """`multiply` with this bf16 bias, rounded to bf16 at the end, as torch's own linear layers are."""
+        products = x.new_empty(len(x), self.out)
+        self._linear(x, None, _Outputs(bias, products))
         return products
 
     def multiply_gated(self, x: Tensor, keep_halves: bool) -> tuple[Tensor, Tensor | None] | None:
@@ -119,7 +140,7 @@ class PackedMatrix:
             return None
         halves = x.new_empty(len(x), self.out, dtype=torch.float32) if keep_halves else None
         activated = x.new_empty(len(x), self.out // 2)
-        self._linear(x, None, halves, activated)
+        self._linear(x, None, _Outputs(self.bias, halves, activated))
         return activated, halves
 
     def score(self, x: Tensor, ids: Tensor) -> tuple[Tensor, Tensor]:
@@ -147,34 +168,33 @@ class PackedMatrix:
         self._launch("unpack", self._one_tile_tiling(), self._tiles, 0, matrix)
         return matrix
 
-    def _linear(
-        self, x: Tensor, x_scales: Tensor | None, products: Tensor | None, activated: Tensor | None
-    ) -> None:
+    def _linear(self, x: Tensor, x_scales: Tensor | None, outputs: _Outputs) -> None:
         wide = wide_tiling_for(self.out, self.columns, len(x), multiprocessors(self.device))
         if wide and architecture(self.device) == HOPPER:
-            self._wide(wide, operand(x), x_scales, products, activated)
+            self._wide(wide, operand(x), x_scales, outputs)
             return
         if self._row_tiling and len(x) == 1 and x_scales is None and architecture(self.device) == HOPPER:
-            self._one_row(self._row_tiling, operand(x), products, activated)
+            self._one_row(self._row_tiling, operand(x), outputs)
             return
         tiling = tiling_for(self.format, self.out, self.columns, len(x))
         grid = -(-self._tiles // tiling.tiles) * -(-len(x) // (tiling.groups * GROUP_ROWS))
-        arguments = (self.bias, operand(x), x_scales, len(x), products, activated)
-        self._launch("linear", tiling, grid, *arguments, x_scaled=x_scales is not None)
+        arguments = (outputs.bias, operand(x), x_scales, len(x), outputs.products, outputs.activated)
+        scaled = x_scales is not None
+        self._launch("linear", tiling, grid, *arguments, x_scaled=scaled, all_bf16=outputs.all_bf16)
 
-    def _one_row(self, tiling: RowTiling, x: Tensor, *outputs: Tensor | None) -> None:
-        defined = constants(self.reader, self.out, self.columns, self.gated, tiling, False)
+    def _one_row(self, tiling: RowTiling, x: Tensor, outputs: _Outputs) -> None:
+        defined = constants(self.reader, self.out, self.columns, self.gated, tiling, False, outputs.all_bf16)
         kernel, warps = (
             load_kernel("one_row", SOURCES["one_row"], defined, HOPPER),
             tiling.warps // tiling.ranges,
         )
         rings = tiling.staged * warps * tiling.stages * tiling.depth * self._unit_bytes
-        arguments = (*self.packed, self.bias, x, *outputs)
+        arguments = (*self.packed, outputs.bias, x, outputs.products, outputs.activated)
         launch(kernel, self._tiles, 32 * warps, *arguments, overlap=True, shared_bytes=rings)
 
-    def _wide(self, tiling: WideTiling, x: Tensor, x_scales: Tensor | None, *outputs: Tensor | None) -> None:
+    def _wide(self, tiling: WideTiling, x: Tensor, x_scales: Tensor | None, outputs: _Outputs) -> None:
         scaled, passes, units = x_scales is not None, -(-len(x) // tiling.rows), x.shape[1] // UNIT
-        defined = constants(self.reader, self.out, self.columns, self.gated, tiling, scaled)
+        defined = constants(self.reader, self.out, self.columns, self.gated, tiling, scaled, outputs.all_bf16)
         arrange, wide = (load_kernel(name, SOURCES["wide"], defined, HOPPER) for name in ("arrange", "wide"))
 
         arranged = empty_arranged(x, passes, tiling, scaled)
@@ -184,7 +204,7 @@ class PackedMatrix:
         jobs = -(-self._tiles // tiling.tiles) * passes
         blocks = min(jobs, multiprocessors(self.device) // tiling.splits) * tiling.splits
         threads = 32 * (tiling.tiles + LOADING_WARPS)
-        arguments = (*self.packed, self.bias, arranged, len(x), *outputs)
+        arguments = (*self.packed, outputs.bias, arranged, len(x), outputs.products, outputs.activated)
         launch(wide, blocks, threads, *arguments, overlap=True, shared_bytes=tiling.shared_bytes)
 
     def _launch(
@@ -194,8 +214,9 @@ class PackedMatrix:
         grid: int | tuple[int, int],
         *arguments: Tensor | int | None,
         x_scaled: bool = False,
+        all_bf16: bool = False,
     ) -> None:
-        defined = constants(self.reader, self.out, self.columns, self.gated, tiling, x_scaled)
+        defined = constants(self.reader, self.out, self.columns, self.gated, tiling, x_scaled, all_bf16)
         kernel = load_kernel(name, SOURCES[name], defined, architecture(self.device))
         overlap = name not in NEVER_WAIT and can_overlap(self.device)
         launch(kernel, grid, 32 * tiling.warps, *self.packed, *arguments, overlap=overlap)

@@ -8,6 +8,16 @@ INLINE float gelu_tanh(float x) {
   return x / (1 + expf(-doubled));
 }
 
+// Biases and products are fp32, but with ALL_BF16 these pointers lead to bf16 values.
+INLINE float load_value(const float* values, int place) {
+  return ALL_BF16 ? first_of(((const unsigned short*)values)[place]) : values[place];
+}
+
+INLINE void store_value(float* values, i64 place, float value) {
+  if (ALL_BF16) ((unsigned short*)values)[place] = round_pair(value, 0);
+  else values[place] = value;
+}
+
 struct Outputs {  // each may be null
   const float* bias;
   float* products;
@@ -23,13 +33,13 @@ struct RowPair {
   INLINE RowPair(const Outputs& all, int tile, int g) : outputs(all) {
     for (int i = 0; i < 2; ++i) {
       rows[i] = matrix_row(tile, i, g);
-      biases[i] = outputs.bias && rows[i] >= 0 ? outputs.bias[rows[i]] : -0.f;  // which keeps a zero's sign
+      biases[i] = outputs.bias && rows[i] >= 0 ? load_value(outputs.bias, rows[i]) : -0.f;  // which keeps a zero's sign
     }
   }
   // Each takes the two rows' sums for row n of x.
   INLINE void store_products(i64 n, float upper, float lower) const {
-    if (rows[0] >= 0) outputs.products[n * OUT + rows[0]] = upper + biases[0];
-    if (rows[1] >= 0) outputs.products[n * OUT + rows[1]] = lower + biases[1];
+    if (rows[0] >= 0) store_value(outputs.products, n * OUT + rows[0], upper + biases[0]);
+    if (rows[1] >= 0) store_value(outputs.products, n * OUT + rows[1], lower + biases[1]);
   }
   INLINE void store_activated(i64 n, float upper, float lower) const {
     const float gate = ACTIVATION(upper + biases[0]);
