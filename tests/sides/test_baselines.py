@@ -8,6 +8,7 @@ import random
 import signal
 import sys
 import zipfile
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -17,6 +18,7 @@ from support.tiny import write_variant
 from gates.common.errors import InputError
 from gates.sides import baseline_cache, logits_cache, provenance
 from gates.sides.job import open_job
+from gates.sides.sweep_memory import shared_between_jobs
 
 CACHED = {"gate__cache_baseline": True}
 LOSSY = {"policy__weights__down": "nvfp4"}
@@ -56,18 +58,45 @@ def decode_steps(monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
-def test_candidates_share_the_baselines_logits(family, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("family", "engine", "passes"),
+    [("llama", "gates", 1), ("qwen3_moe", "gates", 1), ("llama", "transformers", 2)],
+)
+@pytest.mark.parametrize(
+    ("place", "on_disk"), [("cpu", True), ("cpu", False), pytest.param("cuda", False, marks=pytest.mark.gpu)]
+)
+def test_candidates_share_the_baselines_logits(
+    family, engine, passes, place, on_disk, entries, tmp_path, monkeypatch
+):
+    """transformers generates in one pass, and scores in another."""
     model, steps = write_variant(tmp_path / "model", family, num_hidden_layers=1), decode_steps(monkeypatch)
     settings = {"gate__name": "quality", "generation__max_new_tokens": 40, "generation__stop_at_eos": False}
+    settings |= {"model__engine": engine, "device": place}
     lossy = settings | {"policy__weights__qkv": "nvfp4"}
+    monkeypatch.setattr(logits_cache, "DISK_DEVICES", ("cpu",) * on_disk)
     fresh, whole = run_gate(model, **lossy), len(steps)
-    assert not run_gate(model, **CACHED, **settings, policy__weights__qkv="int8")["baseline"]["cached"]
-    steps.clear()
-    again = run_gate(model, **CACHED, **lossy)
-    assert again["baseline"]["cached"]
-    assert len(steps) == whole - 39  # the others are those of the batch check
+    with nullcontext() if on_disk else shared_between_jobs():
+        assert not run_gate(model, **CACHED, **settings, policy__weights__qkv="int8")["baseline"]["cached"]
+        steps.clear()
+        again = run_gate(model, **CACHED, **lossy)
+    assert (again["baseline"]["cached"], any(entries.glob("*.logits"))) == (True, on_disk)
+    assert len(steps) == whole - 39 * passes  # the others are those of the batch check
     assert (outcome(again), again["gates"]["quality"]) == (outcome(fresh), fresh["gates"]["quality"])
+
+
+@pytest.mark.slow
+def test_logits_in_memory_last_for_one_sweep_and_one_baseline_and_must_fit(model, monkeypatch):
+    def is_cached(**overrides):
+        return run_gate(model, **CACHED, gate__name="quality", **overrides)["baseline"]["cached"]
+
+    monkeypatch.setattr(logits_cache, "DISK_DEVICES", ())
+    with shared_between_jobs():
+        assert (is_cached(), is_cached()) == (False, True)
+        assert (is_cached(baseline__head="int8"), is_cached()) == (False, False)
+    assert not is_cached()
+    monkeypatch.setattr(logits_cache, "free_bytes", lambda device: 1000)
+    with shared_between_jobs():
+        assert (is_cached(), is_cached()) == (False, False)
 
 
 @pytest.mark.slow

@@ -238,3 +238,28 @@ def test_a_rejection_fits_one_screen(tmp_path, endpoint, monkeypatch, capsys):
     lines = capsys.readouterr().out.splitlines()
     assert sum(-(-max(1, len(line)) // 80) for line in lines) <= 24
     assert any("That makes 2." in line for line in lines)
+
+
+@pytest.mark.parametrize(
+    ("varied", "asked"),
+    [("gate.cache_baseline=true", 1), ("gate.cache_baseline=false", 2), ("generation.max_new_tokens=8,9", 2)],
+)
+def test_a_sweep_asks_its_baseline_once_for_each_request(varied, asked, tmp_path, endpoint):
+    baseline, good, bad = endpoint(), endpoint(), endpoint(wrong=range(12))
+    sweep = [
+        *(
+            "-m",
+            "gate=tasks",
+            "gate.tasks.max_drop=0.2",
+            f"prompts.file={write_tasks(tmp_path, doubles(20))}",
+        ),
+        *(f"baseline.server.url={baseline.url}", varied, f"policy.server.url={good.url},{bad.url}"),
+    ]
+    for run in (1, 2):  # the next sweep asks again, as the URL may serve another model by then
+        assert main([*sweep, f"hydra.sweep.dir={tmp_path / str(run)}"]) == 1
+        assert sum(bool(body) for _, body, _ in baseline.requests) == 20 * asked * run
+    results = [read_result(tmp_path / "1" / job / "result.json") for job in "01"]
+    assert [(each["verdict"], each["gates"]["tasks"]["lost"]) for each in results] == [
+        ("promote", 0),
+        ("reject", 12),
+    ]

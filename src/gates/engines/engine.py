@@ -1,7 +1,7 @@
 """A runner in this process, which generates and scores through sessions that a caller may also drive."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -28,6 +28,9 @@ from gates.settings.policy import EXPERT_ROLES
 
 # Rows leave a forced batch in groups of this many, since each new number of rows costs a CUDA graph.
 _ROW_GROUP = 8
+
+Wrap = Callable[[Session], Session]
+"""Gives a session to use in place of the engine's own."""
 
 
 class Routed(NamedTuple):
@@ -87,12 +90,14 @@ class Engine(ABC):
         session = self.open(slot_lengths(prompts, settings))
         return generate_in(session, self.device, prompts, settings, end_tokens, on_progress, watch)
 
-    def score(self, prompts: Tokens, sequences: Tokens, batch_size: int) -> Iterator[Scored]:
+    def score(
+        self, prompts: Tokens, sequences: Tokens, batch_size: int, through: Wrap | None = None
+    ) -> Iterator[Scored]:
         """Teacher forcing, through decode. The last token of each is never fed."""
-        return (scored for scored, _ in self._forced(prompts, sequences, batch_size))
+        return (scored for scored, _ in self._forced(prompts, sequences, batch_size, through))
 
     def _forced(
-        self, prompts: Tokens, sequences: Tokens, batch_size: int
+        self, prompts: Tokens, sequences: Tokens, batch_size: int, through: Wrap | None = None
     ) -> Iterator[tuple[Scored, Session]]:
         order = sorted((i for i, each in enumerate(sequences) if each), key=lambda i: -len(sequences[i]))
         batches = [order[start : start + batch_size] for start in range(0, len(order), batch_size)]
@@ -100,6 +105,7 @@ class Engine(ABC):
             return
         lengths = [len(prompts[i]) + len(sequences[batch[0]]) - 1 for batch in batches for i in batch]
         session = self.open(sorted(lengths, reverse=True)[:batch_size])
+        session = through(session) if through else session
         for batch in batches:
             steps = len(sequences[batch[0]])
             padded = torch.tensor([[*sequences[i], *[0] * (steps - len(sequences[i]))] for i in batch])

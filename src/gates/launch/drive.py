@@ -25,6 +25,7 @@ from gates.report.outcome import verdict_word
 from gates.report.ownership import RESULT, remove_ours
 from gates.results.public import public
 from gates.results.result import Error, NamedResult, Result
+from gates.sides.sweep_memory import shared_between_jobs
 
 
 def drive(plan: Plan) -> list[NamedResult]:
@@ -77,7 +78,8 @@ def _sweep(plan: Plan) -> list[NamedResult]:
 
 def _launch_all(plan: Plan) -> None:
     if plan.launcher == "basic":
-        plan.launch(_InTurn())
+        with shared_between_jobs():
+            plan.launch(_InTurn())
     elif plan.launcher == "slurm":
         slurm.require_slurm()
         slurm.launch_and_wait(partial(plan.launch, _in_own_process), plan.folder / ".submitit")

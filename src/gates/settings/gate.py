@@ -174,7 +174,7 @@ class GateSettings:
     allow: list[str] = field(default_factory=list)
     """The names of the differences that you accept."""
     cache_baseline: bool = True
-    """Reuse the baseline's tokens from earlier runs, and on the CPU also its logits."""
+    """Reuse the baseline's tokens and logits from an earlier run or job."""
     baseline_tokens: str | None = None
     """A file of tokens to use in place of the baseline's generation."""
     save_baseline_tokens: str | None = None

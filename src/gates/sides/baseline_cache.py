@@ -12,11 +12,10 @@ import torch
 from gates.common.files import read_sealed, write_sealed
 from gates.common.hashing import digest
 from gates.common.paths import cache_root
-from gates.engines.engine import Engine
-from gates.engines.protocols import Generated, Runner
+from gates.engines.protocols import Generated, Runner, Tokens
 from gates.sides import provenance
 from gates.sides.job import Job
-from gates.sides.logits_cache import CachedSession, cached_session
+from gates.sides.logits_cache import Logits, cached_logits
 from gates.sides.side import Side
 from gates.sides.workload import Workload
 
@@ -52,11 +51,11 @@ class BaselineCache:
         if self.enabled and all(each.finite for each in generated):
             write_entry(self._key(), [each.tokens for each in generated])
 
-    def session(self, engine: Engine, workload: Workload) -> AbstractContextManager[CachedSession]:
-        """A session in which `engine` generates for `workload`. On the CPU, its logits are cached."""
-        cached = self.enabled and engine.device.type == "cpu" and workload == self.workload
-        size = workload.steps * self.baseline.model.vocab_size * torch.float32.itemsize
-        return cached_session(engine.open(workload.slot_lengths), self._key() if cached else None, size)
+    def logits(self, width: int, forced: Tokens | None = None) -> AbstractContextManager[Logits]:
+        """Of the baseline at a batch of `width`, as it generates or as it scores `forced`."""
+        key = digest([self._key(), width, forced]) if self.enabled else None
+        size = self.workload.steps * self.baseline.model.vocab_size * torch.float32.itemsize
+        return cached_logits(key, size, self.baseline.device)
 
     def _key(self) -> str:
         return digest(

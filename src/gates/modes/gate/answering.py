@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, cast
 
 from gates.common.commands import override_key
 from gates.common.errors import InputError
+from gates.common.hashing import digest
 from gates.common.progress import progress
 from gates.compare.divergence import Texts
 from gates.engines.protocols import Generated, Runner
@@ -15,6 +16,7 @@ from gates.sides.baseline_cache import BaselineCache
 from gates.sides.job import Job
 from gates.sides.loading import load_runners
 from gates.sides.side import Side
+from gates.sides.sweep_memory import sweep_memory
 
 if TYPE_CHECKING:
     from gates.engines.text.endpoint import Endpoint
@@ -71,11 +73,20 @@ def _answering(job: Job, side: Side, runner: Runner) -> SideRecord:
     if side.policy.scores is not None:
         return SideRecord(side, runner, [])
     if side.policy.server.url is not None:
-        requests = [prompt.request for prompt in job.prompts]
-        with progress(f"Asking the {side.name}", len(requests)) as advance:
-            replies = cast("Endpoint", runner).answer(requests, job.settings.generation, advance)
-        return SideRecord(side, runner, [Generated()] * len(requests), replies=replies)
+        return _asked(job, side, cast("Endpoint", runner))
     if side is job.baseline:
         sequences, recalled = BaselineCache.of(job).generate(runner)
         return SideRecord(side, runner, sequences, recalled=recalled)
     return SideRecord(side, runner, job.workload.run(runner.generate, "Generating with the candidate"))
+
+
+def _asked(job: Job, side: Side, endpoint: "Endpoint") -> SideRecord:
+    """A sweep asks its baseline once. No later run reuses the replies, as a URL's model can change."""
+    requests, settings = [prompt.request for prompt in job.prompts], job.settings.generation
+    key = digest(repr((side.policy.server, settings, requests)))
+    held = sweep_memory(key) if side is job.baseline and job.settings.gate.cache_baseline else None
+    held = {} if held is None else held
+    if not (recalled := key in held):
+        with progress(f"Asking the {side.name}", len(requests)) as advance:
+            held[key] = endpoint.answer(requests, settings, advance)
+    return SideRecord(side, endpoint, [Generated()] * len(requests), replies=held[key], recalled=recalled)

@@ -76,13 +76,14 @@ def generate_together(job: Job, runners: Sequence[Runner], width: int) -> Genera
     with (
         progress("Generating and comparing logits", wide.steps) as advance,
         recording_calls(engines) as ran,
-        cache.session(engines[0], wide) as leading,
+        cache.logits(width) as logits,
     ):
-        sessions = leading, engines[1].open(wide.slot_lengths)
+        sessions = logits.through(engines[0].open(wide.slot_lengths)), engines[1].open(wide.slot_lengths)
         led, comparison = generate_and_compare(sessions, engines[0].device, wide, top_k, advance, watchers)
-    baseline, candidate = (watcher.record(led, width) for watcher in watchers)
-    baseline = baseline._replace(recalled=leading.recalled)
-    del leading, sessions  # their KV caches are free for what follows
+        baseline, candidate = (watcher.record(led, width) for watcher in watchers)
+        logits.sound &= not baseline.problems
+    baseline = baseline._replace(recalled=logits.recalled)
+    del sessions  # their KV caches are free for what follows
     if not baseline.problems:
         cache.remember(led)
 

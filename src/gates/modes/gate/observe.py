@@ -1,7 +1,7 @@
 """Loads the sides, lets them generate, and compares their scores where a check or a flip needs them."""
 
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, cast
 
 import pandas as pd
@@ -20,7 +20,7 @@ from gates.compare.divergence import (
 from gates.compare.logits import compare_pairs, noise_floor
 from gates.compare.top_k import bound_of, compare_tops, scorer_of, tops_along
 from gates.engines.engine import Engine, all_invariant
-from gates.engines.protocols import Ability, Advance, Generated, Runner, Scorer, Tokens, Top
+from gates.engines.protocols import Ability, Advance, Generated, Runner, Scored, Scorer, Tokens, Top
 from gates.modes.gate.checks import batch
 from gates.modes.gate.generating import Generation, generate_apart, generate_together
 from gates.modes.gate.observations import Observations, Outputs, SideRecord
@@ -31,8 +31,10 @@ from gates.results.quality import NoiseFloor
 from gates.results.result import Divergence
 from gates.settings.side import SideSettings
 from gates.sides import coverage
+from gates.sides.baseline_cache import BaselineCache
 from gates.sides.job import Job
 from gates.sides.loading import batch_width, load_runners
+from gates.sides.logits_cache import Logits
 from gates.sides.tokens_file import TOKENS_FILE
 from gates.sides.workload import Workload
 
@@ -78,16 +80,17 @@ def observe(
     leader = int(job.candidate.policy.remote and not job.baseline.policy.recording)
     texts = replace(texts, sequences=[each.tokens for each in records[leader].sequences])
 
-    floor = tops = None
+    floor, tops, recalled = None, None, False
     if scores and comparison is None:
         with coverage.recording_calls(runners) as scored:
             if job.served:
                 tops = _tops(records, leader, texts, job.workload)
                 comparison = compare_tops(*tops, texts.end_tokens)
             else:
-                comparison, floor = _compare(job, records, reference, texts, width)
+                comparison, floor, recalled = _compare(job, records, reference, texts, width)
         if gate.teacher_forced:  # the routes of the candidate's own pass were not those of these steps
-            records, ran = tuple(record._replace(routes=None) for record in records), scored
+            first, second = (record._replace(routes=None) for record in records)
+            records, ran = (first._replace(recalled=first.recalled or recalled), second), scored
     steps = compared_steps(baseline, divergences)
     if comparison is not None and gate.teacher_forced:
         steps = comparison.prompt.value_counts().reindex(range(len(steps)), fill_value=0).tolist()
@@ -130,21 +133,34 @@ def _load(job: Job) -> tuple[list[Runner], Engine | None]:
     return runners, references[0].engine() if references else None
 
 
+@dataclass(frozen=True, eq=False)
+class _CachedScorer:
+    engine: Engine
+    logits: Logits
+
+    def score(self, prompts: Tokens, sequences: Tokens, batch_size: int) -> Iterator[Scored]:
+        return self.engine.score(prompts, sequences, batch_size, self.logits.through)
+
+
 def _compare(
     job: Job, records: Sequence[SideRecord], reference: Scorer | None, texts: Texts, width: int
-) -> tuple[pd.DataFrame, NoiseFloor | None]:
-    """By all logits, which both sides must give."""
-    baseline, candidate = (record.engine for record in records)
-    pairs: list[tuple[Scorer, Scorer]] = [(baseline, candidate)]
+) -> tuple[pd.DataFrame, NoiseFloor | None, bool]:
+    """By all logits, which both sides must give. It also says whether the baseline's came from the cache."""
     if reference:
-        pairs += [(reference, baseline), (reference, candidate)]
         width = job.settings.generation.batch_size  # transformers is not batch-invariant
     top_k = job.settings.gate.top_k.k or 1
-    with progress("Comparing logits", sum(map(len, texts.sequences))) as advance:
+    with (
+        progress("Comparing logits", sum(map(len, texts.sequences))) as advance,
+        BaselineCache.of(job).logits(width, texts.sequences) as logits,
+    ):
+        baseline, candidate = _CachedScorer(records[0].engine, logits), records[1].engine
+        pairs: list[tuple[Scorer, Scorer]] = [(baseline, candidate)]
+        if reference:
+            pairs += [(reference, baseline), (reference, candidate)]
         sides, *from_fp32 = compare_pairs(
             pairs, texts.prompts, texts.sequences, width, top_k, advance, texts.end_tokens
         )
-    return sides, noise_floor(*from_fp32) if from_fp32 else None
+    return sides, noise_floor(*from_fp32) if from_fp32 else None, logits.recalled
 
 
 def _tops(
