@@ -13,7 +13,7 @@ from gates.formats.lossless12 import Lossless12
 from gates.formats.nvfp4 import Nvfp4
 from gates.formats.registry import BUILT_IN, find_format
 from gates.formats.row_fp8 import RowFp8
-from gates.kernels.tiling import wide_tiling_for
+from gates.kernels.tiling import batches_for_each_tiling, tiling_for, wide_tiling_for
 
 SHAPES = [(5, 3), (301, 150), (4104, 576), (16390, 200), (19, 33000)]
 BATCHES = [1, 2, 7, 16, 33]
@@ -101,6 +101,16 @@ def test_one_row_of_a_checkpoints_integers_has_its_bits_in_a_batch(variant):
 def in_passes(multiply, *inputs):
     """By `linear`, which takes every batch of up to 32 rows."""
     return torch.cat([multiply(*rows) for rows in zip(*(each.split(32) for each in inputs), strict=True)])
+
+
+@pytest.mark.parametrize("shape", [(960, 576), (6144, 4096), (4096, 14336), (128256, 4096)])
+def test_a_few_batches_reach_the_tilings_of_all(shape):
+    def tilings(batches):
+        return {
+            wide_tiling_for(*shape, rows, 132) or tiling_for("lossless12", *shape, rows) for rows in batches
+        }
+
+    assert tilings(batches_for_each_tiling(512)) == tilings(range(1, 513))
 
 
 def test_the_wide_cases_reach_every_choice_of_the_wide_kernel():

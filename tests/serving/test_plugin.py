@@ -111,6 +111,14 @@ def old_gpu(*_):
         ({"load_format": "sharded_state"}, "cannot pack what --load-format sharded_state loads"),
         ({"reload": "from disk"}, "cannot load other weights into a running server"),
         ({"reload": "from a trainer"}, "cannot load other weights into a running server"),
+        (
+            {
+                "patches": {
+                    "gates.serving.layers.current_platform": SimpleNamespace(is_cuda=bool, device_name="rocm")
+                }
+            },
+            "needs an NVIDIA GPU, and this vLLM runs on rocm",
+        ),
         ({"patches": {"vllm.__version__": "0.37.0"}}, "needs vLLM 0.36, and this is 0.37.0"),
         (
             {"patches": {"vllm.platforms.current_platform.get_device_capability": old_gpu}},

@@ -160,6 +160,11 @@ def wide_tiling_for(out: int, columns: int, rows: int, multiprocessors: int) -> 
     return best._replace(halved=int(halves), eager=int(rows <= 64))
 
 
+def batches_for_each_tiling(most: int) -> list[int]:
+    """Batches that between them take every tiling which one of up to `most` rows takes."""
+    return [1, GROUP_ROWS, 2 * GROUP_ROWS, *range(PASS_ROWS, most + 1, PASS_ROWS)]
+
+
 def group_size(rows: int, chosen: int, experts: int, wide: bool) -> int:
     """The most rows for which one block multiplies an expert. Over `PASS_ROWS`, it takes the wide kernel."""
     mean = rows * chosen / experts

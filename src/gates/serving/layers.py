@@ -18,6 +18,12 @@ from vllm.model_executor.layers.linear import (
 )
 from vllm.model_executor.layers.quantization.base_config import QuantizeMethodBase
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
+from vllm.model_executor.model_loader import (
+    _LOAD_FORMAT_TO_MODEL_LOADER,
+    DefaultModelLoader,
+    DummyModelLoader,
+    RunaiModelStreamerLoader,
+)
 from vllm.platforms import current_platform
 
 from gates.common.text import counted
@@ -30,7 +36,7 @@ log = init_logger("vllm.gates")  # vLLM shows only the loggers under its own
 
 PROJECTIONS = (ColumnParallelLinear, MergedColumnParallelLinear, QKVParallelLinear, RowParallelLinear)
 """These very classes. Routers and the models' own subclasses may multiply by `weight` themselves."""
-LOAD_FORMATS = ("auto", "hf", "safetensors", "fastsafetensors", "mistral", "pt", "runai_streamer", "dummy")
+LOADERS = (DefaultModelLoader, DummyModelLoader, RunaiModelStreamerLoader)
 """Those that hand each tensor to its layer. Others write into the parameters, and would leave them zero."""
 
 
@@ -56,8 +62,8 @@ def _obstacles(server: VllmConfig) -> Iterator[str]:
         yield "cannot run with --enable-lora. Merge the adapter into the weights, or remove either option."
     if offload.uva.cpu_offload_gb or offload.prefetch.offload_group_size:
         yield "keeps its weights on the GPU. Remove --cpu-offload-gb and --offload-group-size."
-    if load_format not in LOAD_FORMATS:
-        yield f"cannot pack what --load-format {load_format} loads. Choose from: {', '.join(LOAD_FORMATS)}."
+    if _LOAD_FORMAT_TO_MODEL_LOADER[load_format] not in LOADERS:
+        yield f"cannot pack what --load-format {load_format} loads. Serve a plain checkpoint, without that."
 
 
 def _head_stands_alone(server: VllmConfig) -> bool:

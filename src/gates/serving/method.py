@@ -19,13 +19,11 @@ from gates.formats.bf16 import Bf16
 from gates.formats.registry import find_format
 from gates.kernels.linear import PackedMatrix
 from gates.kernels.nvrtc import HOPPER, architecture
-from gates.kernels.tiling import GROUP_ROWS, PASS_ROWS
+from gates.kernels.tiling import PASS_ROWS, batches_for_each_tiling
 
 # The most rows for our kernels. Past that, unpacking the matrix for cuBLAS should be faster: it moves as many
 # bytes as four passes of `linear`, and on Hopper it costs what `wide` loses to cuBLAS at about 512 rows.
 MOST_ROWS, MOST_ROWS_ON_HOPPER = 4 * PASS_ROWS, 512
-TILING_ROWS = (1, 2 * GROUP_ROWS, *range(PASS_ROWS, MOST_ROWS_ON_HOPPER + 1, PASS_ROWS))
-"""One batch for each tiling of the kernels."""
 LOAD_BYTES = 16  # the kernels read activations in pieces of this size, which must be aligned
 
 
@@ -92,8 +90,8 @@ class PackedMethod(LinearMethodBase):
     def _compile_kernels(self, weight: Tensor) -> None:
         """At the start, so that no request waits for the compiler."""
         torch.cuda.synchronize(weight.device)  # the kernels read weights without waiting for their packing
-        for rows in TILING_ROWS:
-            self.multiply(weight.new_zeros(min(rows, self._most_rows), weight.shape[1]), None)
+        for rows in batches_for_each_tiling(min(self._most_rows, MOST_ROWS_ON_HOPPER)):
+            self.multiply(weight.new_zeros(rows, weight.shape[1]), None)
 
 
 _BY_HANDLE: WeakValueDictionary[int, PackedMethod] = WeakValueDictionary()
