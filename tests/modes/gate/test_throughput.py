@@ -52,6 +52,15 @@ def test_speeds_are_tokens_over_time(model, clock):
     assert "tell nothing about a GPU" in check["notes"][0]
 
 
+@pytest.mark.parametrize("side", ["baseline", "policy"])
+def test_a_simulated_scheme_shows_no_speed_and_meets_no_limit(side, model, clock):
+    limited = TIMED | {"gate__throughput__min_speedup": 1.5, f"{side}__weights__down": "int8"}
+    assert run_gate(model, **limited)["gates"]["throughput"]["passed"]
+    check = run_gate(model, **limited, **{f"{side}__activations": "int8_token"})["gates"]["throughput"]
+    assert (check["timings"], check["speedup"], check["passed"]) == ([], None, False)
+    assert "so nothing was timed" in check["notes"][0]
+
+
 def test_the_share_of_bandwidth_counts_the_experts_that_the_rows_took(tmp_path, monkeypatch):
     engine = open_engine(write_variant(tmp_path, "qwen3_moe", num_hidden_layers=1), "cpu")
     taken, routes = torch.tensor([[[0, 1]], [[1, 5]]]), NativeSession.routes  # [rows, layers, chosen]

@@ -1,12 +1,11 @@
 """The throughput check: what the candidate buys, held against the limits where there are any."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import cast
 
 from gates.common.errors import InputError
 from gates.common.progress import progress
 from gates.common.text import GIB
-from gates.engines.engine import Engine
 from gates.modes.gate.checks.spec import CheckSpec, Need, Outcome
 from gates.modes.gate.observations import Observations
 from gates.modes.gate.timing import Timed, engine_schedule, time_sides
@@ -62,30 +61,29 @@ def judge_throughput(seen: Observations, decides: bool) -> Outcome:
 
 def _time_engines(seen: Observations) -> Timed:
     engines, settings, timings = [record.engine for record in seen.records], seen.gate.throughput, []
-    if settings.enabled:
+    sides = {f"{name}'s": engine.describe() for name, engine in zip(SIDES, engines, strict=True)}
+    dequantized = " and the ".join(name for name, each in sides.items() if each.dequantized)
+    simulated = " and the ".join(name for name, each in sides.items() if each.rounds_inputs)
+    if settings.enabled and not simulated:
         graphs = all(engine.graphs for engine in engines)
         schedule = engine_schedule(settings, seen.job.workload, seen.job.sides, graphs)
         with progress("Timing", schedule.rounds) as advance:
             timings = time_sides(engines, seen.job.usual_tokens, schedule, advance)
-    notes = list(_simulated(engines))
-    comparable = not notes
+    notes = []
+    if simulated:
+        notes.append(
+            f"The {simulated} activations are rounded only to reproduce a server's arithmetic, "
+            "so nothing was timed. For the speed of that scheme, gate its server."
+        )
+    elif dequantized:
+        notes.append(
+            f"The {dequantized} weights ran dequantized, so the speeds say nothing about their formats."
+        )
     if any(engine.device.type == "cpu" for engine in engines):
         notes.append("Speeds and memory on the CPU tell nothing about a GPU.")
     if len({engine.device for engine in engines}) > 1:
         notes.append("The sides ran on different devices, so the speeds compare those too.")
-    return Timed(timings, comparable, notes)
-
-
-def _simulated(engines: Sequence[Engine]) -> Iterator[str]:
-    """The reasons why the engines' speeds say nothing about what they run."""
-    sides = {f"{name}'s": engine.describe() for name, engine in zip(SIDES, engines, strict=True)}
-    if whose := " and the ".join(name for name, each in sides.items() if each.dequantized):
-        yield f"The {whose} weights ran dequantized, so the speeds say nothing about their formats."
-    if whose := " and the ".join(name for name, each in sides.items() if each.rounds_inputs):
-        yield (
-            f"The {whose} activations are rounded only to reproduce a server's arithmetic, "
-            "so the speeds say nothing about that scheme."
-        )
+    return Timed(timings, not dequantized, notes)
 
 
 def _judge_memory(baseline: Memory, candidate: Memory, most_gib: float | None) -> tuple[bool, str]:
