@@ -142,7 +142,13 @@ def main() -> None:
     options.add_argument("--engines", nargs="+", choices=[*engines, "vllm"], default=engines)
     options.add_argument("--policies", nargs="+", choices=known_policies(), default=list(known_policies()))
     options.add_argument("--vllm-python", default=sys.executable, help="a Python that has vLLM")
-    options.add_argument("--vllm-options", type=json.loads, help="more arguments of vllm.LLM, as JSON")
+    options.add_argument(
+        "--vllm-options",
+        nargs="+",
+        type=json.loads,
+        default=[{}],
+        help="for each vLLM, its arguments as JSON",
+    )
     chosen, device = options.parse_args(), gpu()
     cases = [Case(*case) for case in product(chosen.shapes, chosen.batches, chosen.contexts)]
     if left_out := [case for case in cases if case.batch * case.context > MOST_CACHED_TOKENS]:
@@ -153,14 +159,16 @@ def main() -> None:
     results = Results(chosen.out, device)
 
     with ExitStack() as stack:
-        peers: dict[str, Vllm] = {}
-        for shape in by_shape if "vllm" in chosen.engines else ():
-            start = SHAPES[shape], vllm_cases(by_shape[shape]), chosen.out / f"vllm-{shape}"
-            peers[shape] = stack.enter_context(closing(Vllm(*start, chosen.vllm_python, chosen.vllm_options)))
+        peers: dict[tuple[str, int], Vllm] = {}
+        variants = list(enumerate(chosen.vllm_options)) if "vllm" in chosen.engines else []
+        for shape, (number, arguments) in product(by_shape, variants):
+            start = SHAPES[shape], vllm_cases(by_shape[shape]), chosen.out / f"vllm-{shape}-{number}"
+            peers[shape, number] = stack.enter_context(closing(Vllm(*start, chosen.vllm_python, arguments)))
         for shape, its_cases in by_shape.items():
             if "gates" in chosen.engines:
                 record_policies(results, chosen.policies, its_cases, device, partial(paused, peers.values()))
-            if peer := peers.pop(shape, None):
+            for number, _ in variants:
+                peer = peers.pop((shape, number))
                 results.record(f"{shape} vLLM", measure_vllm(peer, its_cases, list(peers.values())))
                 peer.close()
     if {"eager", "compiled"} & set(chosen.engines):
