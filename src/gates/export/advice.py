@@ -1,15 +1,20 @@
-"""What a user needs to serve an export: the commands, and where vLLM departs from what was judged."""
+"""How to serve a promoted candidate: the commands, and where vLLM departs from what was judged."""
 
 import json
 import shlex
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from gates.checkpoint.safetensors.folder import FolderCheckpoint
 from gates.checkpoint.spec import ModelSpec
 from gates.common.commands import override_key
 from gates.common.text import counted
 from gates.export.plan import Plan
+from gates.formats.bf16 import Bf16
+from gates.formats.lossless12 import Lossless12
+from gates.results.export import ServeCommands
 from gates.results.release import LEAST_PROMPTS, LEAST_STEPS
+from gates.serving import LOSSLESS
 from gates.sides.job import Job
 
 _KEPT: tuple[str, ...] = (
@@ -25,9 +30,26 @@ _KEPT += ("prompts.chat", "prompts.template_options")
 _PROMPTS = ("prompts", "generation")
 
 
-def serve_command(path: Path, spec: ModelSpec) -> str:
+def plugin_commands(job: Job) -> ServeCommands | None:
+    """None unless the candidate is a bf16 checkpoint, changed only by packing it without loss."""
+    model, arithmetic = job.candidate.model, job.candidate.arithmetic
+    if job.candidate.policy.remote or not isinstance(model, FolderCheckpoint):
+        return None
+    packed = set(arithmetic.formats.values()) - {Bf16.name} == {Lossless12.name}
+    if not packed or not model.all_bf16 or arithmetic.caches:
+        return None
+    revision = job.settings.model.revision if model is job.model else None
+    options = ["--quantization", LOSSLESS, *(["--revision", revision] if revision else [])]
+    return {
+        "serve_command": serve_command(Path(model.name).expanduser(), model.spec, *options),
+        "gate_command": gate_command(job),
+    }
+
+
+def serve_command(path: Path, spec: ModelSpec, *options: str) -> str:
     length = ["--max-model-len", str(short)] if (short := _short_context(spec)) else []
-    return shlex.join(["vllm", "serve", str(path), "--host", "127.0.0.1", "--max-logprobs", "100", *length])
+    listening = ["--host", "127.0.0.1", "--max-logprobs", "100"]
+    return shlex.join(["vllm", "serve", str(path), *options, *listening, *length])
 
 
 def gate_command(job: Job) -> str:

@@ -20,12 +20,16 @@ from gates.report.gate import gate_sections
 from gates.report.search import search_sections
 from gates.report.trace import trace_sections
 from gates.results.check import SIDES
-from gates.results.export import Export
+from gates.results.export import Export, ServeCommands
 from gates.results.rank import Rank
 from gates.results.result import PlacementResult, Result
 from gates.results.trace import Trace
 
 ROWS_ON_SCREEN = 8
+_KEPT_BY_PLUGIN = (
+    "With gates installed beside it, vLLM can serve these weights. Every weight keeps its bits, but sums run "
+    "in another order than in cuBLAS, so some tokens will differ from stock vLLM's."
+)
 
 
 def run_document(result: Result, brief: bool = False) -> Document:
@@ -41,6 +45,10 @@ def run_document(result: Result, brief: bool = False) -> Document:
     sections += search_sections(result, brief)
     if "export" in result:
         sections.append(_export_section(result["export"]))
+    if "plugin" in result:
+        sections.append(
+            Section("Serve it in vLLM", [Paragraph(_KEPT_BY_PLUGIN), *_commands(result["plugin"])])
+        )
     if not brief:
         sections += [_placements_section(result), _origin_section(result)]
     return Document(
@@ -77,11 +85,11 @@ def trace_document(trace: Trace) -> Document:
 def _export_section(export: Export) -> Section:
     formats = ", ".join(f"{count} in {name}" for name, count in export["formats"].items())
     contents = f" holds {export['bytes'] / MIB:,.1f} MiB. Its matrices: {formats}."
-    commands = (
-        Command("Serve it", export["serve_command"]),
-        Command("Gate that server", export["gate_command"]),
-    )
-    return Section("Exported", [Paragraph([Span(export["path"], "code"), contents]), *commands])
+    return Section("Exported", [Paragraph([Span(export["path"], "code"), contents]), *_commands(export)])
+
+
+def _commands(given: ServeCommands) -> list[Command]:
+    return [Command("Serve it", given["serve_command"]), Command("Gate that server", given["gate_command"])]
 
 
 def _placements_section(result: Result) -> Section:

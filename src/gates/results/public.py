@@ -21,7 +21,7 @@ COPIED_CHARACTERS = 24
 """A sentence also loses any run of this many characters that is in a prompt or an answer, quoted or not."""
 
 _SECTIONS = {"mode", "config", "date", "commit", "model", "baseline", "candidate", "device", "versions"}
-_SECTIONS |= {"rank", "export", "incumbent"}
+_SECTIONS |= {"rank", "export", "plugin", "incumbent"}
 """The keys at the top of a result under which nothing comes from the prompts."""
 _SENTENCES = {"summary", "sentence", "message", "notes", "warnings", "problems", "not_exercised"}
 _NAMES = {"name", "label", "allowed", "purpose", "command", "op", "device", "lengths"}

@@ -15,7 +15,7 @@ from gates.results.artifact import ArtifactCheck, BatchNotRun, ThroughputNotRun,
 from gates.results.batch import BatchCheck
 from gates.results.chat import ChatCheck
 from gates.results.check import Check, FlipKind
-from gates.results.export import Export
+from gates.results.export import Export, ServeCommands
 from gates.results.paths import PathsCheck
 from gates.results.quality import (
     AnswersCheck,
@@ -229,6 +229,8 @@ class Result(TypedDict):
     search: NotRequired["Search"]
     rank: NotRequired[Rank]
     export: NotRequired[Export]
+    plugin: NotRequired[ServeCommands]
+    """For a promotion of lossless weights, which vLLM can serve through the plug-in."""
 
 
 @dataclass(frozen=True)

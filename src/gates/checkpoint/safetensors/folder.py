@@ -144,6 +144,12 @@ class FolderCheckpoint(FolderModel, Checkpoint):
         self.notes = tuple(self._notes(untied=declared.tied_head != self.spec.tied_head))
         self.notes += (self._wrapper_note(),) if wrapped else ()
 
+    @property
+    def all_bf16(self) -> bool:
+        """Whether every matrix is stored in bf16, so that none is quantized or rounded as it is read."""
+        stored = (self._text.entries.get(f"{rows.module}.weight") for rows in self._rows.values())
+        return all(entry and entry.dtype == "BF16" for entry in stored)
+
     def matrix(self, module: str, device: torch.device) -> Weight:
         return self._read_matrix(module, device, encoded=False)
 

@@ -5,6 +5,7 @@ from typing import Any, cast
 
 from gates.compare.divergence import flipped, transcripts
 from gates.engines.protocols import Generated
+from gates.export.advice import plugin_commands
 from gates.formats.registry import HEAD_ONLY
 from gates.modes.gate.checks import asked_checks, gates_of
 from gates.modes.gate.checks.artifact import artifact_check
@@ -42,6 +43,8 @@ def gate_result(seen: Observations, outcomes: Mapping[str, Outcome], notes: Sequ
     if promoted := promotes(gates):
         label = "Control run: the candidate is the baseline. " if control else ""
         summary = label + outcomes[seen.gate.rule.main].check["summary"]
+        if commands := plugin_commands(job):
+            sections["plugin"] = commands
     elif other := [
         each for each in differences if each["name"] == "model" and "model" not in seen.gate.allow
     ]:
