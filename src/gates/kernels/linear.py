@@ -131,6 +131,8 @@ class PackedMatrix:
 
     def multiply_bf16(self, x: Tensor, bias: Tensor | None) -> Tensor:
         """`multiply` with this bf16 bias, rounded to bf16 at the end, as torch's own linear layers are."""
+        if bias is not None and bias.dtype != torch.bfloat16:
+            raise TypeError(f"bf16 products take a bf16 bias, not {bias.dtype}.")
         products = x.new_empty(len(x), self.out)
         self._linear(x, None, _Outputs(bias, products))
         return products
