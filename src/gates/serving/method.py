@@ -59,7 +59,7 @@ class PackedMethod(LinearMethodBase):
         """vLLM calls it once the layer is loaded, and again once the model is."""
         if layer.weight is self._handle:
             return
-        if self._handle is not None:  # weights that a trainer sends arrive without the question
+        if self._handle is not None:  # vLLM does not ask before it loads weights from a trainer
             layer.no_reload.validate_weight_reload()
         weight = layer.weight.data
         slabs = self._format.quantize_slabs(weight)
