@@ -31,7 +31,7 @@ from gates.engines.native.engine import NativeEngine
 from gates.settings.policy import Policy
 
 PREFILL_TOKENS = 2048
-MOST_CACHED_TOKENS = 32 * 4096  # 17 GB at the 8B shape
+MOST_CACHED_TOKENS = 32 * 8192  # 34 GB at the 8B shape
 
 Row = dict[str, Any]
 
@@ -69,12 +69,7 @@ def _prefill_row(engine: str, shape: str, seconds: float) -> Row:
 
 
 def known_policies() -> dict[str, Policy]:
-    # Rounded inputs and an fp8 cache are run to judge them, and no speed is claimed for either.
-    policies = {
-        name: policy
-        for name, policy in shipped_policies().items()
-        if policy.activations == policy.kv_cache == "stored"
-    }
+    policies = shipped_policies()
     policies[VENDOR] = Policy(kernels="vendor")
     policies[FP8_EVERYWHERE] = replace(policies["block_fp8_all"], head="block_fp8")
     return policies
@@ -89,6 +84,9 @@ def record_policies(
 
     def measure(name: str) -> Iterator[Row]:
         engine = NativeEngine(store, policies[name])
+        if engine.describe().simulates_inputs:
+            print(f"Left out: {name}, whose rounded inputs are only simulated on this GPU.")
+            return
         if name == "bf16":  # later policies share its matrices, or are made from them
             held.append(engine)
         for case in cases:

@@ -35,7 +35,8 @@ def step_cost(engine: NativeEngine, rows: int, context: int, quiet: Quiet) -> tu
     """
     room = WARM_STEPS + (REPEATS + 1) * STEPS
     session, slots = engine.open([context + room] * rows), list(range(rows))
-    session.cache.pool.normal_()
+    for part in session.cache.pool.split(1 << 28):  # torch draws no values in FP8
+        part.copy_(torch.randn_like(part, dtype=torch.bfloat16))
     for slot in slots:
         session.reserve(slot, context, room)
     tokens = torch.arange(rows, device=engine.device)

@@ -22,6 +22,12 @@ def on_gpu(op, *arguments):
     return getattr(ops_for(torch.device("cuda")), op)(*map(to_gpu, arguments))
 
 
+@pytest.fixture(params=["instructions", "bit operations"])
+def e4m3_by(request, monkeypatch):
+    if request.param == "bit operations":
+        monkeypatch.setattr("gates.kernels.e4m3.architecture", lambda device: 80)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("width", [150, 576, 4096])
 def test_row_kernels(width):
@@ -90,7 +96,7 @@ def test_rope_and_attention_over_scattered_pages(heads, kv_heads, dim, window, n
 
 
 @pytest.mark.gpu
-def test_an_fp8_cache_holds_the_code_of_every_bf16_value():
+def test_an_fp8_cache_holds_the_code_of_every_bf16_value(e4m3_by):
     every = torch.arange(1 << 16).to(torch.int16).view(torch.bfloat16).float().view(-1, 128)
     positions = torch.arange(len(every))
     batch = batch_of(positions, torch.arange(len(every) // PAGE).int()[None], True)
@@ -107,9 +113,17 @@ def test_an_fp8_cache_holds_the_code_of_every_bf16_value():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("heads", "kv_heads", "dim", "window"), [(9, 3, 64, None), (5, 5, 30, 70), (8, 1, 512, None)]
+    ("heads", "kv_heads", "dim", "window"),
+    [
+        (9, 3, 64, None),
+        (5, 5, 30, 70),
+        (8, 1, 512, None),
+        (8, 2, 128, 200),
+        (22, 2, 128, None),
+        (4, 2, 256, 5),
+    ],
 )
-def test_attention_over_a_long_fp8_cache(heads, kv_heads, dim, window):
+def test_attention_over_a_long_fp8_cache(heads, kv_heads, dim, window, e4m3_by):
     """The kernels round a softmax's weights block by block, so they differ by that rounding alone."""
     pool = (40 * normal(2 * 40 * kv_heads * PAGE, dim)).to(torch.float8_e4m3fn)
     scales = 0.01 + 0.02 * normal(3, kv_heads, seed=1).abs()
@@ -120,3 +134,18 @@ def test_attention_over_a_long_fp8_cache(heads, kv_heads, dim, window):
         rotated = normal(len(positions), (heads + kv_heads) * dim).bfloat16()
         expected = torch_ops.attend(rotated, batch, cache, window, dim**-0.5)
         assert relative_error(on_gpu("attend", rotated, batch, cache, window, dim**-0.5), expected) < 2**-4
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("heads", "kv_heads", "dim"), [(9, 3, 64), (8, 2, 128), (22, 2, 128), (4, 2, 256)])
+def test_decode_reads_only_its_window_of_an_fp8_cache(heads, kv_heads, dim, e4m3_by):
+    """Within one split, the weights are rounded as on the CPU. Every token outside the window is NaN."""
+    positions, window = torch.tensor([0, 7, 16, 41, 127, 250]), 40
+    age = positions[:, None] - torch.arange(16 * PAGE)
+    pool = 40 * normal(2 * 6 * 16 * PAGE * kv_heads, dim).view(2, 6, 16 * PAGE, kv_heads, dim)
+    pool[:, (age < 0) | (age >= window)] = torch.nan
+    pages = pool.view(2, 6 * 16, PAGE, kv_heads, dim).transpose(2, 3).contiguous().to(torch.float8_e4m3fn)
+    cache = LayerCache(*pages, 0.01 + 0.02 * normal(3, kv_heads, seed=1).abs())
+    batch = batch_of(positions, torch.arange(6 * 16).int().view(6, 16), False)
+    inputs = normal(6, (heads + kv_heads) * dim).bfloat16(), batch, cache, window, dim**-0.5
+    assert relative_error(on_gpu("attend", *inputs), torch_ops.attend(*inputs)) < BF16

@@ -88,6 +88,10 @@ class Generated:
     """A row for each of `tokens`, from a runner without `Ability.LOGITS`."""
 
 
+FP8_KERNEL = "cuda_fp8"
+"""The `Placement.kernel` that multiplies rounded inputs as they are. Any other only simulates their scheme."""
+
+
 @dataclass
 class Placement:
     """How one matrix really runs in one phase."""
@@ -130,8 +134,12 @@ class Description(NamedTuple):
 
     @property
     def rounds_inputs(self) -> bool:
-        """That is only reproduced here, so its speed says nothing about a server's."""
         return any(placement.activations != "bf16" for placement in self.placements)
+
+    @property
+    def simulates_inputs(self) -> bool:
+        """Some are rounded only to reproduce a scheme, so the speed says nothing about a server's."""
+        return any(each.activations != "bf16" and each.kernel != FP8_KERNEL for each in self.placements)
 
 
 class Session(Protocol):

@@ -1,12 +1,15 @@
 """A policy and a checkpoint's declarations -> how each matrix's input and each layer's cache is rounded."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import TypeVar
+
+import torch
 
 from gates.checkpoint.quant_config import QuantConfig, Refusal, StoredMatrix
 from gates.checkpoint.spec import Site
 from gates.common.errors import InputError
+from gates.formats.base import BLOCK
 from gates.formats.exportable import settled_inputs
 from gates.formats.fp8_cache import Fp8Cache
 from gates.formats.inputs import UNROUNDED, InputScheme
@@ -14,6 +17,10 @@ from gates.formats.registry import AS_STORED, is_lossless
 from gates.settings.policy import Policy
 
 T = TypeVar("T")
+
+FP8_FORMATS = {"row_fp8", "block_fp8", "tile_fp8"}
+"""Those whose kernels also take a scale for each 128 columns of the input."""
+_FP8_INPUTS = {(name, BLOCK) for name in ("fp8_token", "fp8_group", "fp8_static")}
 
 
 class Rounding:
@@ -65,6 +72,19 @@ class Rounding:
             return UNROUNDED
         calibrated = isinstance(declared, InputScheme) and declared.name == named
         return _usable(declared, "activations") if calibrated else InputScheme(named)
+
+
+def has_fp8_kernel(policy: Policy, device: torch.device) -> bool:
+    """Whether the built-in engine multiplies in FP8 where a matrix `suits_fp8`, as it does on Hopper."""
+    hopper = device.type == "cuda" and torch.cuda.get_device_capability(device) == (9, 0)
+    return hopper and policy.kernels == "invariant"
+
+
+def suits_fp8(formats: Iterable[str], schemes: Sequence[InputScheme], experts: int = 1) -> bool:
+    """Whether the weights and inputs are FP8, and the modules of a matrix or an expert share their input."""
+    kinds, parts = {(each.name, each.group) for each in schemes}, len(schemes) // experts
+    shared = all(each == schemes[index - index % parts] for index, each in enumerate(schemes))
+    return set(formats) <= FP8_FORMATS and len(kinds) == 1 and kinds <= _FP8_INPUTS and shared
 
 
 def scheme_label(schemes: Iterable[InputScheme]) -> str:

@@ -9,8 +9,8 @@ from gates.formats.base import BLOCK, E4M3_MAX, block_amax, scale_for, spread, t
 from gates.formats.nvfp4 import E2M1_MAX, GROUP
 
 INT8_MAX = 127.0
-_SMALLEST_TOKEN_SCALE = 1 / (E4M3_MAX * 512)
-_SMALLEST_GROUP_AMAX = 1e-10
+SMALLEST_TOKEN_SCALE = 1 / (E4M3_MAX * 512)
+SMALLEST_GROUP_AMAX = 1e-10
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class InputScheme:
         """
         x = x.bfloat16().float()
         if self.name == "fp8_group":
-            scales = scale_for(block_amax(x, self.group).clamp(min=_SMALLEST_GROUP_AMAX), E4M3_MAX)
+            scales = scale_for(block_amax(x, self.group).clamp(min=SMALLEST_GROUP_AMAX), E4M3_MAX)
             return to_e4m3(x / spread(scales, x.shape[1], self.group)).bfloat16(), scales
         if self.grouped:
             scales = scale_for(block_amax(x, self.group), INT8_MAX)
@@ -64,7 +64,7 @@ class InputScheme:
             return x.new_full((len(x), 1), self.scale)
         amax = x.abs().amax(1, keepdim=True)
         if self.name == "fp8_token":
-            return scale_for(amax, E4M3_MAX).clamp(min=_SMALLEST_TOKEN_SCALE)
+            return scale_for(amax, E4M3_MAX).clamp(min=SMALLEST_TOKEN_SCALE)
         return scale_for(amax, {"int8_token": INT8_MAX, "nvfp4": E2M1_MAX * E4M3_MAX}[self.name])
 
 

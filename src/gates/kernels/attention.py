@@ -12,9 +12,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from gates.formats.fp8_cache import PEAK_WEIGHT
 from gates.kernels import e4m3
 from gates.kernels.contract import PAGE, Batch, LayerCache
-from gates.kernels.nvrtc import shared_limit
+from gates.kernels.nvrtc import Constants, architecture, launch, load_kernel, shared_limit
 from gates.kernels.overlap import FUSED, let_next_start, overlapped, prefetch, wait
 
 # At the 8B shape and 4,096 tokens on an H100, splits of 64 are up to 3% slower, and splits of 256 15%.
@@ -27,6 +28,11 @@ WIDE_HEAD_BYTES = 106_496  # of shared memory, for that many keys of a head wide
 WIDE_HEAD, WIDEST_QUERIES, WIDEST_KEYS = 256, 16, 32
 NO_WINDOW = 1 << 30
 SMALLEST_DOT = 16
+
+FP8_SPLIT_SOURCES = ("threads.cuh", "fp8_split.cu")
+RESIDENT = 5
+FP8_SPLIT_DIMS = (64, 128, 256)
+FP8_SPLIT_HEADS, FP8_SPLIT_THREADS = 8, 128  # of one block
 
 
 @triton.jit
@@ -45,10 +51,10 @@ def _cache_places(
 
 @triton.jit
 def _cached(places: tl.tensor, mask: tl.tensor, scales: tl.tensor) -> tl.tensor:
-    """Keys or values in bf16. Those of an fp8 cache are its codes, without their scale."""
+    """Keys or values in bf16, or the codes of an fp8 cache in fp16, without their scale."""
     found = tl.load(places, mask, other=0.0)
     if scales is not None:
-        found = e4m3.from_bytes(found)
+        found = e4m3.decoded(found)
     return found
 
 
@@ -89,6 +95,9 @@ def _attend_split(
         for first in tl.static_range(0, DIM, 32):
             prefetch(keys + starts + first, OVERLAP)
             prefetch(values + starts + first, OVERLAP)
+    if scales is not None:
+        q_scale, v_scale = tl.load(scales + kv_head), tl.load(scales + 2 * KV_HEADS + kv_head)
+        qk_scale = q_scale * tl.load(scales + KV_HEADS + kv_head)
     wait(OVERLAP)
     if active:
         heads = kv_head * GROUP + members
@@ -97,20 +106,20 @@ def _attend_split(
         k = _cached(keys + places, seen[:, None] & (dims < DIM), scales)
         v = _cached(values + places, seen[:, None] & (dims < DIM), scales)
         if scales is not None:
-            q = e4m3.scaled(q, tl.load(scales + kv_head)).to(tl.bfloat16)
+            q = e4m3.decoded(e4m3.scaled(q, q_scale, keys))
         products = tl.dot(q, tl.trans(k))
         if scales is not None:
-            products *= tl.load(scales + kv_head) * tl.load(scales + KV_HEADS + kv_head)
+            products *= qk_scale
         scores = tl.where(seen[None, :], products * SCALE, -float("inf"))
         peak = tl.max(scores, 1, keep_dims=True)
         weights = tl.exp2(scores - peak)
         total = tl.sum(weights, 1, keep_dims=True)
         part = (row * GROUP * KV_HEADS + heads) * splits + split
         if scales is not None:
-            weights = e4m3.rounded_weights(weights)
+            weights = e4m3.rounded_weights(weights, keys)
         mean = tl.dot(weights.to(v.dtype), v) / total
         if scales is not None:
-            mean *= tl.load(scales + 2 * KV_HEADS + kv_head)
+            mean *= v_scale * (1 / e4m3.PEAK_WEIGHT)
         tl.store(means + part * DIM + dims, mean, queries)
         tl.store(log_weights + part, peak + tl.log2(total), members < GROUP)
 
@@ -184,7 +193,7 @@ def _attend_prefill(
     q = tl.load(rotated + (place * (GROUP + 1) * KV_HEADS + head) * DIM + dims, inside, other=0.0)
     if scales is not None:
         q_scale = tl.load(scales + head // GROUP)
-        q = e4m3.scaled(q, q_scale).to(tl.bfloat16)
+        q = e4m3.decoded(e4m3.scaled(q, q_scale, keys))
     # Finite, since a window can hide a whole block of keys from a row.
     peak, total = tl.full((QUERIES, 1), -3e38, tl.float32), tl.zeros((QUERIES, 1), tl.float32)
     mixed = tl.zeros((QUERIES, SPAN), tl.float32)
@@ -202,12 +211,17 @@ def _attend_prefill(
         fade, weights = tl.exp2(peak - higher), tl.exp2(scores - higher)
         total = total * fade + tl.sum(weights, 1, keep_dims=True)
         if scales is not None:
-            weights = e4m3.rounded_weights(weights)
+            weights = e4m3.rounded_weights(weights, keys)
         mixed = tl.dot(weights.to(q.dtype), _cached(values + places, cached, scales), mixed * fade)
         peak = higher
     if scales is not None:
-        mixed *= tl.load(scales + 2 * KV_HEADS + head // GROUP)
+        mixed *= tl.load(scales + 2 * KV_HEADS + head // GROUP) * (1 / e4m3.PEAK_WEIGHT)
     tl.store(out + (place * GROUP * KV_HEADS + head) * DIM + dims, mixed / total, inside)
+
+
+def fp8_split_constants(scale: float, window: int, kv_heads: int, group: int, dim: int) -> Constants:
+    sizes = {"WINDOW": window, "KV_HEADS": kv_heads, "GROUP": group, "DIM": dim, "SPLIT": SPLIT, "RESIDENT": RESIDENT}
+    return ("SCALE", f"{scale:.9e}f"), ("PEAK_WEIGHT", f"{PEAK_WEIGHT}f"), *sizes.items()
 
 
 def attend(rotated: Tensor, batch: Batch, cache: LayerCache, window: int | None, scale: float) -> Tensor:
@@ -216,7 +230,7 @@ def attend(rotated: Tensor, batch: Batch, cache: LayerCache, window: int | None,
     group, span = heads // kv_heads, max(triton.next_power_of_2(dim), SMALLEST_DOT)
     window = min(window or NO_WINDOW, NO_WINDOW)
     width = batch.tables.shape[1]
-    inputs = (rotated, *cache.operands(), batch.positions, batch.tables, width)
+    inputs = (rotated, *e4m3.operands(cache), batch.positions, batch.tables, width)
     shape = (math.log2(math.e) * scale, window, kv_heads, group, dim, span, PAGE)
     out = rotated.new_empty(rows, heads * dim)
     if batch.sequences:
@@ -234,16 +248,14 @@ def attend(rotated: Tensor, batch: Batch, cache: LayerCache, window: int | None,
     means = out.new_empty(rows, heads, splits, dim, dtype=torch.float32)
     log_weights = means.new_empty(rows, heads, splits)
     group_span, overlap = max(triton.next_power_of_2(group), SMALLEST_DOT), overlapped(out)
-    _attend_split[splits, kv_heads, rows](
-        *inputs,
-        splits,
-        means,
-        log_weights,
-        *shape,
-        group_span,
-        split,
-        **overlap,
-    )
+    if inputs[1].dtype == torch.float8_e4m3fn and dim in FP8_SPLIT_DIMS:
+        defined = fp8_split_constants(*shape[:5])
+        kernel = load_kernel("fp8_split", FP8_SPLIT_SOURCES, defined, architecture(out.device))
+        grid = (splits, kv_heads * triton.cdiv(group, FP8_SPLIT_HEADS), rows)
+        launch(kernel, grid, FP8_SPLIT_THREADS, *inputs, means, log_weights, overlap=overlap["OVERLAP"])
+    else:
+        outputs = (splits, means, log_weights)
+        _attend_split[splits, kv_heads, rows](*inputs, *outputs, *shape, group_span, split, **overlap)
     merging = (window, heads, dim, span, split, MERGED_AT_ONCE)
     _merge_splits[heads, rows](
         means, log_weights, batch.positions, splits, out, *merging, num_warps=1, **overlap

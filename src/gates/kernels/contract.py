@@ -35,12 +35,6 @@ class LayerCache(NamedTuple):
     def scale(self, part: int) -> Tensor | None:
         return None if self.scales is None else self.scales[part]
 
-    def operands(self) -> tuple[Tensor, Tensor, Tensor | None]:
-        """As the kernels take it: E4M3 goes as bytes."""
-        if self.scales is None:
-            return self
-        return self.keys.view(torch.uint8), self.values.view(torch.uint8), self.scales
-
 
 class Rotation(NamedTuple):
     """What happens to queries and keys between their projection and the attention."""

@@ -21,6 +21,7 @@ from gates.kernels.nvrtc import (
 )
 from gates.kernels.tiling import (
     GROUP_ROWS,
+    Fp8Tiling,
     RowTiling,
     Tiling,
     WideTiling,
@@ -53,7 +54,7 @@ def constants(
     out: int,
     columns: int,
     gated: str | None,
-    tiling: Tiling | RowTiling | WideTiling,
+    tiling: Tiling | RowTiling | WideTiling | Fp8Tiling,
     x_scaled: bool,
     all_bf16: bool = False,
 ) -> Constants:

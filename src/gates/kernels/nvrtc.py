@@ -78,7 +78,7 @@ def _stream(device_index: int, handle: int) -> core.Stream:
 
 def launch(
     kernel: core.Kernel,
-    grid: int | tuple[int, int],
+    grid: int | tuple[int, ...],
     threads: int,
     *arguments: Tensor | int | None,
     overlap: bool = False,

@@ -14,7 +14,7 @@ constexpr int BLOCK_WARPS = WARPS / RANGES;
 constexpr bool EVEN = UNITS == WARPS * STEPS;
 static_assert(COLUMNS % RING == 0 && (RANGES == 1 || EVEN && WARPS % RANGES == 0 && STEPS % COLUMNS == 0));
 
-// Two halves of a reader's `load`. It addresses a unit's own bytes as such, and its scales elsewhere by their type.
+// The half of a reader's `load` that `LoadScales` leaves.
 struct LoadBytes {
   template <class Field>
   INLINE void operator()(Field& field, const char* address, bool) const {
@@ -23,13 +23,6 @@ struct LoadBytes {
   }
   template <class Field>
   INLINE void operator()(Field&, const Field*, bool) const {}
-};
-
-struct LoadScales {
-  template <class Field>
-  INLINE void operator()(Field&, const char*, bool) const {}
-  template <class Field>
-  INLINE void operator()(Field& field, const Field* address, bool) const { field = *address; }
 };
 
 // A warp's units in turn. Their bytes wait in registers, or in shared memory if STAGED.

@@ -73,6 +73,14 @@ struct ToRegisters {
   INLINE void operator()(u32& field, const void* address, bool) const { field = load_word(address); }
 };
 
+// A reader's `load` of its scales alone. It addresses those by their type, and a unit's own bytes as such.
+struct LoadScales {
+  template <class Field>
+  INLINE void operator()(Field&, const char*, bool) const {}
+  template <class Field>
+  INLINE void operator()(Field& field, const Field* address, bool) const { field = *address; }
+};
+
 INLINE uint4 load_activations(const void* address) {
   uint4 v;
   asm("ld.global.v4.u32 {%0, %1, %2, %3}, [%4];" : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "l"(address));

@@ -50,7 +50,7 @@ constexpr int TILE_BLOCKS = (TILE_COUNT + TILES - 1) / TILES;
 // This block's share of the work. A kernel adds what its jobs are:
 //   jobs()                                  their number
 //   expert(job), first_tile(job), pass(job) the weights, and the rows of the arranged x
-//   rows(job)                               whose has(n) and place(n) say if and where the pass's row n is stored
+//   rows(job)                               for `store_totals`
 //   halved(job)                             whether it has four tiles in place of eight, as only a block's last may
 struct Share {
   INLINE int first_job() const { return blockIdx.x / SPLITS; }
@@ -204,22 +204,6 @@ INLINE void add_halves(const Totals& kept, int split, Inbox& inbox, Totals& tota
   }
   pin(totals);
   ++inbox.round;
-}
-
-template <class Rows>
-INLINE void store_totals(const Outputs& outputs, int tile, int first_row, Rows rows, const Totals& totals) {
-  const RowPair pair(outputs, tile, lane_row());
-#pragma unroll
-  for (int activate = 0; activate <= GATED; ++activate) {
-    if (activate ? !outputs.activated : !outputs.products) continue;
-#pragma unroll
-    for (int i = 0; i < OWN_GROUPS * 2; ++i) {
-      const int n = first_row + i / 2 * 8 + lane() % 4 * 2 + i % 2, upper = i / 2 * 4 + i % 2;
-      if (!rows.has(n)) continue;
-      if (activate) pair.store_activated(rows.place(n), totals[upper], totals[upper + 2]);
-      else pair.store_products(rows.place(n), totals[upper], totals[upper + 2]);
-    }
-  }
 }
 
 // All that the four spare warps do in a halved job.

@@ -67,6 +67,8 @@ def _rope_store(
     cos, sin = tl.load(cosines + angles), tl.load(sines + angles) * tl.where(dims < PAIRS, -1.0, 1.0)
     if 2 * PAIRS < DIM:
         cos, sin = tl.where(dims < 2 * PAIRS, cos, 1.0), tl.where(dims < 2 * PAIRS, sin, 0.0)
+    if scales is not None:
+        k_scale, v_scale = tl.load(scales + KV_HEADS + kv_head), tl.load(scales + 2 * KV_HEADS + kv_head)
     wait(OVERLAP)
 
     source, target = qkv + row * (GROUP + 2) * KV_HEADS * DIM, rotated + row * (GROUP + 1) * KV_HEADS * DIM
@@ -81,8 +83,7 @@ def _rope_store(
     tl.store(target + q_start + dims, q, inside & (members < GROUP))
     tl.store(target + k_start + dims, k, inside)
     if scales is not None:
-        k = e4m3.to_bytes(e4m3.scaled(k, tl.load(scales + KV_HEADS + kv_head)))
-        v = e4m3.to_bytes(e4m3.scaled(v, tl.load(scales + 2 * KV_HEADS + kv_head)))
+        k, v = e4m3.scaled(k, k_scale, keys), e4m3.scaled(v, v_scale, values)
     tl.store(keys + cached, k, inside)
     tl.store(values + cached, v, inside)
 
@@ -97,7 +98,7 @@ def rope_store(qkv: Tensor, rotation: Rotation, batch: Batch, cache: LayerCache)
     _rope_store[len(qkv), kv_heads](
         qkv,
         rotated,
-        *cache.operands(),
+        *e4m3.operands(cache),
         batch.positions,
         batch.tables,
         table_stride,

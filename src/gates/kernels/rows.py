@@ -5,18 +5,25 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from gates.formats.base import BLOCK
+from gates.kernels.fp8_rows import Fp8Rows, Scaling, empty_rows, store_codes, warps_for
 from gates.kernels.overlap import let_next_start, overlapped, wait
 
 SPAN = 1024
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["room"])
 def _add_norm(
     residual: tl.tensor,
     update: tl.tensor,
     weight: tl.tensor,
     total: tl.tensor,
     normed: tl.tensor,
+    room: tl.int32,
+    codes: tl.tensor,
+    scales: tl.tensor,
+    stored: tl.tensor,
+    GROUPED: tl.constexpr,
     EPS: tl.constexpr,
     WIDTH: tl.constexpr,
     SPAN: tl.constexpr,
@@ -33,28 +40,49 @@ def _add_norm(
         x += tl.load(update + places, inside, other=0.0)
     if total is not None:
         tl.store(total + places, x, inside)
-    tl.store(normed + places, x * tl.rsqrt(tl.sum(x * x) / WIDTH + EPS) * gain, inside)
+    result = x * tl.rsqrt(tl.sum(x * x) / WIDTH + EPS) * gain
+    tl.store(normed + places, result, inside)
+    if codes is not None:
+        values = tl.where(inside, result, 0.0).to(tl.bfloat16)
+        store_codes(values, tl.program_id(0), room, codes, scales, stored, GROUPED, WIDTH, SPAN)
 
 
 def add_norm(residual: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
     total, normed = torch.empty_like(residual), torch.empty_like(residual, dtype=torch.bfloat16)
-    _launch_norm(residual, update, weight, total, normed, eps)
+    _launch_norm((residual, update, weight, total, normed), eps)
     return total, normed
+
+
+def add_norm_rounded(
+    residual: Tensor, update: Tensor | None, weight: Tensor, eps: float, scaling: Scaling
+) -> tuple[Tensor, Tensor, Fp8Rows]:
+    """`add_norm`, and `round_rows` of its norm."""
+    total, normed = torch.empty_like(residual), torch.empty_like(residual, dtype=torch.bfloat16)
+    rows = empty_rows(residual, scaling)
+    _launch_norm((residual, update, weight, total, normed), eps, rows, scaling.stored)
+    return total, normed, rows
 
 
 def norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     normed = torch.empty_like(x)
-    _launch_norm(x, None, weight, None, normed, eps)
+    _launch_norm((x, None, weight, None, normed), eps)
     return normed
 
 
 def _launch_norm(
-    x: Tensor, update: Tensor | None, weight: Tensor, total: Tensor | None, normed: Tensor, eps: float
+    tensors: tuple[Tensor, *tuple[Tensor | None, ...]],
+    eps: float,
+    rounded: Fp8Rows | None = None,
+    stored: Tensor | None = None,
 ) -> None:
-    rows, width = x.shape
-    span = triton.next_power_of_2(width)
-    warps = min(max(span // 512, 4), 16)
-    _add_norm[(rows,)](x, update, weight, total, normed, eps, width, span, num_warps=warps, **overlapped(x))
+    rows, width = tensors[0].shape
+    span = max(triton.next_power_of_2(width), BLOCK if rounded else 1)
+    codes = (
+        (rounded.places, *rounded[:2], stored, rounded.grouped) if rounded else (0, None, None, None, False)
+    )
+    _add_norm[(rows,)](
+        *tensors, *codes, eps, width, span, num_warps=warps_for(span), **overlapped(tensors[0])
+    )
 
 
 @triton.jit

@@ -78,6 +78,29 @@ class WideTiling(NamedTuple):
     """Nearly all that a multiprocessor has, so it holds one block."""
 
 
+class Fp8Tiling(NamedTuple):
+    splits: int
+    """Blocks in a cluster, which split `in`. This is the one choice that changes bits."""
+    rows: int
+    """Of x, in one block."""
+    warps: int
+    """That multiply."""
+    tiles: int
+    """In one block: one or two for each warp."""
+    resident_blocks: int
+    shared_bytes: int
+    late: int = 0
+    """1 if the next kernel may start only under the stores."""
+    evict: int = 0
+    routed: int = 0
+    """1 for experts."""
+
+    @property
+    def threads(self) -> int:
+        """As `fp8.cu` has them."""
+        return 32 * (self.warps + (4 if self.warps == 8 and self.tiles * self.rows >= 1024 else 2))
+
+
 def _ceil(count: int, size: int) -> int:
     return -(-count // size)
 
@@ -158,6 +181,21 @@ def wide_tiling_for(out: int, columns: int, rows: int, multiprocessors: int) -> 
     rounds, rest = divmod(jobs(best), multiprocessors)
     halves = (best.tiles, best.splits) == (8, 1) and rounds > 0 and 0 < 2 * rest <= multiprocessors
     return best._replace(halved=int(halves), eager=int(rows <= 64))
+
+
+@functools.cache
+def fp8_tiling_for(out: int, columns: int, rows: int, prefill: bool) -> Fp8Tiling:
+    splits = 1 if prefill or out >= WIDE or columns < 2048 else 4 if out <= NARROW else 2
+    size = next((size for size in (8, 32, 64) if rows <= size), 128)
+    tiles = 16 if splits == 1 and out * _ceil(rows, size) >= WIDE else 8
+    return Fp8Tiling(splits, size, 8, tiles, 1, 200 * 1024)
+
+
+@functools.cache
+def fp8_experts_tiling_for(size: int) -> Fp8Tiling:
+    if size <= PASS_ROWS:
+        return Fp8Tiling(1, size, 4, 4, 3, 72 * 1024, routed=1)
+    return Fp8Tiling(1, size, 8, 8, 1, 200 * 1024, routed=1)
 
 
 def batches_for_each_tiling(most: int) -> list[int]:

@@ -19,18 +19,13 @@ extern "C" __global__ void __launch_bounds__(256) arrange(const char* x, const f
 struct Passes : Share {
   int passes, all_rows, whole = TILE_BLOCKS * passes / gridDim.x * gridDim.x;
 
-  struct Rows {
-    int first, end;
-    INLINE bool has(int n) const { return first + n < end; }
-    INLINE int place(int n) const { return first + n; }
-  };
   INLINE int jobs() const { return HALVED ? 2 * TILE_BLOCKS * passes - whole : TILE_BLOCKS * passes; }
   INLINE bool halved(int job) const { return HALVED && job >= whole; }
   INLINE int uncut(int job) const { return halved(job) ? (job + whole) / 2 : job; }
   INLINE int expert(int) const { return 0; }
   INLINE int first_tile(int job) const { return uncut(job) / passes * TILES + (halved(job) ? (job - whole) % 2 * 4 : 0); }
   INLINE int pass(int job) const { return uncut(job) % passes; }
-  INLINE Rows rows(int job) const { return {pass(job) * ROWS, all_rows}; }
+  INLINE PassRows rows(int job) const { return {pass(job) * ROWS, all_rows}; }
 };
 
 extern "C" __global__ void __launch_bounds__(MULTIPLIERS + LOADERS, 1)

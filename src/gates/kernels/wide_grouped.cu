@@ -16,18 +16,12 @@ struct GroupedJobs : Share {
   const int4* spans;
   int groups;
 
-  struct Rows {
-    const int* choices;
-    int count;
-    INLINE bool has(int n) const { return n < count; }
-    INLINE int place(int n) const { return choices[n]; }
-  };
   INLINE int jobs() const { return TILE_BLOCKS * groups; }
   INLINE bool halved(int) const { return false; }
   INLINE int expert(int job) const { return spans[pass(job)].x; }
   INLINE int first_tile(int job) const { return job % TILE_BLOCKS * TILES; }
   INLINE int pass(int job) const { return job / TILE_BLOCKS; }
-  INLINE Rows rows(int job) const { return {choices + spans[pass(job)].y, spans[pass(job)].z}; }
+  INLINE ChosenRows rows(int job) const { return {choices + spans[pass(job)].y, spans[pass(job)].z}; }
 };
 
 extern "C" __global__ void __launch_bounds__(MULTIPLIERS + LOADERS, 1)

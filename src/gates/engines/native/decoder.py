@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -116,10 +117,11 @@ class Decoder:
         embedded = _scaled(self.embedding.rows(run.batches[0].tokens), spec.embedding_scale)
         residual, update = _show(tap, "embedding", None, embedded), None  # [rows, hidden]
         for index, layer in enumerate(self.layers):
-            residual, x = ops.add_norm(residual, update, layer.attn_norm, spec.norm_eps)
+            residual, x = layer.qkv.add_norm(ops, residual, update, layer.attn_norm, spec.norm_eps)
             update = self._attention(index, _show(tap, "attn_norm", index, x), run)
             update = _scaled(self._normed(update, layer.attn_out_norm), spec.update_scale)
-            residual, x = ops.add_norm(residual, update, layer.mlp_norm, spec.norm_eps)
+            add_norm = partial(layer.gate_up.add_norm, ops) if layer.gate_up else ops.add_norm
+            residual, x = add_norm(residual, update, layer.mlp_norm, spec.norm_eps)
             update = self._mlp(index, residual, _show(tap, "mlp_norm", index, x), run)
             update = _scaled(self._normed(update, layer.mlp_out_norm), spec.update_scale)
             if tap is not None or layer.layer_scale is not None:  # the sum that the next norm would make

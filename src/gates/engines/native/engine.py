@@ -21,8 +21,8 @@ from gates.engines.native.ops import ops_for
 from gates.engines.native.rounded import RoundedExperts, RoundedLinear
 from gates.engines.native.session import NativeSession
 from gates.engines.native.weights import LoadedWeights, WeightStore
-from gates.engines.protocols import Experts, Placement, See, Tap
-from gates.engines.rounding import Rounding, scheme_label
+from gates.engines.protocols import FP8_KERNEL, Experts, Placement, See, Tap
+from gates.engines.rounding import Rounding, has_fp8_kernel, scheme_label, suits_fp8
 from gates.formats.bf16 import Bf16
 from gates.formats.inputs import UNROUNDED, InputScheme
 from gates.formats.registry import AS_STORED, HEAD_ONLY
@@ -163,6 +163,10 @@ class NativeEngine(ProbedEngine):
         schemes = self._schemes(placement)
         if set(schemes) == {UNROUNDED}:
             return ExpertLinear(stack, own, placement)
+        if self._in_fp8(placement, schemes, len(stack)):
+            from gates.engines.native.fp8 import Fp8Experts
+
+            return Fp8Experts(stack, placement, schemes)
         return RoundedExperts(stack, own, placement, schemes, self.device)
 
     def _schemes(self, placement: Placement) -> list[InputScheme]:
@@ -174,12 +178,23 @@ class NativeEngine(ProbedEngine):
         placement.activations = scheme_label(schemes)
         return schemes
 
+    def _in_fp8(self, placement: Placement, schemes: Sequence[InputScheme], experts: int = 1) -> bool:
+        """Whether the tensor cores multiply this matrix in FP8. It also records that in `placement`."""
+        able = has_fp8_kernel(self._policy, self.device) and not placement.dequantized
+        if able := able and suits_fp8(placement.format.split("+"), schemes, experts):
+            placement.kernel = FP8_KERNEL
+        return able
+
     def _linear(self, role: str, layer: int | None, phase: str, format: str) -> Linear:
         pieces, own, placement = self._place(role, layer, phase, format)
         schemes = self._schemes(placement)
         placement.kv_cache = self._rounding.kv_cache if role == "qkv" else None
         if set(schemes) == {UNROUNDED}:
             return Linear(pieces, own, placement)
+        if self._in_fp8(placement, schemes):
+            from gates.engines.native.fp8 import Fp8Linear
+
+            return Fp8Linear(pieces, placement, schemes[0])
         sizes = [out for out, _ in self.spec.modules(role, layer).values()]
         return RoundedLinear(pieces, own, placement, list(zip(schemes, sizes, strict=True)))
 

@@ -61,6 +61,12 @@ class Linear:
     invariant: bool
     placement: Placement
 
+    def add_norm(
+        self, ops: Ops, residual: Tensor, update: Tensor | None, weight: Tensor, eps: float
+    ) -> tuple[Tensor, Tensor]:
+        """`ops.add_norm`, where the norm is this matrix's input."""
+        return ops.add_norm(residual, update, weight, eps)
+
     def __call__(self, x: Tensor, sizes: Sequence[int] = ()) -> Tensor:
         self.placement.calls += 1
         products = [piece.multiply(x) if self.invariant else piece.vendor(x, sizes) for piece in self.pieces]

@@ -14,12 +14,10 @@ from gates.engines.native.mixture import ExpertLinear
 from gates.engines.native.ops import Ops
 from gates.engines.native.stacks import Stack
 from gates.engines.protocols import Placement
+from gates.engines.rounding import FP8_FORMATS
 from gates.formats.base import BLOCK, SLAB_WEIGHTS, join_rows
 from gates.formats.inputs import UNROUNDED, InputScheme
 from gates.kernels.contract import Route
-
-# The formats whose kernels take a scale for each 128 columns of the input.
-_TAKE_BLOCK_SCALES = {"row_fp8", "block_fp8", "tile_fp8"}
 
 
 class RoundedLinear(Linear):
@@ -35,7 +33,7 @@ class RoundedLinear(Linear):
         """`parts` has the scheme and the `out` of each module, such as q, k and v."""
         super().__init__(pieces, invariant, placement)
         self._parts = parts
-        self._block_scales = invariant and set(placement.format.split("+")) <= _TAKE_BLOCK_SCALES
+        self._block_scales = invariant and set(placement.format.split("+")) <= FP8_FORMATS
         self._unbiased = [copy.copy(piece) for piece in pieces]  # they share the weights
         for piece in self._unbiased:
             piece.bias = None
@@ -140,7 +138,7 @@ class RoundedExperts(ExpertLinear):
         if not scheme.grouped:
             codes, scales = scheme.quantize(x)
             return multiply(codes, route).unflatten(0, (len(x), -1)).mul_(scales[:, None]).flatten(0, 1)
-        if x.is_cuda and self.placement.format in _TAKE_BLOCK_SCALES and scheme.group == BLOCK:
+        if x.is_cuda and self.placement.format in FP8_FORMATS and scheme.group == BLOCK:
             codes, scales = scheme.quantize(x)
             return self.stack.multiply(codes, route, scales)
         values = scheme.round(x)

@@ -63,7 +63,7 @@ def _time_engines(seen: Observations) -> Timed:
     engines, settings, timings = [record.engine for record in seen.records], seen.gate.throughput, []
     sides = {f"{name}'s": engine.describe() for name, engine in zip(SIDES, engines, strict=True)}
     dequantized = " and the ".join(name for name, each in sides.items() if each.dequantized)
-    simulated = " and the ".join(name for name, each in sides.items() if each.rounds_inputs)
+    simulated = " and the ".join(name for name, each in sides.items() if each.simulates_inputs)
     if settings.enabled and not simulated:
         graphs = all(engine.graphs for engine in engines)
         schedule = engine_schedule(settings, seen.job.workload, seen.job.sides, graphs)
