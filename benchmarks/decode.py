@@ -114,6 +114,9 @@ def measure_vllm(peer: Vllm, cases: list[Case], others: list[Vllm]) -> Iterator[
         yield _prefill_row(name, cases[0].shape, peer.ask("prefill_seconds", PREFILL_TOKENS))
         for case, arguments in asked:
             yield _decode_row(name + ON_DEVICE, case, peer.ask("device_step_seconds", *arguments))
+        yield _prefill_row(
+            name + ON_DEVICE, cases[0].shape, peer.ask("device_prefill_seconds", PREFILL_TOKENS)
+        )
 
 
 def measure_transformers(engines: list[str], cases: list[Case], device: torch.device) -> Iterator[Row]:

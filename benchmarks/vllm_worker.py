@@ -6,8 +6,10 @@ import random
 import statistics
 import sys
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from importlib import import_module
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -26,8 +28,11 @@ def new_tokens(batch: int, length: int) -> int:
     return (1 + REPEATS) * SPAN + batch * length // LEAST_CHUNK + 4
 
 
-def kernel_times(work: Callable[[], object]) -> list[tuple[int, int]]:
-    """The start and the end, in ns, of each kernel and copy that `work` launches."""
+def busy_seconds(name: str, work: Callable[[], object]) -> float:
+    """From the first kernel's start to the last one's end, less the waits for the host.
+
+    It also logs each kernel's share of that: the time by which it ends later than all before it.
+    """
     import torch
 
     torch.cuda.synchronize()
@@ -35,19 +40,22 @@ def kernel_times(work: Callable[[], object]) -> list[tuple[int, int]]:
         work()
         torch.cuda.synchronize()
     events, gpu = profile.profiler.kineto_results.events(), torch.autograd.DeviceType.CUDA
-    return [(event.start_ns(), event.end_ns()) for event in events if event.device_type() == gpu]
-
-
-def busy_seconds(kernels: Iterable[tuple[int, int]]) -> float:
-    """From the first kernel's start to the last one's end, less the waits for the host."""
-    ordered = sorted(kernels)
-    busy, reached = 0, ordered[0][0]
-    for start, end in ordered:
+    kernels = sorted(
+        (each.start_ns(), each.end_ns(), each.name()) for each in events if each.device_type() == gpu
+    )
+    busy, reached = Counter[str](), 0
+    for start, end, kernel in kernels:
         if start - reached > LONGEST_DEVICE_GAP_NS:
             reached = start
-        busy += max(end - reached, 0)
+        busy[kernel[:60]] += max(end - reached, 0)
         reached = max(end, reached)
-    return busy / 1e9
+    print(
+        f"Profile of {name}, in µs:",
+        *(f"{ns / 1000:10.0f} {kernel}" for kernel, ns in busy.most_common(12)),
+        sep="\n",
+        flush=True,
+    )
+    return busy.total() / 1e9
 
 
 class Worker:
@@ -95,14 +103,17 @@ class Worker:
         """A step's time if the GPU never waited for the host. The profiler slows all later launches."""
         with self._decoding(batch, length) as advance:
             advance()
-            return busy_seconds(kernel_times(advance)) / SPAN
+            return busy_seconds(f"{SPAN} steps at batch {batch}", advance) / SPAN
 
     def prefill_seconds(self, length: int) -> float:
-        def prefill() -> None:
-            self._llm.generate(self._prompt(length), _greedy(1), use_tqdm=False)
+        self._prefill(length)
+        return statistics.median(_seconds(partial(self._prefill, length)) for _ in range(REPEATS))
 
-        prefill()
-        return statistics.median(_seconds(prefill) for _ in range(REPEATS))
+    def device_prefill_seconds(self, length: int) -> float:
+        return busy_seconds("prefill", partial(self._prefill, length))
+
+    def _prefill(self, length: int) -> None:
+        self._llm.generate(self._prompt(length), _greedy(1), use_tqdm=False)
 
     def _prompt(self, length: int) -> dict[str, list[int]]:
         return {"prompt_token_ids": self._random.choices(range(self._vocabulary), k=length)}

@@ -73,13 +73,14 @@ def test_short_prompts_pass_through_a_matrix_together(model):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("hidden", [576, 4096])
-@pytest.mark.parametrize("format", ["bf16", "lossless12", "tile_fp8", "nvfp4", "int4"])
+@pytest.mark.parametrize("format", ["bf16", "lossless12", "tile_fp8", "nvfp4", "int4", "rounded"])
 def test_at_sizes_where_cublas_has_many_methods(format, hidden):
     """Rows of 576 leave every other prompt off the alignment that it has alone."""
     config = {"model_type": "llama", "vocab_size": 4096, "num_hidden_layers": 2, "hidden_size": hidden}
     config |= {"intermediate_size": 14336, "num_attention_heads": hidden // 64}
     store = WeightStore(RandomCheckpoint("wide", config), torch.device("cuda", 0))
-    engine, prompts = NativeEngine(store, everywhere(format)), prompts_of([*LENGTHS, 256, 1025] * 3 + [2100])
+    engine = NativeEngine(store, ROUNDED if format == "rounded" else everywhere(format))
+    prompts = prompts_of([*LENGTHS, 256, 1025] * 3 + [2100])
     expected, session = alone(engine, prompts), engine.open([len(prompt) + 1 for prompt in prompts])
     for replay in (False, True):
         assert same_bits(together(session, prompts, replay), expected)

@@ -5,8 +5,10 @@ import torch
 from support.driving import batch_of
 
 from gates.formats.registry import BUILT_IN, find_format
-from gates.kernels.contract import PAGE, LayerCache, Rotation
+from gates.kernels.contract import PAGE, Groups, LayerCache, Rotation
 from gates.kernels.tiling import (
+    fp8_experts_tiling_for,
+    fp8_tiling_for,
     grouped_tiling_for,
     row_tiling_for,
     single_tiling_for,
@@ -22,7 +24,7 @@ from triton.backends.compiler import GPUTarget  # noqa: E402
 from triton.compiler import ASTSource  # noqa: E402
 from triton.runtime.jit import mangle_type  # noqa: E402
 
-from gates.kernels import attention, linear, nvrtc, ops, overlap, routing, stacks  # noqa: E402
+from gates.kernels import attention, e4m3, fp8, fp8_rows, linear, nvrtc, ops, overlap, routing, rows, stacks  # noqa: E402
 
 # Bytes for one block, from the CUDA programming guide's table of compute capabilities.
 SHARED_LIMITS = {80: 166_912, 86: 101_376, 89: 101_376, 90: 232_448, 100: 232_448, 120: 101_376}
@@ -76,6 +78,28 @@ def test_the_kernels_with_bf16_products_compile(reader):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    ("reader", "grouped", "tiling"),
+    [
+        ("RowFp8", False, fp8_tiling_for(4096, 14336, 128, False)),
+        ("TileFp8", True, fp8_tiling_for(4096, 14336, 2048, True)),
+        ("BlockFp8", False, fp8_experts_tiling_for(16)),
+    ],
+)
+def test_the_fp8_kernel_compiles_and_fits(reader, grouped, tiling):
+    assert tiling.resident_blocks * tiling.shared_bytes <= SHARED_LIMITS[nvrtc.HOPPER]
+    constants = linear.constants(reader, 4096, 14336, "silu", tiling, grouped)
+    assert b"fp8" in bytes(nvrtc.compile_files(fp8.SOURCES, constants, nvrtc.HOPPER).code)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("arch", "group", "dim"), [(89, 18, 256), (90, 4, 128), (120, 3, 64)])
+def test_the_attention_over_an_fp8_cache_compiles(arch, group, dim):
+    constants = attention.fp8_split_constants(0.1, 4096, 2, group, dim)
+    assert b"fp8_split" in bytes(nvrtc.compile_files(attention.FP8_SPLIT_SOURCES, constants, arch).code)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("arch", SHARED_LIMITS)
 def test_each_cuda_kernel_compiles(arch):
     """Their shared memory is static, and the assembler refuses more than the 48 KB that every GPU has."""
@@ -124,6 +148,7 @@ def test_the_kernels_of_experts_compile(arch, reader, bits):
         *((arch, dim, None, False) for arch in SHARED_LIMITS for dim in (256, 512)),
         (80, 30, 8, False),
         (86, 64, None, True),
+        (89, 80, 8, True),
     ],
 )
 def test_each_triton_launch_compiles_and_fits(arch, dim, window, fp8, monkeypatch):
@@ -151,6 +176,7 @@ def test_each_triton_launch_compiles_and_fits(arch, dim, window, fp8, monkeypatc
 
     monkeypatch.setattr(triton.JITFunction, "run", compile_instead)
     monkeypatch.setattr(overlap, "can_overlap", lambda device: arch >= 90)
+    monkeypatch.setattr(e4m3, "architecture", lambda device: arch)
     monkeypatch.setattr(attention, "shared_limit", lambda device: SHARED_LIMITS[arch])
     x, pages = torch.zeros(2, 10 * dim), torch.zeros(1, 2, PAGE, dim).bfloat16()
     tokens, norm = torch.zeros(2, dtype=torch.int64), torch.ones(dim) if window else None
@@ -167,6 +193,13 @@ def test_each_triton_launch_compiles_and_fits(arch, dim, window, fp8, monkeypatc
         ops.attend(rotated, batch, cache, window, dim**-0.5)
 
     overlapping = {"_add_norm", "_activate", "_best", "_rope_store", "_attend_split", "_merge_splits"}
+    if (arch, dim) == (nvrtc.HOPPER, 256):
+        rows.add_norm_rounded(x, x, x[0], 1e-5, fp8_rows.Scaling(grouped=True))
+        fp8_rows.round_rows(x.bfloat16(), fp8_rows.Scaling())
+        fp8_rows.round_rows(
+            x.bfloat16(), fp8_rows.Scaling(stored=x[0]), Groups(tokens.int(), tokens.int(), 8)
+        )
+        overlapping.add("_round_rows")
     assert compiled.keys() == overlapping | {"_attend_prefill"}
     waiting = {name for name, ptx in compiled.items() if "griddepcontrol.wait" in ptx}
     assert waiting == (overlapping if arch >= 90 else set())

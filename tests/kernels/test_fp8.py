@@ -27,7 +27,7 @@ STATIC = 0.004  # which clips the largest values
 SCHEMES = [("row_fp8", "fp8_token"), ("tile_fp8", "fp8_group")]
 OTHER_SCHEMES = [("row_fp8", "fp8_static"), ("row_fp8", "fp8_group"), ("block_fp8", "fp8_token")]
 # Most end in part of a tile, and in half a block or in part of a unit.
-SHAPES = [(6, 3), (302, 150), (2056, 4130), (6148, 2240), (16390, 576)]
+SHAPES = [(6, 3), (302, 150), (2056, 4130), (6148, 2240), (24590, 576)]
 BATCHES = [1, 8, 20, 50, 128]
 
 
@@ -36,7 +36,9 @@ def scaling_of(scheme):
 
 
 def rounded(x, scheme, scale=STATIC):
-    return round_input(x.cpu(), scheme, scale if scheme == "fp8_static" else None).nan_to_num().double().cuda()
+    return (
+        round_input(x.cpu(), scheme, scale if scheme == "fp8_static" else None).nan_to_num().double().cuda()
+    )
 
 
 def uneven_rows(count, columns):
@@ -49,8 +51,8 @@ def uneven_rows(count, columns):
 
 def test_the_shapes_reach_every_split_and_size():
     tilings = {fp8_tiling_for(*shape, batch, False) for shape in SHAPES for batch in BATCHES}
-    assert {tiling.splits for tiling in tilings} == {1, 2, 4}
-    assert {tiling.tiles // tiling.warps for tiling in tilings} == {1, 2}
+    assert {tiling.splits for tiling in tilings} == {1, 2}
+    assert {(tiling.warps, tiling.tiles) for tiling in tilings} == {(4, 4), (8, 8), (8, 16)}
     assert {tiling.rows for tiling in tilings} == {
         fp8_tiling_for(64, 64, n, False).rows for n in range(1, 300)
     }
@@ -92,7 +94,7 @@ def test_a_value_that_is_not_finite_spoils_its_own_row_alone(scheme, value):
 @pytest.mark.gpu
 @hopper
 @pytest.mark.parametrize("activation", ["silu", "gelu_tanh"])
-@pytest.mark.parametrize(("out", "columns", "count"), [(203, 150, 9), (1028, 4130, 70), (8200, 576, 130)])
+@pytest.mark.parametrize(("out", "columns", "count"), [(203, 150, 9), (1028, 4130, 70), (8204, 576, 130)])
 def test_a_gated_matrix_gives_its_activation_and_its_halves(activation, out, columns, count):
     parts = [find_format("row_fp8").quantize(rough_weight(out, columns, seed).cuda()) for seed in (0, 7)]
     matrix, bias = PackedMatrix([[part] for part in parts], gated=activation), normal(2 * out).cuda()

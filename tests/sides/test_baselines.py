@@ -9,6 +9,7 @@ import signal
 import sys
 import zipfile
 from contextlib import nullcontext
+from functools import partial
 
 import pytest
 import torch
@@ -80,7 +81,8 @@ def test_candidates_share_the_baselines_logits(
         steps.clear()
         again = run_gate(model, **CACHED, **lossy)
     assert (again["baseline"]["cached"], any(entries.glob("*.logits"))) == (True, on_disk)
-    assert len(steps) == whole - 39 * passes  # the others are those of the batch check
+    for_the_peak = 3 * (place == "cuda" and engine == "transformers")  # in place of its generation
+    assert len(steps) == whole - 39 * passes + for_the_peak  # the others are those of the batch check
     assert (outcome(again), again["gates"]["quality"]) == (outcome(fresh), fresh["gates"]["quality"])
 
 
@@ -283,3 +285,24 @@ def test_saving_replaces_only_a_file_of_its_own_kind(model, stored):
     for path in (model / "config.json", stored.parent, stored / "below"):
         with pytest.raises(InputError, match=r"gate\.save_baseline_tokens"):
             run_gate(model, gate__save_baseline_tokens=str(path))
+
+
+@pytest.mark.parametrize("rounding", [{}, {"activations": "fp8_token"}, {"kv_cache": "fp8"}], ids=str)
+def test_tokens_from_before_the_fp8_kernels_must_be_saved_again_where_those_run(
+    rounding, model, tmp_path, device
+):
+    sides = {"weights__down": "row_fp8"} | rounding
+    settings = {f"{side}__{key}": value for side in ("baseline", "policy") for key, value in sides.items()}
+    run, path = partial(run_gate, model, device=device.type, **settings), tmp_path / "tokens.json"
+    placements = run(gate__save_baseline_tokens=str(path))["baseline"]["placements"]
+    assert run(gate__baseline_tokens=str(path))["verdict"] == "promote"
+
+    earlier = json.loads(path.read_text())
+    del earlier["conditions"]["fp8_kernels"]
+    path.write_text(json.dumps(earlier))
+    in_fp8 = any(each["kernel"] == "cuda_fp8" for each in placements)
+    if in_fp8 or (device.type == "cuda" and "kv_cache" in rounding):
+        with pytest.raises(InputError, match=f"other kernels for FP8.*gate.save_baseline_tokens={path}$"):
+            run(gate__baseline_tokens=str(path))
+    else:
+        assert run(gate__baseline_tokens=str(path))["verdict"] == "promote"

@@ -30,7 +30,6 @@ NO_WINDOW = 1 << 30
 SMALLEST_DOT = 16
 
 FP8_SPLIT_SOURCES = ("threads.cuh", "fp8_split.cu")
-RESIDENT = 5
 FP8_SPLIT_DIMS = (64, 128, 256)
 FP8_SPLIT_HEADS, FP8_SPLIT_THREADS = 8, 128  # of one block
 
@@ -220,7 +219,7 @@ def _attend_prefill(
 
 
 def fp8_split_constants(scale: float, window: int, kv_heads: int, group: int, dim: int) -> Constants:
-    sizes = {"WINDOW": window, "KV_HEADS": kv_heads, "GROUP": group, "DIM": dim, "SPLIT": SPLIT, "RESIDENT": RESIDENT}
+    sizes = {"WINDOW": window, "KV_HEADS": kv_heads, "GROUP": group, "DIM": dim, "SPLIT": SPLIT}
     return ("SCALE", f"{scale:.9e}f"), ("PEAK_WEIGHT", f"{PEAK_WEIGHT}f"), *sizes.items()
 
 

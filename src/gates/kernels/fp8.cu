@@ -226,12 +226,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
 #pragma unroll
       for (int t = 0; t < TILES; ++t) {
         const i64 unit = (i64)(job.expert * TILE_COUNT + job.tile(t)) * UNITS + 2 * block;
-#if EVICT
-        asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;"
-               ::"r"(free.tile(t)), "l"(data + unit * FORMAT::BYTES), "r"(bytes), "r"(free.full().address), "l"(0x12F0000000000000ll) : "memory");
-#else
-        copy_announced(free.tile(t), data + unit * FORMAT::BYTES, bytes, free.full());
-#endif
+        copy_once(free.tile(t), data + unit * FORMAT::BYTES, bytes, free.full());
       }
     });
   } else if (role == 1 && lane() == 0) {

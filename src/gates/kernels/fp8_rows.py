@@ -51,6 +51,14 @@ def empty_rows(x: Tensor, scaling: Scaling, groups: Groups | None = None) -> Fp8
 
 
 @triton.jit
+def _divided(x: tl.tensor, scale: tl.tensor) -> tl.tensor:
+    """A division's own steps, less its branches for the ends of fp32's range, where E4M3 is 0 or saturated."""
+    reciprocal = tl.div_rn(1.0, scale)
+    rough = x * reciprocal
+    return tl.where(tl.abs(rough) < 2 * E4M3_MAX, tl.fma(tl.fma(-rough, scale, x), reciprocal, rough), rough)
+
+
+@triton.jit
 def store_codes(
     x: tl.tensor,
     place: tl.tensor,
@@ -82,7 +90,7 @@ def store_codes(
     four = columns // 4
     piece = (four // 8 * 2 + four % 2) ^ (place % 8)
     target = (blocks.to(tl.int64) * places + place) * BLOCK + piece * 16 + four // 2 % 4 * 4 + columns % 4
-    tl.store(codes + target, tl.div_rn(values, scale).to(tl.float8e4nv).to(tl.uint8, bitcast=True), inside)
+    tl.store(codes + target, _divided(values, scale).to(tl.float8e4nv).to(tl.uint8, bitcast=True), inside)
 
 
 @triton.jit(do_not_specialize=["sharing", "places"])

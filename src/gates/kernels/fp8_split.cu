@@ -74,7 +74,7 @@ INLINE float over_tokens(float value, Combine combine) {
 }
 
 // The grid is (splits, KV_HEADS x HEAD_BLOCKS, rows).
-extern "C" __global__ void __launch_bounds__(WARPS * 32, DIM <= 128 ? RESIDENT : 2)
+extern "C" __global__ void __launch_bounds__(WARPS * 32, DIM <= 128 ? 5 : 2)
     fp8_split(const u32* rotated, const char* keys, const char* values, const float* scales, const int* positions,
               const int* tables, i64 width, float* means, float* log_weights) {
   __shared__ __align__(16) unsigned short queries[HEADS][DIM / 2 + 32];

@@ -73,6 +73,13 @@ INLINE void copy_announced(u32 target, const void* source, int bytes, Barrier ba
                ::"r"(target), "l"(source), "r"(bytes), "r"(barrier.address) : "memory");
 }
 
+// The same, for bytes that L2 should drop first.
+INLINE void copy_once(u32 target, const void* source, int bytes, Barrier barrier) {
+  asm volatile("{ .reg .b64 first; createpolicy.fractional.L2::evict_first.b64 first;"
+               "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], first; }"
+               ::"r"(target), "l"(source), "r"(bytes), "r"(barrier.address) : "memory");
+}
+
 INLINE void copy_bulk(u32 target, const void* source, int bytes, Barrier barrier) {
   barrier.announce(bytes);
   copy_announced(target, source, bytes, barrier);

@@ -91,7 +91,6 @@ class Fp8Tiling(NamedTuple):
     shared_bytes: int
     late: int = 0
     """1 if the next kernel may start only under the stores."""
-    evict: int = 0
     routed: int = 0
     """1 for experts."""
 
@@ -185,9 +184,12 @@ def wide_tiling_for(out: int, columns: int, rows: int, multiprocessors: int) -> 
 
 @functools.cache
 def fp8_tiling_for(out: int, columns: int, rows: int, prefill: bool) -> Fp8Tiling:
-    splits = 1 if prefill or out >= WIDE or columns < 2048 else 4 if out <= NARROW else 2
+    splits = 1 if prefill or out >= WIDE or columns < VERY_NARROW else 2
     size = next((size for size in (8, 32, 64) if rows <= size), 128)
-    tiles = 16 if splits == 1 and out * _ceil(rows, size) >= WIDE else 8
+    passes = _ceil(rows, size)
+    if out * passes <= VERY_NARROW or out * passes <= NARROW < columns:
+        return Fp8Tiling(splits, size, 4, 4, 1, 200 * 1024)
+    tiles = 16 if splits == 1 and size == 128 and out * passes >= 1.5 * WIDE else 8
     return Fp8Tiling(splits, size, 8, tiles, 1, 200 * 1024)
 
 

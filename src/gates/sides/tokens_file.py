@@ -13,6 +13,7 @@ from gates.common.hashing import digest
 from gates.common.stored_file import StoredFile
 from gates.engines.devices import describe_device
 from gates.engines.protocols import Generated
+from gates.engines.rounding import Rounding, has_fp8_kernel, suits_fp8
 from gates.sides import provenance
 from gates.sides.side import Side
 from gates.sides.workload import Workload
@@ -29,6 +30,7 @@ _DIFFERENCES = {
     "checkpoint": "other weights",
     "baseline": "other formats in the baseline, or other rounding of its activations or cache",
     "prompts": "other prompts",
+    "fp8_kernels": "other kernels for FP8 activations or an FP8 cache, which round differently",
 }
 
 
@@ -93,7 +95,18 @@ def _conditions(baseline: Side, workload: Workload) -> dict[str, Any]:
         "prompts": digest(workload.prompts),
         "generation.max_new_tokens": workload.settings.max_new_tokens,
         "generation.stop_at_eos": workload.settings.stop_at_eos,
+        "fp8_kernels": _uses_fp8_kernels(baseline) or None,
     }
+
+
+def _uses_fp8_kernels(side: Side) -> bool:
+    """A GPU's kernels for FP8 activations and caches give other bits than those of 0.2, whose files lack this."""
+    if side.backend.name != "gates" or side.device.type != "cuda":
+        return False
+    rounding = Rounding(side.policy, side.model.quant_config)
+    inputs = side.arithmetic.inputs.items() if has_fp8_kernel(side.policy, side.device) else ()
+    products = (suits_fp8(rounding.site_formats(*use), schemes, len(schemes)) for use, schemes in inputs)
+    return bool(side.arithmetic.caches) or any(products)
 
 
 def _differences(stored: dict[str, Any], baseline: Side, workload: Workload) -> Iterator[str]:

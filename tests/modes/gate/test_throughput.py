@@ -92,10 +92,13 @@ def test_dequantized_weights_claim_no_speedup_and_pass_no_speed_limit(model, clo
     assert f"{side}'s weights ran dequantized" in check["notes"][0]
 
 
-@pytest.mark.parametrize("activations", ["bf16", "fp8_token"])
-def test_rounded_activations_claim_no_speedup(model, clock, activations):
-    result = run_gate(model, **TIMED, policy__weights__down="row_fp8", policy__activations=activations)
-    assert result["gates"]["throughput"]["speedup"] == (pytest.approx(2) if activations == "bf16" else None)
+@pytest.mark.parametrize("activations", ["bf16", "fp8_token", "fp8_group", "int8_token"])
+def test_simulated_activations_claim_no_speedup(model, clock, activations, device):
+    policy = {"policy__weights__down": "row_fp8", "policy__activations": activations}
+    check = run_gate(model, **TIMED, **policy, device=device.type)["gates"]["throughput"]
+    hopper = device.type == "cuda" and torch.cuda.get_device_capability() == (9, 0)
+    real = activations == "bf16" or (hopper and activations.startswith("fp8"))
+    assert (check["speedup"] is not None, bool(check["timings"])) == (real, real)
 
 
 def test_dequantized_weights_are_sized_by_their_format(model, tmp_path):
