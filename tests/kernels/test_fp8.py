@@ -21,8 +21,7 @@ from gates.kernels.stacks import PackedStack
 hopper = pytest.mark.skipif(
     not torch.cuda.is_available() or torch.cuda.get_device_capability() != (9, 0), reason="needs a Hopper GPU"
 )
-# The tensor cores keep about 14 bits of a sum. One wrong code in a hundred would be off by 6e-3.
-LIMIT = 1e-3
+LIMIT = 1e-3  # The tensor cores keep about 14 bits of a sum. One code in 100 off by a step would give 9e-3.
 STATIC = 0.004  # which clips the largest values
 SCHEMES = [("row_fp8", "fp8_token"), ("tile_fp8", "fp8_group")]
 OTHER_SCHEMES = [("row_fp8", "fp8_static"), ("row_fp8", "fp8_group"), ("block_fp8", "fp8_token")]

@@ -89,7 +89,7 @@ class Generated:
 
 
 FP8_KERNEL = "cuda_fp8"
-"""The `Placement.kernel` that multiplies rounded inputs as they are. Any other only simulates their scheme."""
+"""The `Placement.kernel` that multiplies FP8 inputs as they are. Any other only simulates a rounding."""
 
 
 @dataclass

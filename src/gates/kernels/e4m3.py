@@ -1,7 +1,7 @@
 """E4M3 inside Triton kernels. GPUs before sm_89 have no such type, so there the cache goes as bytes.
 
-Each function takes a pointer into the cache, whose type tells whether to convert by the GPU's instructions or by
-bit operations. Both give the same values.
+`cache` is a pointer into the cache. Its type tells whether to convert by the GPU's instructions or by bit
+operations. Both give the same values.
 """
 
 import torch

@@ -1,30 +1,18 @@
 """Launches `fp8.cu`, on a packed matrix or on a layer's packed experts."""
 
-from typing import Protocol
-
 import torch
 from torch import Tensor
 
-from gates.formats.packing import Packed, tile_count
+from gates.formats.packing import tile_count
 from gates.kernels.fp8_rows import Fp8Rows
-from gates.kernels.linear import READERS, constants
+from gates.kernels.linear import READERS, PackedWeights, constants
 from gates.kernels.nvrtc import HOPPER, launch, load_kernel, multiprocessors
 from gates.kernels.tiling import fp8_experts_tiling_for, fp8_tiling_for
 
 SOURCES = (*READERS, "hopper.cuh", "outputs.cuh", "fp8.cu")
 
 
-class Fp8Weights(Protocol):
-    """A `PackedMatrix` or a `PackedStack` in an FP8 format."""
-
-    packed: Packed
-    reader: str
-    out: int
-    columns: int
-    gated: str | None
-
-
-def multiply(weights: Fp8Weights, bias: Tensor | None, x: Fp8Rows, prefill: bool = False) -> Tensor:
+def multiply(weights: PackedWeights, bias: Tensor | None, x: Fp8Rows, prefill: bool = False) -> Tensor:
     """A row has the same bits in any batch. `prefill` gives it others, which are quicker for many rows."""
     products = x.scales.new_empty(x.rows, weights.out)
     _launch(weights, bias, x, prefill, products, None)
@@ -32,7 +20,7 @@ def multiply(weights: Fp8Weights, bias: Tensor | None, x: Fp8Rows, prefill: bool
 
 
 def multiply_gated(
-    weights: Fp8Weights, bias: Tensor | None, x: Fp8Rows, prefill: bool = False, keep_halves: bool = False
+    weights: PackedWeights, bias: Tensor | None, x: Fp8Rows, prefill: bool = False, keep_halves: bool = False
 ) -> tuple[Tensor, Tensor | None]:
     halves = x.scales.new_empty(x.rows, weights.out) if keep_halves else None
     activated = x.scales.new_empty(x.rows, weights.out // 2, dtype=torch.bfloat16)
@@ -41,7 +29,7 @@ def multiply_gated(
 
 
 def _launch(
-    weights: Fp8Weights, bias: Tensor | None, x: Fp8Rows, prefill: bool, *outputs: Tensor | None
+    weights: PackedWeights, bias: Tensor | None, x: Fp8Rows, prefill: bool, *outputs: Tensor | None
 ) -> None:
     shape = weights.out, weights.columns
     tiling = fp8_experts_tiling_for(x.groups.size) if x.groups else fp8_tiling_for(*shape, x.rows, prefill)

@@ -1,7 +1,7 @@
 """Rounds a product's input to FP8, with the codes and scales of `InputScheme.quantize`, for `fp8.cu`.
 
-The norm rounds its own result. Attention and the gated product make a row in many thread blocks, none of which
-knows its largest value, so their rows take one more kernel.
+The norm rounds its own result. Attention and the gated product make a row in many thread blocks, none of
+which knows its largest value, so their rows take one more kernel.
 """
 
 from typing import NamedTuple
@@ -52,7 +52,7 @@ def empty_rows(x: Tensor, scaling: Scaling, groups: Groups | None = None) -> Fp8
 
 @triton.jit
 def _divided(x: tl.tensor, scale: tl.tensor) -> tl.tensor:
-    """A division's own steps, less its branches for the ends of fp32's range, where E4M3 is 0 or saturated."""
+    """`div_rn` without its branches for the ends of fp32's range, where E4M3 is zero or saturated."""
     reciprocal = tl.div_rn(1.0, scale)
     rough = x * reciprocal
     return tl.where(tl.abs(rough) < 2 * E4M3_MAX, tl.fma(tl.fma(-rough, scale, x), reciprocal, rough), rough)
@@ -85,8 +85,8 @@ def store_codes(
         else:
             scale = tl.load(stored)
         tl.store(scales + place, scale)
-    # A lane holds 8 neighbouring weights, which an instruction takes as two fours. So each 32 columns, as 4 x 2
-    # fours, are transposed. The pieces of 16 bytes then go where `wgmma`'s 128-byte swizzle looks for them.
+    # A lane holds 8 neighbouring weights, which an instruction takes as two fours. So each 32 columns, as
+    # 4 x 2 fours, are transposed. Each 16 bytes then go where `wgmma`'s 128-byte swizzle looks for them.
     four = columns // 4
     piece = (four // 8 * 2 + four % 2) ^ (place % 8)
     target = (blocks.to(tl.int64) * places + place) * BLOCK + piece * 16 + four // 2 % 4 * 4 + columns % 4
@@ -108,7 +108,7 @@ def _round_rows(
     SPAN: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """For experts, the grid is (a group's size, groups), and `sharing` choices in turn take the same row of x."""
+    """For experts, the grid is (a group's size, groups), and `sharing` choices take each row of x."""
     let_next_start(OVERLAP)
     row = tl.program_id(0)
     place = tl.program_id(1) * tl.num_programs(0) + row

@@ -124,17 +124,12 @@ INLINE void await_products() { asm volatile("wgmma.wait_group.sync.aligned 0;" :
 
 #define SUMS_4(i) "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3])
 #define SUMS_16(i) SUMS_4(i), SUMS_4(i + 4), SUMS_4(i + 8), SUMS_4(i + 12)
-#define SUMS_64(i) SUMS_16(i), SUMS_16(i + 16), SUMS_16(i + 32), SUMS_16(i + 48)
 #define FIRST_4 "%0, %1, %2, %3"
 #define FIRST_8 FIRST_4 ", %4, %5, %6, %7"
 #define FIRST_16 FIRST_8 ", %8, %9, %10, %11, %12, %13, %14, %15"
 #define FIRST_32 FIRST_16 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
 #define FIRST_48 FIRST_32 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47"
 #define FIRST_64 FIRST_48 ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
-#define FIRST_80 FIRST_64 ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79"
-#define FIRST_96 FIRST_80 ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
-#define FIRST_112 FIRST_96 ", %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111"
-#define FIRST_128 FIRST_112 ", %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
 #define INSTRUCTION(text, ...) \
   asm volatile("wgmma.mma_async.sync.aligned." text : __VA_ARGS__ : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(descriptor), "n"(int(ADD)))
 #define WGMMA(rows, results, operands, ...)                                                                        \
@@ -153,6 +148,5 @@ INLINE void wgmma(float (&sums)[COUNT], const u32 (&a)[4], u32 x, int part) {
   WGMMA(32, FIRST_16, "{%16, %17, %18, %19}, %20, %21", SUMS_16(0));
   WGMMA(64, FIRST_32, "{%32, %33, %34, %35}, %36, %37", SUMS_16(0), SUMS_16(16));
   WGMMA(96, FIRST_48, "{%48, %49, %50, %51}, %52, %53", SUMS_16(0), SUMS_16(16), SUMS_16(32));
-  WGMMA(128, FIRST_64, "{%64, %65, %66, %67}, %68, %69", SUMS_64(0));
-  WGMMA(256, FIRST_128, "{%128, %129, %130, %131}, %132, %133", SUMS_64(0), SUMS_64(64));
+  WGMMA(128, FIRST_64, "{%64, %65, %66, %67}, %68, %69", SUMS_16(0), SUMS_16(16), SUMS_16(32), SUMS_16(48));
 }

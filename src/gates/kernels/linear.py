@@ -1,14 +1,14 @@
 """Launches the CUDA C++ kernels on a packed matrix."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from gates.formats.base import pad
 from gates.formats.bf16 import Bf16
-from gates.formats.packing import TILE, UNIT, Parts, pack, row_count, tile_count
+from gates.formats.packing import TILE, UNIT, Packed, Parts, pack, row_count, tile_count
 from gates.kernels.contract import LARGEST_FACTOR, SMALLEST_FACTOR
 from gates.kernels.nvrtc import (
     HOPPER,
@@ -27,6 +27,7 @@ from gates.kernels.tiling import (
     WideTiling,
     row_tiling_for,
     tiling_for,
+    unpack_tiling_for,
     wide_tiling_for,
 )
 
@@ -40,13 +41,13 @@ SOURCES = {
     "unpack": (*READERS, "unpack.cu"),
     "gather": (*READERS, "unpack.cu"),
 }
-NEVER_WAIT = ("unpack", "gather")  # so they must not start early
 ALIGNMENT = 256  # bytes: cuBLAS picks its method, and so its bits, by the alignment up to this
 
 # As `ring.cuh` and `wide.cu` have them.
 ARRANGED_ROWS, EAGER_UNITS, ARRANGING_THREADS = 32, 8, 256
 LOADING_WARPS = 4
 SCALES_BYTES = 1024
+UNPACKING_WARPS = 8  # in a block
 
 
 def constants(
@@ -70,6 +71,16 @@ def constants(
         ("LARGEST_FACTOR", f"{LARGEST_FACTOR}f"),
         *zip(map(str.upper, tiling._fields), tiling, strict=True),
     )
+
+
+class PackedWeights(Protocol):
+    """A `PackedMatrix`, or the `PackedStack` of a layer's experts."""
+
+    packed: Packed
+    reader: str
+    out: int
+    columns: int
+    gated: str | None
 
 
 class _Outputs(NamedTuple):
@@ -166,10 +177,7 @@ class PackedMatrix:
         """[out, in] bf16, padded to whole units."""
         if self.format == Bf16.name:
             return self.packed.data
-        width = -(-self.columns // UNIT) * UNIT
-        matrix = torch.empty(self.out, width, dtype=torch.bfloat16, device=self.device)
-        self._launch("unpack", self._one_tile_tiling(), self._tiles, 0, matrix)
-        return matrix
+        return unpack(self)
 
     def _linear(self, x: Tensor, x_scales: Tensor | None, outputs: _Outputs) -> None:
         wide = wide_tiling_for(self.out, self.columns, len(x), multiprocessors(self.device))
@@ -221,8 +229,21 @@ class PackedMatrix:
     ) -> None:
         defined = constants(self.reader, self.out, self.columns, self.gated, tiling, x_scaled, all_bf16)
         kernel = load_kernel(name, SOURCES[name], defined, architecture(self.device))
-        overlap = name not in NEVER_WAIT and can_overlap(self.device)
+        overlap = name != "gather" and can_overlap(self.device)  # which never waits, so must not start early
         launch(kernel, grid, 32 * tiling.warps, *self.packed, *arguments, overlap=overlap)
+
+
+def unpack(weights: PackedWeights, first_expert: int = 0, experts: int = 1) -> Tensor:
+    """[experts × out, in] bf16, padded to whole units."""
+    device, tiling = weights.packed.data.device, unpack_tiling_for(weights.columns)
+    width = -(-weights.columns // UNIT) * UNIT
+    values = torch.empty(experts * weights.out, width, dtype=torch.bfloat16, device=device)
+    defined = constants(weights.reader, weights.out, weights.columns, weights.gated, tiling, False)
+    blocks = -(-tile_count(weights.out, weights.gated is not None) * tiling.warps // UNPACKING_WARPS)
+    with torch.cuda.device(device):
+        kernel = load_kernel("unpack", SOURCES["unpack"], defined, architecture(device))
+        launch(kernel, (blocks, experts), 32 * UNPACKING_WARPS, *weights.packed, first_expert, values)
+    return values
 
 
 def empty_arranged(x: Tensor, passes: int, tiling: WideTiling, scaled: bool) -> Tensor:

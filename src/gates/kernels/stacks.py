@@ -6,7 +6,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from gates.formats.packing import UNIT, Parts, row_count, tile_count
+from gates.formats.packing import Parts, row_count, tile_count
 from gates.formats.stacking import pack_stack
 from gates.kernels import linear, routing
 from gates.kernels.contract import Groups, Route, Routing
@@ -105,13 +105,7 @@ class PackedStack:
     def _unpacked(self, first: int, count: int) -> Tensor:
         if self.packed.data.is_floating_point():
             return self.packed.data[first * self.out : (first + count) * self.out, : self.columns]
-        width, tiling = -(-self.columns // UNIT) * UNIT, grouped_tiling_for(self.bits, self.columns, 1)
-        values = torch.empty(count * self.out, width, dtype=torch.bfloat16, device=self.device)
-        defined = constants(self.reader, self.out, self.columns, self.gated, tiling, False)
-        with torch.cuda.device(self.device):
-            kernel = load_kernel("unpack", linear.SOURCES["unpack"], defined, architecture(self.device))
-            launch(kernel, (self._tiles, count), 32 * tiling.warps, *self.packed, first, values)
-        return values[:, : self.columns]
+        return linear.unpack(self, first, count)[:, : self.columns]
 
     def _grouped(self, x: Tensor, route: Route, x_scales: Tensor | None, *outputs: Tensor | None) -> None:
         assert route.groups

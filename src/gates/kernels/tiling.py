@@ -17,6 +17,7 @@ from gates.formats.tile_fp8 import TileFp8
 GROUP_ROWS = 8
 MOST_WARPS = 32  # in a block
 EXPERT_STEPS = 8
+UNPACK_STEPS = 2
 
 # Rows of a matrix. A narrow one has no more tiles than the GPU has room for, and needs more warps on each.
 VERY_NARROW = 2048
@@ -180,6 +181,11 @@ def wide_tiling_for(out: int, columns: int, rows: int, multiprocessors: int) -> 
     rounds, rest = divmod(jobs(best), multiprocessors)
     halves = (best.tiles, best.splits) == (8, 1) and rounds > 0 and 0 < 2 * rest <= multiprocessors
     return best._replace(halved=int(halves), eager=int(rows <= 64))
+
+
+def unpack_tiling_for(columns: int) -> Tiling:
+    """Its ranges are short, and are spread over blocks."""
+    return Tiling(_ceil(columns, UNPACK_STEPS * UNIT), 1, 1, 1, 1)
 
 
 @functools.cache

@@ -100,7 +100,7 @@ def _conditions(baseline: Side, workload: Workload) -> dict[str, Any]:
 
 
 def _uses_fp8_kernels(side: Side) -> bool:
-    """A GPU's kernels for FP8 activations and caches give other bits than those of 0.2, whose files lack this."""
+    """Whether FP8 inputs or an fp8 cache go through the GPU's kernels for them, which have their own bits."""
     if side.backend.name != "gates" or side.device.type != "cuda":
         return False
     rounding = Rounding(side.policy, side.model.quant_config)

@@ -1,4 +1,4 @@
-"""Products of FP8 weights and FP8 inputs on Hopper's tensor cores. `rounded.py` simulates all other schemes."""
+"""Products of FP8 weights and inputs on Hopper's tensor cores. `rounded.py` simulates all other schemes."""
 
 from collections.abc import Sequence
 from typing import Any
