@@ -26,7 +26,7 @@ STATIC = 0.004  # which clips the largest values
 SCHEMES = [("row_fp8", "fp8_token"), ("tile_fp8", "fp8_group")]
 OTHER_SCHEMES = [("row_fp8", "fp8_static"), ("row_fp8", "fp8_group"), ("block_fp8", "fp8_token")]
 # Most end in part of a tile, and in half a block or in part of a unit.
-SHAPES = [(6, 3), (302, 150), (2056, 4130), (6148, 2240), (24590, 576)]
+SHAPES = [(6, 3), (302, 150), (2056, 4130), (1030, 1290), (6148, 2240), (24590, 576)]
 BATCHES = [1, 8, 20, 50, 128]
 
 
@@ -50,7 +50,7 @@ def uneven_rows(count, columns):
 
 def test_the_shapes_reach_every_split_and_size():
     tilings = {fp8_tiling_for(*shape, batch, False) for shape in SHAPES for batch in BATCHES}
-    assert {tiling.splits for tiling in tilings} == {1, 2}
+    assert {tiling.splits for tiling in tilings} == {1, 2, 4}
     assert {(tiling.warps, tiling.tiles) for tiling in tilings} == {(4, 4), (8, 8), (8, 16)}
     assert {tiling.rows for tiling in tilings} == {
         fp8_tiling_for(64, 64, n, False).rows for n in range(1, 300)

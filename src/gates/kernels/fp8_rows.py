@@ -52,10 +52,10 @@ def empty_rows(x: Tensor, scaling: Scaling, groups: Groups | None = None) -> Fp8
 
 @triton.jit
 def _divided(x: tl.tensor, scale: tl.tensor) -> tl.tensor:
-    """`div_rn` without its branches for the ends of fp32's range, where E4M3 is zero or saturated."""
+    """`div_rn` without its branches, for a quotient that does not overflow."""
     reciprocal = tl.div_rn(1.0, scale)
     rough = x * reciprocal
-    return tl.where(tl.abs(rough) < 2 * E4M3_MAX, tl.fma(tl.fma(-rough, scale, x), reciprocal, rough), rough)
+    return tl.fma(tl.fma(-rough, scale, x), reciprocal, rough)
 
 
 @triton.jit
@@ -84,6 +84,7 @@ def store_codes(
             scale = tl.where(scale > 0, tl.maximum(scale, SMALLEST_TOKEN_SCALE), 1.0)
         else:
             scale = tl.load(stored)
+            values = tl.clamp(values, -E4M3_MAX * scale, E4M3_MAX * scale, tl.PropagateNan.ALL)
         tl.store(scales + place, scale)
     # A lane holds 8 neighbouring weights, which an instruction takes as two fours. So each 32 columns, as
     # 4 x 2 fours, are transposed. Each 16 bytes then go where `wgmma`'s 128-byte swizzle looks for them.

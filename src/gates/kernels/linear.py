@@ -180,7 +180,7 @@ class PackedMatrix:
         return unpack(self)
 
     def _linear(self, x: Tensor, x_scales: Tensor | None, outputs: _Outputs) -> None:
-        wide = wide_tiling_for(self.out, self.columns, len(x), multiprocessors(self.device))
+        wide = wide_tiling_for(self.out, self.columns, len(x), multiprocessors(self.device), self.format)
         if wide and architecture(self.device) == HOPPER:
             self._wide(wide, operand(x), x_scales, outputs)
             return

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from gates.formats.bf16 import Bf16
 from gates.formats.fp8_int4 import Fp8Int4
+from gates.formats.lossless12 import Lossless12
 from gates.formats.nvfp4 import Nvfp4
 from gates.formats.packing import TILE, UNIT
 from gates.formats.tile_fp8 import TileFp8
@@ -18,6 +19,7 @@ GROUP_ROWS = 8
 MOST_WARPS = 32  # in a block
 EXPERT_STEPS = 8
 UNPACK_STEPS = 2
+FEWEST_FOR_FOUR = 1280  # columns, to leave none of four ranges of 128-column blocks empty
 
 # Rows of a matrix. A narrow one has no more tiles than the GPU has room for, and needs more warps on each.
 VERY_NARROW = 2048
@@ -77,6 +79,8 @@ class WideTiling(NamedTuple):
     """1 to arrange x in few blocks, and start the next kernel under the last stores. Slower at 128 rows."""
     shared_bytes: int = 226 * 1024
     """Nearly all that a multiprocessor has, so it holds one block."""
+    bulk: int = 1
+    piped: int = 1
 
 
 class Fp8Tiling(NamedTuple):
@@ -160,10 +164,13 @@ def row_tiling_for(unit_bytes: int, scale_share: float, out: int, columns: int) 
 
 
 @functools.cache
-def wide_tiling_for(out: int, columns: int, rows: int, multiprocessors: int) -> WideTiling | None:
+def wide_tiling_for(
+    out: int, columns: int, rows: int, multiprocessors: int, format: str = Bf16.name
+) -> WideTiling | None:
     """None where `linear` is as fast."""
     passes = _ceil(rows, PASS_ROWS)
-    if passes == 1 or out < VERY_NARROW or out * columns * passes < FEWEST_WEIGHTS_READ:
+    most_for_linear = 2 * GROUP_ROWS if format == Lossless12.name else PASS_ROWS
+    if rows <= most_for_linear or out < VERY_NARROW or out * columns * passes < FEWEST_WEIGHTS_READ:
         return None
 
     def jobs(tiling: WideTiling) -> int:
@@ -176,7 +183,8 @@ def wide_tiling_for(out: int, columns: int, rows: int, multiprocessors: int) -> 
         return waves * steps * (128 + tiling.rows) * (4 + tiling.tiles)
 
     warps, _ = _ranges(out, columns)
-    choices = itertools.product((64, 96, 128), (4, 8), (1,) if warps % 2 else (1, 2))
+    sizes = (PASS_ROWS,) if passes == 1 else (64, 96, 128)
+    choices = itertools.product(sizes, (4, 8), (1,) if warps % 2 else (1, 2))
     best = min((WideTiling(warps, *choice) for choice in choices), key=cost)
     rounds, rest = divmod(jobs(best), multiprocessors)
     halves = (best.tiles, best.splits) == (8, 1) and rounds > 0 and 0 < 2 * rest <= multiprocessors
@@ -190,13 +198,16 @@ def unpack_tiling_for(columns: int) -> Tiling:
 
 @functools.cache
 def fp8_tiling_for(out: int, columns: int, rows: int, prefill: bool) -> Fp8Tiling:
-    splits = 1 if prefill or out >= WIDE or columns < VERY_NARROW else 2
     size = next((size for size in (8, 32, 64) if rows <= size), 128)
-    passes = _ceil(rows, size)
-    if out * passes <= VERY_NARROW or out * passes <= NARROW < columns:
-        return Fp8Tiling(splits, size, 4, 4, 1, 200 * 1024)
-    tiles = 16 if splits == 1 and size == 128 and out * passes >= 1.5 * WIDE else 8
-    return Fp8Tiling(splits, size, 8, tiles, 1, 200 * 1024)
+    if not prefill and out <= VERY_NARROW and columns >= FEWEST_FOR_FOUR:
+        return Fp8Tiling(4, size, 4, 4, 2, 104 * 1024)
+    splits = 1 if prefill or out >= WIDE or columns < VERY_NARROW else 2
+    outputs = out * _ceil(rows, size)
+    if outputs < NARROW or outputs == NARROW < columns:
+        warps = tiles = 4
+    else:
+        warps, tiles = 8, 16 if splits == 1 and size == 128 and outputs >= 1.5 * WIDE else 8
+    return Fp8Tiling(splits, size, warps, tiles, 1, 200 * 1024, late=int(size == 128 and not prefill))
 
 
 @functools.cache
