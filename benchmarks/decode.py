@@ -3,7 +3,8 @@
 Ours is greedy decode from a cache of random values: the median of three runs of 8 steps, after a warm-up.
 vLLM has dummy bf16 weights, its default compilation, FlashAttention and no prefix cache. Its clock runs
 between two lengths of the last row, 16 tokens apart. Its device time is one more such span under torch's
-profiler, less every gap of over 10 µs between kernels. transformers' is the median time between 20 tokens.
+profiler, less every gap of over 10 µs between kernels, and its log has that profile. transformers' is the
+median time between 20 tokens.
 """
 
 import json

@@ -20,6 +20,7 @@ PLOTTED = {
     "block_fp8_all": "#3182bd",
     "tile_fp8_all": "#8856a7",
     "int8_all": "#1b9e9e",
+    "fp8_dynamic": "#222222",
     "nvfp4_all": "#b5450d",
     "mxfp4_all": "#7f7f2a",
     "int4_all": "#d6488f",

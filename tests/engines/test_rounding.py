@@ -9,6 +9,7 @@ from support.rounded_reference import E4M3, fp8_attention, nearest, round_cache,
 from support.tiny_quantized import cache_scales, edit_tensors, write_quantized
 
 from gates.engines.native.backend import NativeBackend
+from gates.engines.rounding import suits_fp8
 from gates.formats.inputs import InputScheme
 from gates.settings.policy import Policy
 
@@ -94,6 +95,24 @@ def test_each_product_equals_transformers(case, original, tmp_path, device):
     gate, up = seen["gate_up"].chunk(2, 1)
     expected = model.model.layers[1].mlp.down_proj(torch.nn.functional.silu(gate) * up)
     assert (seen["down"] - expected).norm() / expected.norm() < limit
+
+
+@pytest.mark.parametrize(
+    ("formats", "schemes", "experts", "suits"),
+    [
+        ("row_fp8", [("fp8_token",)] * 3, 1, True),
+        ("row_fp8+tile_fp8", [("fp8_group",)] * 2, 1, True),
+        ("row_fp8", [("fp8_static", 1.0)] * 2 + [("fp8_static", 2.0)] * 2, 2, True),
+        ("row_fp8", [("fp8_static", 1.0), ("fp8_static", 2.0)] * 2, 2, False),
+        ("row_fp8", [("fp8_token",), ("fp8_group",)], 2, False),
+        ("row_fp8", [("fp8_token",), ("bf16",)], 1, False),
+        ("row_fp8", [("int8_token",)], 1, False),
+        ("block_fp8", [("fp8_group", None, 16)], 1, False),
+        ("row_fp8+nvfp4", [("fp8_token",)] * 2, 1, False),
+    ],
+)
+def test_the_fp8_kernel_takes_only_what_one_rounding_serves(formats, schemes, experts, suits):
+    assert suits_fp8(formats.split("+"), [InputScheme(*each) for each in schemes], experts) == suits
 
 
 @pytest.mark.parametrize("layout", ["hf_fp8", "hf_fp8_32x16"])

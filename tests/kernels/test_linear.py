@@ -99,16 +99,15 @@ def test_one_row_of_a_checkpoints_integers_has_its_bits_in_a_batch(variant):
 
 
 def in_passes(multiply, *inputs):
-    """By `linear`, which takes every batch of up to 16 rows."""
-    return torch.cat([multiply(*rows) for rows in zip(*(each.split(16) for each in inputs), strict=True)])
+    """By `linear`, which takes every batch of up to 32 rows."""
+    return torch.cat([multiply(*rows) for rows in zip(*(each.split(32) for each in inputs), strict=True)])
 
 
 @pytest.mark.parametrize("shape", [(960, 576), (6144, 4096), (4096, 14336), (128256, 4096)])
 def test_a_few_batches_reach_the_tilings_of_all(shape):
     def tilings(batches):
         return {
-            wide_tiling_for(*shape, rows, 132, "lossless12") or tiling_for("lossless12", *shape, rows)
-            for rows in batches
+            wide_tiling_for(*shape, rows, 132) or tiling_for("lossless12", *shape, rows) for rows in batches
         }
 
     assert tilings(batches_for_each_tiling(512)) == tilings(range(1, 513))
@@ -124,11 +123,8 @@ def test_the_wide_cases_reach_every_choice_of_the_wide_kernel():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(
-    ("format", "out", "columns", "rows"),
-    [(format, *case) for format in BUILT_IN for case in WIDE_CASES]
-    + [("lossless12", *case) for case in ((4090, 2950, 17), (28680, 900, 32))],
-)
+@pytest.mark.parametrize(("out", "columns", "rows"), WIDE_CASES)
+@pytest.mark.parametrize("format", BUILT_IN)
 def test_a_wide_batch_has_the_bits_of_narrow_ones(format, out, columns, rows):
     gated = "silu" if rows > 128 else None
     weights = rough_weight(out, columns).cuda().chunk(2 if gated else 1)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from gates.checkpoint import Model
+from gates.formats.registry import HEAD_ONLY
 from gates.results.server import ServerResult
 from gates.settings.generation import GenerationSettings
 from gates.settings.model import ModelSettings
@@ -139,7 +140,9 @@ class Description(NamedTuple):
     @property
     def simulates_inputs(self) -> bool:
         """Some are rounded only to reproduce a scheme, so the speed says nothing about a server's."""
-        return any(each.activations != "bf16" and each.kernel != FP8_KERNEL for each in self.placements)
+        heads = {name for name, head in HEAD_ONLY.items() if head.rounds_input}
+        rounded = (each for each in self.placements if each.activations != "bf16" or each.format in heads)
+        return any(each.kernel != FP8_KERNEL for each in rounded)
 
 
 class Session(Protocol):

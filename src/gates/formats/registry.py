@@ -45,10 +45,11 @@ class HeadFormat(NamedTuple):
     keeps_argmax: bool = False
     exact_rows: str | None = None
     """The end of "It scores exactly only the rows …"."""
+    rounds_input: bool = False
 
 
 HEAD_ONLY = {
-    "w8a8_fp8": HeadFormat(("row_fp8",)),
+    "w8a8_fp8": HeadFormat(("row_fp8",), rounds_input=True),
     "refined_fp8": HeadFormat(("block_fp8", AS_STORED), False, f"with the {REFINED_ROWS} best scores"),
     "certified_fp8": HeadFormat(("block_fp8", AS_STORED), True, "that could still win"),
 }

@@ -27,17 +27,15 @@ INLINE void copy_async(u32 target, const void* source, bool present) {
 
 INLINE void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
-// A reader's `load`, into a copy of `layout` in shared memory whose chunks of 16 bytes lie 512 apart.
-// It leaves out the first `skipped` bytes.
+// A reader's `load`, into a copy of `layout` in shared memory whose chunks of 16 bytes lie `stride` apart.
 struct ToShared {
   const void* layout;
-  u32 start;
-  int skipped;
+  u32 start, stride;
 
   template <class Field>
   INLINE void operator()(Field& field, const void* source, bool present) const {
     const int offset = (const char*)&field - (const char*)layout;
-    if (offset >= skipped) copy_async<sizeof(Field)>(start + offset / 16 * 512 + offset % 16, source, present);
+    copy_async<sizeof(Field)>(start + offset / 16 * stride + offset % 16, source, present);
   }
 };
 
@@ -56,7 +54,6 @@ struct Barrier {
   INLINE void arrive_after_copies() const {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(address) : "memory");
   }
-  INLINE void expect(int bytes) const { asm volatile("mbarrier.expect_tx.shared.b64 [%0], %1;" ::"r"(address), "r"(bytes) : "memory"); }
   INLINE void announce(int bytes) const {
     asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(address), "r"(bytes) : "memory");
   }
@@ -116,18 +113,14 @@ INLINE void pin(T (&values)[COUNT]) {
 
 // Puts operands in registers of their own. A plain copy would be optimized away, so this flips no bits by a zero
 // that the compiler cannot know: the grid has one row.
-template <int COUNT>
-INLINE void detach(u32 (&a)[COUNT][4]) {
+INLINE void detach(u32 (&a)[4][4]) {
 #pragma unroll
-  for (int i = 0; i < 4 * COUNT; ++i) asm volatile("xor.b32 %0, %0, %1;" : "+r"(a[i / 4][i % 4]) : "r"(gridDim.y - 1));
+  for (int i = 0; i < 16; ++i) asm volatile("xor.b32 %0, %0, %1;" : "+r"(a[i / 4][i % 4]) : "r"(gridDim.y - 1));
 }
 
 INLINE void open_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 INLINE void close_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
-
-// Until at most LEFT groups of them are still running.
-template <int LEFT = 0>
-INLINE void await_products() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(LEFT) : "memory"); }
+INLINE void await_products() { asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory"); }
 
 #define SUMS_4(i) "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3])
 #define SUMS_16(i) SUMS_4(i), SUMS_4(i + 4), SUMS_4(i + 8), SUMS_4(i + 12)

@@ -42,12 +42,12 @@ SOURCES = {
     "gather": (*READERS, "unpack.cu"),
 }
 ALIGNMENT = 256  # bytes: cuBLAS picks its method, and so its bits, by the alignment up to this
+UNPACKING_WARPS = 8  # in a block
 
 # As `ring.cuh` and `wide.cu` have them.
 ARRANGED_ROWS, EAGER_UNITS, ARRANGING_THREADS = 32, 8, 256
 LOADING_WARPS = 4
 SCALES_BYTES = 1024
-UNPACKING_WARPS = 8  # in a block
 
 
 def constants(
@@ -180,7 +180,7 @@ class PackedMatrix:
         return unpack(self)
 
     def _linear(self, x: Tensor, x_scales: Tensor | None, outputs: _Outputs) -> None:
-        wide = wide_tiling_for(self.out, self.columns, len(x), multiprocessors(self.device), self.format)
+        wide = wide_tiling_for(self.out, self.columns, len(x), multiprocessors(self.device))
         if wide and architecture(self.device) == HOPPER:
             self._wide(wide, operand(x), x_scales, outputs)
             return

@@ -60,13 +60,13 @@ struct Share {
   INLINE int steps() const { return ROUNDS * STEPS - (split() == SPLITS - 1 ? WARPS * STEPS - UNITS : 0); }
 };
 
-// A place in the ring. A slot holds x, then each tile's Raw: the first 16 bytes of every lane's, then the next.
+// A place in the ring. A slot holds x, then each multiplier's Raw in chunks of 16 bytes.
 struct Cursor {
   u32 ring, barriers;
   int slot = 0, lap = 0;
 
   INLINE u32 x() const { return ring + slot * SLOT_BYTES; }
-  INLINE u32 chunk(int thread, int index) const { return x() + X_BYTES + thread / 32 * 32 * sizeof(Raw) + index * 512 + thread % 32 * 16; }
+  INLINE u32 chunk(int thread, int index) const { return x() + X_BYTES + (index * MULTIPLIERS + thread) * 16; }
   INLINE Barrier full() const { return {barriers + slot * 16}; }
   INLINE Barrier empty() const { return {barriers + slot * 16 + 8}; }
   INLINE void advance() {
@@ -84,24 +84,6 @@ struct Inbox {
   INLINE u32 place(int group) const { return start + ((round % 2 * OWN_GROUPS + group) * MULTIPLIERS + threadIdx.x) * 16; }
 };
 
-// A packed unit begins with whole chunks, laid out as in a slot. One copy takes them all.
-template <class Format, class = void>
-constexpr int CHUNK_BYTES = 0;
-template <class Format>
-constexpr int CHUNK_BYTES<Format, decltype(void(Format::BYTES))> = BULK * (Format::BYTES / 512 * 512);
-
-template <class Format>
-INLINE void load_unit(Format& reader, int unit, int step, u32 target, Barrier full) {
-  if constexpr (CHUNK_BYTES<Format> > 0) {
-    if (lane() == 0) full.expect(CHUNK_BYTES<Format>), copy_once(target, reader.start(unit), CHUNK_BYTES<Format>, full);
-    __syncwarp();
-  }
-  Raw layout;
-  const ToShared load{&layout, target, CHUNK_BYTES<Format> / 32};
-  reader.fetch(layout, unit, load);
-  reader.finish(layout, step, load);
-}
-
 template <class Jobs>
 INLINE void load_jobs(Weights weights, const char* arranged, Jobs share, Cursor cursor) {
   const int thread = threadIdx.x - MULTIPLIERS;
@@ -110,7 +92,10 @@ INLINE void load_jobs(Weights weights, const char* arranged, Jobs share, Cursor 
 #pragma unroll
     for (int i = 0; i < TILES / 4; ++i) {
       if (i > 0 && halved) break;
-      load_unit(readers[i], share.walk().unit(step), step, at.chunk(i * LOADERS + thread, 0), at.full());
+      Raw layout;
+      const ToShared load{&layout, at.chunk(i * LOADERS + thread, 0), MULTIPLIERS * 16};
+      readers[i].fetch(layout, share.walk().unit(step), load);
+      readers[i].finish(layout, step, load);
     }
     at.full().arrive_after_copies();
   };
@@ -190,52 +175,6 @@ INLINE void multiply_unit(const FORMAT& reader, const Raw& raw, u32 x, Sums& sum
   }
 }
 
-// Starts the products of half a unit.
-INLINE void multiply_half(const FORMAT& reader, const Raw& raw, u32 x, int half, Sums& sums) {
-  u32 a[2][4];
-#pragma unroll
-  for (int i = 0; i < 8; ++i) a[i / 4][i % 4] = word(reader.operand(raw, 0, i % 2, half), i / 2);
-  if constexpr (PASSES_RAW<FORMAT>) detach(a);
-  pin(a);
-  open_products();
-#pragma unroll
-  for (int i = 0; i < 2; ++i) wgmma<true>(sums, a[i], x, 2 * half + i);
-  close_products();
-}
-
-INLINE void release(Barrier empty) {
-  __syncwarp();
-  if (lane() == 0) empty.arrive();
-}
-
-// Adds up the steps from `first` to `end` of a job's `steps`. `raw` is the first one's, and then that of the next range.
-INLINE void multiply_range(const FORMAT& reader, Raw& raw, Cursor& cursor, int first, int end, int steps, Sums& sums) {
-  Barrier empty;
-  auto advance = [&](int step) {
-    empty = cursor.empty();
-    cursor.advance();
-    if (step + 1 < steps) raw = read_raw(cursor);
-  };
-  if constexpr (!PIPED || FORMAT::SCALED || FORMAT::TERMS > 1) {
-#pragma unroll 1
-    for (int step = first; step < end; ++step) multiply_unit(reader, raw, cursor.x(), sums, [&] { advance(step); }), release(empty);
-  } else {  // nothing reads the sums before the end, so each half is decoded under the products of the one before
-    pin(sums);
-#pragma unroll 1
-    for (int step = first; step < end; ++step) {
-      multiply_half(reader, raw, cursor.x(), 0, sums);
-      await_products<1>();
-      if (step > first) release(empty);
-      multiply_half(reader, raw, cursor.x(), 1, sums);
-      advance(step);
-      await_products<1>();
-    }
-    await_products();
-    pin(sums);
-    release(empty);
-  }
-}
-
 // Keeps a range's sums for this block's half of the rows, and sends the rest to the thread's twin in the other block.
 INLINE void swap_halves(const Sums& sums, int split, const Inbox& inbox, Totals& kept) {
   if (threadIdx.x == 0) inbox.delivered().announce(INBOX_BYTES / 2);
@@ -272,7 +211,8 @@ INLINE void release_slots(Cursor cursor, int steps) {
 #pragma unroll 1
   for (int step = 0; step < steps; ++step, cursor.advance()) {
     cursor.full().await(cursor.lap);
-    release(cursor.empty());
+    __syncwarp();
+    if (lane() == 0) cursor.empty().arrive();
   }
 }
 
@@ -293,7 +233,16 @@ INLINE void multiply_jobs(Weights weights, const Outputs& outputs, Jobs share, C
 #pragma unroll 1
     for (int round = 0; round < ROUNDS; ++round) {
       Sums sums = {};
-      multiply_range(reader, raw, cursor, round * STEPS, min((round + 1) * STEPS, share.steps()), share.steps(), sums);
+#pragma unroll 1
+      for (int step = round * STEPS; step < min((round + 1) * STEPS, share.steps()); ++step) {
+        const Barrier empty = cursor.empty();
+        multiply_unit(reader, raw, cursor.x(), sums, [&] {
+          cursor.advance();
+          if (step + 1 < share.steps()) raw = read_raw(cursor);
+        });
+        __syncwarp();
+        if (lane() == 0) empty.arrive();
+      }
       if constexpr (SPLITS == 1) {
 #pragma unroll
         for (int i = 0; i < ROWS / 2; ++i) totals[i] = __fadd_rn(totals[i], sums[i]);

@@ -77,12 +77,9 @@ def _launch_norm(
 ) -> None:
     rows, width = tensors[0].shape
     span = max(triton.next_power_of_2(width), BLOCK if rounded else 1)
-    codes = (
-        (rounded.places, *rounded[:2], stored, rounded.grouped) if rounded else (0, None, None, None, False)
-    )
-    _add_norm[(rows,)](
-        *tensors, *codes, eps, width, span, num_warps=warps_for(span), **overlapped(tensors[0])
-    )
+    codes, scales, grouped, room = (*rounded[:3], rounded.places) if rounded else (None, None, False, 0)
+    arguments = (*tensors, room, codes, scales, stored, grouped, eps, width, span)
+    _add_norm[(rows,)](*arguments, num_warps=warps_for(span), **overlapped(tensors[0]))
 
 
 @triton.jit

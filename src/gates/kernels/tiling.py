@@ -10,7 +10,6 @@ from typing import NamedTuple
 
 from gates.formats.bf16 import Bf16
 from gates.formats.fp8_int4 import Fp8Int4
-from gates.formats.lossless12 import Lossless12
 from gates.formats.nvfp4 import Nvfp4
 from gates.formats.packing import TILE, UNIT
 from gates.formats.tile_fp8 import TileFp8
@@ -79,8 +78,6 @@ class WideTiling(NamedTuple):
     """1 to arrange x in few blocks, and start the next kernel under the last stores. Slower at 128 rows."""
     shared_bytes: int = 226 * 1024
     """Nearly all that a multiprocessor has, so it holds one block."""
-    bulk: int = 1
-    piped: int = 1
 
 
 class Fp8Tiling(NamedTuple):
@@ -164,13 +161,10 @@ def row_tiling_for(unit_bytes: int, scale_share: float, out: int, columns: int) 
 
 
 @functools.cache
-def wide_tiling_for(
-    out: int, columns: int, rows: int, multiprocessors: int, format: str = Bf16.name
-) -> WideTiling | None:
+def wide_tiling_for(out: int, columns: int, rows: int, multiprocessors: int) -> WideTiling | None:
     """None where `linear` is as fast."""
     passes = _ceil(rows, PASS_ROWS)
-    most_for_linear = 2 * GROUP_ROWS if format == Lossless12.name else PASS_ROWS
-    if rows <= most_for_linear or out < VERY_NARROW or out * columns * passes < FEWEST_WEIGHTS_READ:
+    if passes == 1 or out < VERY_NARROW or out * columns * passes < FEWEST_WEIGHTS_READ:
         return None
 
     def jobs(tiling: WideTiling) -> int:
@@ -183,8 +177,7 @@ def wide_tiling_for(
         return waves * steps * (128 + tiling.rows) * (4 + tiling.tiles)
 
     warps, _ = _ranges(out, columns)
-    sizes = (PASS_ROWS,) if passes == 1 else (64, 96, 128)
-    choices = itertools.product(sizes, (4, 8), (1,) if warps % 2 else (1, 2))
+    choices = itertools.product((64, 96, 128), (4, 8), (1,) if warps % 2 else (1, 2))
     best = min((WideTiling(warps, *choice) for choice in choices), key=cost)
     rounds, rest = divmod(jobs(best), multiprocessors)
     halves = (best.tiles, best.splits) == (8, 1) and rounds > 0 and 0 < 2 * rest <= multiprocessors
@@ -198,6 +191,10 @@ def unpack_tiling_for(columns: int) -> Tiling:
 
 @functools.cache
 def fp8_tiling_for(out: int, columns: int, rows: int, prefill: bool) -> Fp8Tiling:
+    """From timing whole layers of the 8B shape on an H200, where one deep ring beat several short ones.
+
+    Clusters of four were slow at one block for each multiprocessor. Prefill has enough jobs without clusters.
+    """
     size = next((size for size in (8, 32, 64) if rows <= size), 128)
     if not prefill and out <= VERY_NARROW and columns >= FEWEST_FOR_FOUR:
         return Fp8Tiling(4, size, 4, 4, 2, 104 * 1024)

@@ -6,6 +6,9 @@
 // - A multiprocessor takes in about 75 GB/s at most. The tensor copy engine was no faster.
 // - FP8's time goes to decoding the weights and scaling the sums. Decoding the next unit under the products was 5 to
 //   23% slower, and two warp groups that take turns at the tensor cores gained nothing.
+// - In Lossless12, a unit of 8 tiles takes 480 ns at 128 rows of x and still 380 ns at 32, where `linear` is as fast.
+//   Bulk copies of the weights by the loading warps were up to 34% slower, and decoding half a unit under the products
+//   gained nothing. With 256 rows in a block, a prefill was no faster than unpacking for cuBLAS.
 
 extern "C" __global__ void __launch_bounds__(256) arrange(const char* x, const float* x_scales, i64 rows, char* arranged) {
   let_next_kernel_start();

@@ -21,8 +21,8 @@ from gates.kernels.linear import PackedMatrix
 from gates.kernels.nvrtc import HOPPER, architecture
 from gates.kernels.tiling import PASS_ROWS, batches_for_each_tiling
 
-# The most rows for our kernels. Past that, unpacking the matrix for cuBLAS should be faster: it moves as many
-# bytes as four passes of `linear`, and on Hopper it costs what `wide` loses to cuBLAS at about 512 rows.
+# The most rows for our kernels. Past that, it is faster to unpack the matrix for cuBLAS. On an H200 the two
+# meet near 512 rows. The other limit is an estimate: unpacking moves the bytes of four passes of `linear`.
 MOST_ROWS, MOST_ROWS_ON_HOPPER = 4 * PASS_ROWS, 512
 LOAD_BYTES = 16  # the kernels read activations in pieces of this size, which must be aligned
 

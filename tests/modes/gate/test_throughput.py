@@ -101,6 +101,11 @@ def test_simulated_activations_claim_no_speedup(model, clock, activations, devic
     assert (check["speedup"] is not None, bool(check["timings"])) == (real, real)
 
 
+@pytest.mark.parametrize(("head", "timed"), [("row_fp8", True), ("w8a8_fp8", False)])
+def test_a_head_that_simulates_its_inputs_is_not_timed(model, clock, head, timed):
+    assert bool(run_gate(model, **TIMED, policy__head=head)["gates"]["throughput"]["timings"]) == timed
+
+
 def test_dequantized_weights_are_sized_by_their_format(model, tmp_path):
     path = write_gguf(model, tmp_path / "q5.gguf", "Q5_0")
     result = run_gate(model, policy__checkpoint=str(path))

@@ -1,4 +1,4 @@
-"""Products whose input is rounded first. Torch does the rounding, so their speed is not a server's."""
+"""Simulates products with rounded inputs. Torch does the rounding, so their speed is not a server's."""
 
 import copy
 from collections.abc import Sequence
