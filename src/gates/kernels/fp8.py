@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor
+from triton import cdiv
 
 from gates.formats.packing import tile_count
 from gates.kernels.fp8_rows import Fp8Rows
@@ -34,9 +35,8 @@ def _launch(
     shape = weights.out, weights.columns
     tiling = fp8_experts_tiling_for(x.groups.size) if x.groups else fp8_tiling_for(*shape, x.rows, prefill)
     defined = constants(weights.reader, *shape, weights.gated, tiling, x.grouped)
-    jobs = -(-tile_count(weights.out, weights.gated is not None) // tiling.tiles) * -(
-        -x.places // tiling.rows
-    )
+    tiles = tile_count(weights.out, weights.gated is not None)
+    jobs = cdiv(tiles, tiling.tiles) * cdiv(x.places, tiling.rows)
     room = multiprocessors(x.codes.device) * tiling.resident_blocks
     blocks = jobs * tiling.splits if tiling.splits > 1 else min(jobs, room)
     route = x.groups[:2] if x.groups else (None, None)

@@ -142,6 +142,7 @@ INLINE void await_products() { asm volatile("wgmma.wait_group.sync.aligned 0;" :
 // zero. `x` is the address of rows of 128 bytes under the 128-byte swizzle, and `part` picks 32 of the bytes.
 template <bool ADD, bool FP8 = false, int COUNT>
 INLINE void wgmma(float (&sums)[COUNT], const u32 (&a)[4], u32 x, int part) {
+  static_assert(COUNT == 4 || COUNT == 8 || COUNT % 16 == 0 && COUNT <= 64, "no instruction below has that many rows");
   const i64 descriptor = 1ll << 62 | 1024ll / 16 << 32 | (x & 0x3ffff) / 16 + part * 2 + (1 << 16);
   WGMMA(8, FIRST_4, "{%4, %5, %6, %7}, %8, %9", SUMS_4(0));
   WGMMA(16, FIRST_8, "{%8, %9, %10, %11}, %12, %13", SUMS_4(0), SUMS_4(4));
